@@ -1,0 +1,174 @@
+"""Turns whatever `publish` was given into a PEFT config and one flat buffer.
+
+Nothing is imported for it: a caller who holds a torch or MLX object has loaded that library.
+"""
+
+import json
+import os
+import re
+import sys
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rollgraph._tensors import Array, Buffer, pack, unpack
+from rollgraph.errors import InvalidAdapter
+
+Export = tuple[dict[str, Any], Buffer]
+
+# All that is ever read from a folder.
+FILES = ("adapter_config.json", "adapter_model.safetensors", "adapters.safetensors", "lora.npz")
+
+_GATHER = (
+    "gather it on every rank with torch.distributed.checkpoint.state_dict.get_model_state_dict("
+    "model, options=StateDictOptions(full_state_dict=True, ignore_frozen_params=True)), "
+    "then publish that state dict and its config from one rank"
+)
+
+
+def export(adapter: Any, config: Any = None) -> Export:
+    """The result is a copy: the caller may go on training at once."""
+    if isinstance(adapter, Mapping) and not _is_mlx_module(adapter):
+        if config is None:
+            raise InvalidAdapter("a state dict needs its LoraConfig: pass config=", "config")
+        return _plain(config), pack({name: _array(name, t) for name, t in adapter.items()})
+    if config is not None:
+        raise InvalidAdapter("config goes only with a state dict", "config")
+    if isinstance(adapter, str | os.PathLike):
+        return _from_folder(Path(adapter).expanduser())
+    if _is_mlx_module(adapter):
+        return _from_mlx_model(adapter)
+    return _from_peft_model(adapter)
+
+
+def _from_peft_model(model: Any) -> Export:
+    given = type(model).__name__
+    while not hasattr(model, "peft_config") and hasattr(model, "module"):  # DDP and its like
+        model = model.module
+    if not hasattr(model, "peft_config"):
+        raise InvalidAdapter(
+            f"cannot publish a {given}: give a PeftModel, an MLX model with LoRA layers, "
+            "an adapter folder, or a state dict with its config"
+        )
+    active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
+    if len(active) != 1:
+        raise InvalidAdapter(f"exactly one adapter must be active, not {active}")
+    tensors = {}
+    # Not state_dict(), which is a collective call on a sharded model.
+    for name, parameter in model.named_parameters():
+        if owner := re.search(r"\.lora_\w+\.([^.]+)", name):
+            if owner[1] == active[0]:
+                tensors[name] = _array(name, parameter)
+        elif "_flat_param" in name:
+            raise InvalidAdapter(f"the model is sharded by FSDP: {_GATHER}")
+        elif parameter.requires_grad:
+            raise InvalidAdapter(f"{name} is trained, but only LoRA matrices can be published")
+    return _plain(model.peft_config[active[0]]), pack(tensors)
+
+
+def _from_folder(folder: Path) -> Export:
+    config_file, peft_file, mlx_file, npz_file = (folder / name for name in FILES)
+    try:
+        config = _plain(json.loads(config_file.read_text("utf-8-sig")))
+        if "lora_parameters" in config:
+            if npz_file.exists() and not mlx_file.exists():
+                return _from_mlx_folder(config, _read_npz(npz_file))
+            return _from_mlx_folder(config, unpack(np.fromfile(mlx_file, np.uint8))[0])
+        if not peft_file.exists() and (folder / "adapter_model.bin").exists():
+            raise InvalidAdapter(
+                f"{folder} holds adapter_model.bin, and weights are never unpickled: "
+                "save the adapter as safetensors"
+            )
+        return config, np.fromfile(peft_file, np.uint8)
+    except OSError as error:
+        raise InvalidAdapter(f"cannot read the adapter folder: {error}") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise InvalidAdapter(f"{config_file} is not valid: {error!r}") from None
+
+
+def _read_npz(file: Path) -> dict[str, Array]:
+    """mlxsmith's fallback: mlx-lm's names, or `A` and `B` laid out as peft has them."""
+    try:
+        with np.load(file, allow_pickle=False) as archive:
+            stored = {name: _array(name, archive[name]) for name in archive.files}
+    except (ValueError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InvalidAdapter(f"{file} is not a whole archive of arrays: {error}") from None
+    tensors = {}
+    for name, tensor in stored.items():
+        if name.endswith((".A", ".B")):
+            name, tensor = f"{name[:-1]}lora_{name[-1].lower()}", tensor.T
+        tensors[name] = tensor
+    return tensors
+
+
+def _from_mlx_folder(config: dict[str, Any], tensors: Mapping[str, Array]) -> Export:
+    if (kind := config.get("fine_tune_type", "lora")) != "lora":
+        raise InvalidAdapter(f"fine_tune_type {kind!r} cannot be served; only 'lora' can")
+    scale = float(config["lora_parameters"]["scale"])
+    return _from_mlx(tensors, {name.rpartition(".")[0]: scale for name in tensors})
+
+
+def _from_mlx_model(model: Any) -> Export:
+    mx, flatten = sys.modules["mlx.core"], sys.modules["mlx.utils"].tree_flatten
+    layers = {name: layer for name, layer in model.named_modules() if "lora_a" in layer}
+    tensors = dict(flatten(model.trainable_parameters()))
+    for name, layer in layers.items():  # a frozen LoRA layer still changes the output
+        own = {key: value for key, value in layer.items() if isinstance(value, mx.array)}
+        tensors |= {f"{name}.{key}": value for key, value in own.items()}
+    arrays = {name: np.asarray(tensor.astype(mx.float32)) for name, tensor in tensors.items()}
+    return _from_mlx(arrays, {name: float(layer.scale) for name, layer in layers.items()})
+
+
+def _from_mlx(tensors: Mapping[str, Array], scales: Mapping[str, float]) -> Export:
+    """mlx-lm adds scale * x @ a @ b; peft adds alpha / r * x @ A.T @ B.T."""
+    renamed, ranks = {}, {}
+    for name, tensor in tensors.items():
+        module, _, part = name.rpartition(".")
+        if part not in ("lora_a", "lora_b") or tensor.ndim != 2:
+            raise InvalidAdapter(f"{name} is not a LoRA matrix, and only those can be published")
+        renamed[f"{module}.lora_{part[-1].upper()}.weight"] = tensor.T
+        ranks[module] = tensor.shape[1 if part == "lora_a" else 0]
+    if not ranks:
+        raise InvalidAdapter("the adapter has no LoRA layers")
+    alphas = {module: scales[module] * rank for module, rank in ranks.items()}
+    rank, alpha = max(ranks.values()), max(alphas.values())
+    config = {
+        "peft_type": "LORA",
+        "r": rank,
+        "lora_alpha": alpha,
+        "target_modules": sorted(ranks),
+        "rank_pattern": {module: r for module, r in ranks.items() if r != rank},
+        "alpha_pattern": {module: a for module, a in alphas.items() if a != alpha},
+    }
+    return config, pack(renamed)
+
+
+def _is_mlx_module(adapter: Any) -> bool:
+    return "mlx.nn" in sys.modules and isinstance(adapter, sys.modules["mlx.nn"].Module)
+
+
+def _array(name: Any, tensor: Any) -> Array:
+    if not isinstance(name, str):
+        raise InvalidAdapter(f"a state dict's keys are strings, not {name!r}")
+    if type(tensor).__name__ in ("DTensor", "ShardedTensor") or hasattr(tensor, "ds_id"):
+        raise InvalidAdapter(f"{name} is sharded: {_GATHER}")
+    if getattr(tensor, "is_meta", False):
+        raise InvalidAdapter(f"{name} is on the meta device, and has no values")
+    if hasattr(tensor, "detach") and tensor.is_floating_point():
+        tensor = tensor.detach().cpu().float().numpy()
+    if not isinstance(tensor, np.ndarray) or tensor.dtype.kind != "f":
+        raise InvalidAdapter(f"{name} is not a floating-point tensor")
+    return tensor
+
+
+def _plain(config: Any) -> dict[str, Any]:
+    """A LoraConfig or a mapping, as JSON would hold it."""
+    config = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(config, Mapping):
+        raise InvalidAdapter(f"config must be a LoraConfig or a dict, not {config!r:.80}", "config")
+    text = json.dumps(dict(config), default=lambda v: sorted(v) if isinstance(v, set) else str(v))
+    return dict(json.loads(text))

@@ -1,0 +1,238 @@
+"""The client, as coroutines. `Client` is the same for callers with no event loop."""
+
+import contextlib
+import json
+import operator
+import uuid
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from typing import Any, Self, get_args
+
+from rollgraph import _adapters, _prompts, _wire
+from rollgraph._call import Call, scores
+from rollgraph._options import Options, ScoreOptions, Selection, parse
+from rollgraph._submit import AsyncGroupFuture, Submitter
+from rollgraph._transport import Transport, retrying
+from rollgraph._wire import PromptRequest, Rep, Req, Route
+from rollgraph.errors import InvalidRequest, Unavailable
+from rollgraph.types import (
+    Group,
+    PauseMode,
+    Prompt,
+    PromptInput,
+    Score,
+    Trajectory,
+    Verification,
+    Version,
+)
+
+
+class AsyncClient:
+    """Made by `connect_async`. Its methods are those of `Client`, which documents them."""
+
+    def __init__(self, transport: Transport, defaults: Mapping[str, Any], context: int) -> None:
+        self.url = transport.url
+        self.max_model_len = context
+        self._transport = transport
+        self._defaults = defaults
+        self._submitter = Submitter(transport)
+        self._closed = False
+
+    async def generate(
+        self, prompts: Iterable[PromptInput | Prompt], **options: Any
+    ) -> list[Group]:
+        return await _in_order(self.as_completed(prompts, **options))
+
+    def as_completed(
+        self, prompts: Iterable[PromptInput | Prompt], **options: Any
+    ) -> AsyncGenerator[Group, None]:
+        return self._groups(*_prompts.requests(prompts, self._with_defaults(options)))
+
+    def submit(self, prompt: PromptInput | Prompt, **options: Any) -> AsyncGroupFuture:
+        return self._submitter.submit(*self._one_request(prompt, options))
+
+    async def continue_rollouts(self, groups: Iterable[Group], **options: Any) -> list[Group]:
+        self._check_open()
+        if isinstance(groups, Group):
+            raise InvalidRequest("groups must be a list; for one group, pass [group]", "groups")
+        given = list(groups)
+        requests = _prompts.continuations(given, options)
+        result = await _in_order(self._groups(requests, [group.metadata for group in given]))
+        for group, before in zip(result, given, strict=True):
+            group.index = before.index
+        return result
+
+    async def score(
+        self, sequences: Iterable[Sequence[int]], *, start: int | Iterable[int] = 1, **options: Any
+    ) -> list[Score]:
+        parsed = parse(ScoreOptions, self._with_defaults(options))
+        if isinstance(sequences, str) or not isinstance(sequences, Iterable):
+            raise InvalidRequest("sequences must be a list of lists of token ids", "sequences")
+        ids = [_prompts.token_ids(s, f"sequences[{i}]") for i, s in enumerate(sequences)]
+        starts = list(start) if isinstance(start, Iterable) else [start] * len(ids)
+        if len(starts) != len(ids):
+            raise InvalidRequest(f"start has {len(starts)} items for {len(ids)} sequences", "start")
+        request = _wire.ScoreRequest(ids, [_integer(s, "start") for s in starts], parsed)
+        return await scores(self._transport, request)
+
+    async def trajectory(self, session: str) -> list[Trajectory]:
+        return await self._call(_wire.TRAJECTORY, _session(session))
+
+    async def close_session(self, session: str) -> None:
+        await self._call(_wire.CLOSE_SESSION, _session(session))
+
+    async def publish(
+        self,
+        adapter: Any,
+        *,
+        config: Any = None,
+        metadata: Mapping[str, Any] | None = None,
+        expect_latest: int | None = None,
+        policy: str | None = None,
+        model: str | None = None,
+    ) -> int:
+        # Copied on this thread, before the first await lets a training step change the tensors.
+        exported = _adapters.export(adapter, config)
+        return await self._publish(exported, metadata, expect_latest, policy, model)
+
+    async def versions(
+        self, *, policy: str | None = None, model: str | None = None
+    ) -> list[Version]:
+        return await self._call(_wire.VERSIONS, _wire.PolicyRequest(*self._line(model, policy)))
+
+    async def pin(
+        self, version: int, *, policy: str | None = None, model: str | None = None
+    ) -> None:
+        request = _wire.PinRequest(*self._line(model, policy), _integer(version, "version"), True)
+        await self._call(_wire.PIN, request)
+
+    async def unpin(
+        self, version: int, *, policy: str | None = None, model: str | None = None
+    ) -> None:
+        request = _wire.PinRequest(*self._line(model, policy), _integer(version, "version"), False)
+        await self._call(_wire.PIN, request)
+
+    async def rollback(
+        self, version: int, *, policy: str | None = None, model: str | None = None
+    ) -> int:
+        number = _integer(version, "version")
+        request = _wire.RollbackRequest(
+            *self._line(model, policy), uuid.uuid4().hex, {"rollback_of": number}, None, number
+        )
+        return await self._call(_wire.ROLLBACK, request)
+
+    async def delete_policy(self, name: str, *, model: str | None = None) -> None:
+        if not isinstance(name, str):  # None must not fall back to the default policy
+            raise InvalidRequest(f"name must be a policy's name, not {name!r}", "name")
+        await self._call(_wire.DELETE_POLICY, _wire.PolicyRequest(*self._line(model, name)))
+
+    async def pause(self, mode: PauseMode = "abort", policy: str | None = None) -> None:
+        if mode not in get_args(PauseMode):
+            raise InvalidRequest(f"mode must be one of {get_args(PauseMode)}, not {mode!r}", "mode")
+        await self._call(_wire.PAUSE, _wire.PauseRequest(policy, mode))
+
+    async def resume(self, policy: str | None = None) -> None:
+        await self._call(_wire.PAUSE, _wire.PauseRequest(policy, None))
+
+    async def tokenize(self, prompt: PromptInput, **options: Any) -> list[int]:
+        _only(options, "tools", "chat_template_kwargs", "add_special_tokens", "session", "model")
+        parsed = parse(Options, self._with_defaults(options))
+        request = _wire.TokenizeRequest(_prompts.plain_input(prompt), parsed)
+        return await self._call(_wire.TOKENIZE, request)
+
+    async def detokenize(self, token_ids: Sequence[int], **options: Any) -> str:
+        _only(options, "skip_special_tokens", "model")
+        parsed = parse(Options, self._with_defaults({"skip_special_tokens": False, **options}))
+        request = _wire.DetokenizeRequest(_prompts.token_ids(token_ids, "token_ids"), parsed)
+        return await self._call(_wire.DETOKENIZE, request)
+
+    async def verify(
+        self, version: int | None = None, *, policy: str | None = None, model: str | None = None
+    ) -> list[Verification]:
+        given = self._with_defaults({"version": version, "policy": policy, "model": model})
+        return await self._call(_wire.VERIFY, parse(Selection, given))
+
+    async def status(self) -> dict[str, Any]:
+        return await self._call(_wire.STATUS, None)
+
+    async def close(self) -> None:
+        self._closed = True
+        await self._submitter.close()
+        await self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _groups(
+        self, requests: list[PromptRequest], metadata: list[Any]
+    ) -> AsyncGenerator[Group, None]:
+        async with contextlib.aclosing(Call(self._transport, requests).updates()) as updates:
+            async for update in updates:
+                for group in update.groups:
+                    group.metadata = metadata[group.index]
+                    yield group
+
+    async def _publish(
+        self,
+        exported: _adapters.Export,
+        metadata: Mapping[str, Any] | None,
+        expect_latest: int | None,
+        policy: str | None,
+        model: str | None,
+    ) -> int:
+        try:
+            plain = json.loads(json.dumps(dict(metadata or {}), allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise InvalidRequest(f"metadata must be a JSON object: {error}", "metadata") from None
+        expected = None if expect_latest is None else _integer(expect_latest, "expect_latest")
+        request = _wire.PublishRequest(
+            *self._line(model, policy), uuid.uuid4().hex, plain, expected, *exported
+        )
+        return await self._call(_wire.PUBLISH, request)
+
+    async def _call(self, route: Route[Req, Rep], request: Req) -> Rep:
+        self._check_open()
+        return await retrying(lambda: self._transport.call(route, request))
+
+    def _one_request(self, prompt: Any, options: Mapping[str, Any]) -> tuple[PromptRequest, Any]:
+        prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
+        parsed = parse(Options, {**self._with_defaults(options), **prompt.options})
+        return PromptRequest(0, _prompts.plain_input(prompt.input), parsed), prompt.metadata
+
+    def _line(self, model: str | None, policy: str | None) -> tuple[str | None, str]:
+        selection = parse(Selection, self._with_defaults({"model": model, "policy": policy}))
+        return selection.model, selection.policy
+
+    def _with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        self._check_open()
+        return {**self._defaults, **{k: v for k, v in options.items() if v is not None}}
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Unavailable("the client was closed")
+
+
+async def _in_order(groups: AsyncGenerator[Group, None]) -> list[Group]:
+    async with contextlib.aclosing(groups):
+        return sorted([group async for group in groups], key=lambda group: group.index)
+
+
+def _integer(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InvalidRequest(f"{name} must be an integer, not {value!r:.80}", name) from None
+
+
+def _session(name: Any) -> str:
+    if not isinstance(name, str):
+        raise InvalidRequest(f"session must be a string, not {name!r:.80}", "session")
+    return name
+
+
+def _only(options: Mapping[str, Any], *allowed: str) -> None:
+    for name in options:
+        if name not in allowed:
+            raise InvalidRequest(f"{name}: only {', '.join(allowed)} apply here", name)

@@ -1,0 +1,232 @@
+"""The messages between a client and the graph: pickled over Serve handles, JSON over HTTP."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Generic, Self, TypeVar
+
+from pydantic import TypeAdapter
+
+from rollgraph._options import Options, ScoreOptions, Selection
+from rollgraph.errors import RollgraphError, Unavailable
+from rollgraph.types import (
+    Group,
+    LogprobsMode,
+    PauseMode,
+    Rollout,
+    Score,
+    Trajectory,
+    Verification,
+    Version,
+)
+
+ROUTER = "router"
+WEIGHTS = "weights"
+
+Input = str | list[int] | list[dict[str, Any]]
+
+
+class Disconnected(Unavailable):
+    """A part of the graph went away during a call, which is safe to send again."""
+
+
+@dataclass
+class Failure:
+    """An error, as data."""
+
+    code: str
+    message: str
+    param: str | None = None
+
+    @classmethod
+    def of(cls, error: RollgraphError) -> Self:
+        return cls(type(error).__name__, str(error), error.param)
+
+    def error(self) -> RollgraphError:
+        kinds: list[type[RollgraphError]] = [*RollgraphError.__subclasses__(), Disconnected]
+        kind = next((k for k in kinds if k.__name__ == self.code), RollgraphError)
+        return kind(self.message, self.param)
+
+
+@dataclass
+class PromptRequest:
+    index: int
+    input: Input
+    options: Options
+    # The rest is set when a prompt is sent a second time, to go on where it was.
+    repeat: int | None = None
+    accepted_version: int | None = None
+    rollouts: list[Rollout] | None = None
+    replica: str | None = None  # for `verify`
+
+
+@dataclass
+class GenerateRequest:
+    call_id: str
+    prompts: list[PromptRequest]
+    stream: bool = False  # send tokens as they come, besides whole groups
+    independent: bool = False  # each prompt counts as a call of its own
+    relayed: bool = False  # through the ingress, by a client that comes back if that dies
+    names: list[str] = field(default_factory=list)  # by which others may abort it
+
+
+@dataclass
+class Accepted:
+    index: int
+    version: int
+    repeat: int
+    logprobs_mode: LogprobsMode
+    prompt_token_ids: list[int] | None = None  # on streaming calls
+
+
+@dataclass
+class Delta:
+    """What one rollout of a streaming call has gained. Spans count from the rollout's start."""
+
+    index: int
+    sample: int
+    gained: Rollout
+
+
+@dataclass
+class Update:
+    """One message of a generate call. The first has `accepted`."""
+
+    accepted: list[Accepted] = field(default_factory=list)
+    deltas: list[Delta] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
+    failures: dict[int, Failure] = field(default_factory=dict)
+
+
+@dataclass
+class AbortRequest:
+    call_id: str
+    indices: list[int]
+
+
+@dataclass
+class ScoreRequest:
+    sequences: list[list[int]]
+    starts: list[int]
+    options: ScoreOptions
+
+
+@dataclass
+class TokenizeRequest:
+    input: Input
+    options: Options
+
+
+@dataclass
+class DetokenizeRequest:
+    token_ids: list[int]
+    options: Options
+
+
+@dataclass
+class PauseRequest:
+    policy: str | None
+    mode: PauseMode | None  # None resumes
+
+
+@dataclass
+class PolicyRequest:
+    model: str | None
+    policy: str
+
+
+@dataclass
+class PinRequest(PolicyRequest):
+    version: int
+    pinned: bool
+
+
+@dataclass
+class NewVersionRequest(PolicyRequest):
+    request_id: str  # a request that is sent twice makes one version
+    metadata: dict[str, Any]
+    expect_latest: int | None
+
+
+@dataclass
+class PublishRequest(NewVersionRequest):
+    config: dict[str, Any]
+    tensors: Any = None  # a flat buffer; over HTTP it follows the JSON
+
+
+@dataclass
+class RollbackRequest(NewVersionRequest):
+    version: int
+
+
+Req = TypeVar("Req")
+Rep = TypeVar("Rep")
+
+
+@dataclass(frozen=True)
+class Route(Generic[Req, Rep]):
+    """A method of a deployment that clients may call."""
+
+    deployment: str
+    method: str
+    request: type[Req]
+    reply: type[Rep]
+
+    @cached_property
+    def request_json(self) -> TypeAdapter[Req]:
+        return TypeAdapter(self.request)
+
+    @cached_property
+    def reply_json(self) -> TypeAdapter[Rep]:
+        return TypeAdapter(self.reply)
+
+
+GENERATE = Route(ROUTER, "generate", GenerateRequest, Update)
+SCORE = Route(ROUTER, "score", ScoreRequest, list[Score])
+ABORT = Route(ROUTER, "abort", AbortRequest, type(None))
+PAUSE = Route(ROUTER, "pause", PauseRequest, type(None))
+TOKENIZE = Route(ROUTER, "tokenize", TokenizeRequest, list[int])
+DETOKENIZE = Route(ROUTER, "detokenize", DetokenizeRequest, str)
+TRAJECTORY = Route(ROUTER, "trajectory", str, list[Trajectory])
+CLOSE_SESSION = Route(ROUTER, "close_session", str, type(None))
+VERIFY = Route(ROUTER, "verify", Selection, list[Verification])
+HEALTH = Route(ROUTER, "health", type(None), dict[str, Any])
+STATUS = Route(ROUTER, "status", type(None), dict[str, Any])
+PUBLISH = Route(WEIGHTS, "publish", PublishRequest, int)
+ROLLBACK = Route(WEIGHTS, "rollback", RollbackRequest, int)
+VERSIONS = Route(WEIGHTS, "versions", PolicyRequest, list[Version])
+PIN = Route(WEIGHTS, "pin", PinRequest, type(None))
+DELETE_POLICY = Route(WEIGHTS, "delete_policy", PolicyRequest, type(None))
+
+ROUTES: dict[str, Route[Any, Any]] = {
+    route.method: route for route in list(globals().values()) if isinstance(route, Route)
+}
+# These run long, so they are streams, which end when their caller does.
+STREAMS = (GENERATE, SCORE)
+# These change weights or state, so over HTTP they need the admin key.
+CHANGES = (PAUSE, PUBLISH, ROLLBACK, PIN, DELETE_POLICY)
+
+
+def extend_optional(rollout: Rollout, name: str, items: list[Any]) -> None:
+    """Append to one of the lists that a rollout has only on request."""
+    if getattr(rollout, name) is None:
+        setattr(rollout, name, [])
+    getattr(rollout, name).extend(items)
+
+
+def extend(rollout: Rollout, gained: Rollout) -> None:
+    """Append `gained` to `rollout`, joining spans that touch."""
+    rollout.token_ids += gained.token_ids
+    rollout.logprobs += gained.logprobs
+    rollout.text += gained.text
+    for name in ("top_token_ids", "top_logprobs", "ranks", "sampling_mask"):
+        if (items := getattr(gained, name)) is not None:
+            extend_optional(rollout, name, items)
+    spans = rollout.weight_versions
+    for span in gained.weight_versions:
+        if spans and (spans[-1].version, spans[-1].replica) == (span.version, span.replica):
+            spans[-1] = replace(spans[-1], end=span.end)
+        else:
+            spans.append(span)
+    rollout.finish_reason = gained.finish_reason
+    rollout.stop_reason = gained.stop_reason
+    rollout.error = gained.error

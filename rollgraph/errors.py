@@ -1,0 +1,41 @@
+"""The errors that a caller can meet. Each survives pickling and HTTP alike."""
+
+
+class RollgraphError(Exception):
+    """Base of the family. `param` names the argument at fault, when there is one."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class InvalidRequest(RollgraphError):
+    """A prompt or an option cannot be honoured."""
+
+
+class InvalidAdapter(RollgraphError):
+    """An adapter cannot be served exactly as peft would serve it."""
+
+
+class UnknownVersion(RollgraphError):
+    """A model, policy or version does not exist, or cannot be served any more."""
+
+
+class UnknownSession(RollgraphError):
+    """A session never began, or was closed, or has expired or been lost."""
+
+
+class VersionConflict(RollgraphError):
+    """The latest version is not the one that `expect_latest` named."""
+
+
+class Overloaded(RollgraphError):
+    """The queue is full. Try again later."""
+
+
+class Unavailable(RollgraphError):
+    """The graph cannot be reached, or cannot do the work at present."""
+
+
+class Unauthorized(RollgraphError):
+    """The server wants another API key, or does not take requests from this origin."""

@@ -1,0 +1,1 @@
+"""Glue for other libraries. Each module imports its library only when it is used."""

@@ -1,0 +1,81 @@
+"""Lets TRL's `GRPOTrainer` generate through rollgraph."""
+
+import hashlib
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from rollgraph import _adapters
+from rollgraph._client import Client
+from rollgraph.errors import InvalidRequest, RollgraphError
+from rollgraph.types import Prompt
+
+__all__ = ["rollout_func"]
+
+
+def rollout_func(client: Client, **options: Any) -> Callable[[list[Any], Any], dict[str, Any]]:
+    """For `GRPOTrainer(rollout_func=...)`, with a PEFT model and `use_vllm=False`.
+
+    The adapter is published whenever it has changed. Sampling follows the trainer's config, and
+    `options` override that.
+    """
+    line = {key: options[key] for key in ("policy", "model") if key in options}
+    published: dict[bytes, int] = {}
+
+    def current_version(trainer: Any) -> int:
+        from accelerate.utils import broadcast_object_list  # type: ignore[import-untyped]
+
+        outcome: list[Any] = [None]
+        if trainer.accelerator.is_main_process:
+            try:
+                outcome[0] = publish_if_changed(trainer)
+            except RollgraphError as error:  # the other ranks wait for an answer
+                outcome[0] = error
+        [version] = broadcast_object_list(outcome)
+        if isinstance(version, RollgraphError):
+            raise version
+        return int(version)
+
+    def publish_if_changed(trainer: Any) -> int:
+        # By content: a step count misses a loaded checkpoint, and evaluation changes nothing.
+        model = trainer.accelerator.unwrap_model(trainer.model)
+        digest = hashlib.sha256(_adapters.export(model)[1].data).digest()
+        if digest not in published:
+            version = client.publish(model, metadata={"step": trainer.state.global_step}, **line)
+            published.clear()
+            published[digest] = version
+        return published[digest]
+
+    def generate(prompts: list[Any], trainer: Any) -> dict[str, Any]:
+        sampling = _sampling(trainer) | options
+        sampling["version"] = current_version(trainer)
+        # The trainer has repeated each prompt already. As one group, its prefill is shared.
+        runs = [Prompt(prompt, n=len(list(run))) for prompt, run in itertools.groupby(prompts)]
+        groups = client.generate(runs, **sampling)
+        pairs = [(group, rollout) for group in groups for rollout in group.rollouts]
+        for _, rollout in pairs:
+            if rollout.finish_reason not in ("stop", "length"):  # TRL would train on it
+                raise RollgraphError(
+                    f"a rollout ended with {rollout.error or rollout.finish_reason}"
+                )
+        return {
+            "prompt_ids": [group.prompt_token_ids for group, _ in pairs],
+            "completion_ids": [rollout.token_ids for _, rollout in pairs],
+            "logprobs": [rollout.logprobs for _, rollout in pairs],
+        }
+
+    return generate
+
+
+def _sampling(trainer: Any) -> dict[str, Any]:
+    config = trainer.args
+    for name, value in (("use_vllm", config.use_vllm), ("tools", getattr(trainer, "tools", None))):
+        if value:
+            raise InvalidRequest(f"rollout_func cannot go with the trainer's {name}", name)
+    names = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "chat_template_kwargs")
+    return {
+        **{name: getattr(config, name) for name in names},
+        "max_tokens": config.max_completion_length,
+        "stop_token_ids": [trainer.processing_class.eos_token_id],
+        **(config.generation_kwargs or {}),
+    }

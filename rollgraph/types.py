@@ -1,0 +1,141 @@
+"""What goes into a call and what comes out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "abort", "deadline", "error"]
+LogprobsMode = Literal["processed", "temperature", "raw"]
+Verdict = Literal["ok", "adapter_missing", "wrong_weights", "error"]
+PauseMode = Literal["abort", "wait", "keep"]
+
+PromptInput = str | Sequence[int] | Sequence[Mapping[str, Any]]
+"""Raw text (no template is applied), token ids, or chat messages."""
+
+
+@dataclass(init=False)
+class Prompt:
+    """A prompt with options of its own, and metadata that comes back on its group."""
+
+    input: PromptInput
+    metadata: Any
+    options: dict[str, Any]
+
+    def __init__(self, input: PromptInput, metadata: Any = None, **options: Any) -> None:
+        self.input = input
+        self.metadata = metadata
+        self.options = options
+
+
+@dataclass(frozen=True)
+class Span:
+    """`token_ids[start:end]` of a rollout were sampled under `version`, on `replica`."""
+
+    version: int
+    start: int
+    end: int
+    replica: str
+
+
+@dataclass(kw_only=True)
+class Rollout:
+    """One sample. `token_ids` are the sampled ids, the stop token included.
+
+    `ranks` come with the top lists, and count from 1. `sampling_mask` has, for each token, the ids
+    that could have been drawn in its place.
+    """
+
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    text: str = ""
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    error: str | None = None
+    top_token_ids: list[list[int]] | None = None
+    top_logprobs: list[list[float]] | None = None
+    ranks: list[int] | None = None
+    sampling_mask: list[list[int]] | None = None
+    weight_versions: list[Span] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Group:
+    """The `n` rollouts of one prompt.
+
+    `repeat` counts the earlier prompts of the call with the same ids; it is part of the seed.
+    """
+
+    index: int
+    prompt_token_ids: list[int]
+    rollouts: list[Rollout]
+    policy: str
+    options: dict[str, Any]
+    logprobs_mode: LogprobsMode
+    metadata: Any = None
+    repeat: int = 0
+
+
+@dataclass(kw_only=True)
+class Trajectory:
+    """One conversation of a session, exactly as the model saw it.
+
+    `mask` marks the sampled tokens. Elsewhere `logprobs` is 0, and no span covers the token.
+    `finish_reason` is that of the last turn.
+    """
+
+    token_ids: list[int]
+    mask: list[bool]
+    logprobs: list[float]
+    weight_versions: list[Span]
+    finish_reason: FinishReason | None
+    policy: str
+    logprobs_mode: LogprobsMode
+
+
+@dataclass(kw_only=True)
+class Score:
+    """The logprobs of a sequence's tokens, from the call's `start` on."""
+
+    logprobs: list[float]
+    version: int
+    top_token_ids: list[list[int]] | None = None
+    top_logprobs: list[list[float]] | None = None
+    ranks: list[int] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Version:
+    """A stored version. `digest` is the SHA-256 of its weights file.
+
+    `error` says why it cannot be served, if it was found damaged.
+    """
+
+    number: int
+    digest: str
+    metadata: dict[str, Any]
+    pinned: bool
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """How far one replica's logprobs are from a float32 transformers + peft forward pass.
+
+    `digest` is that of the adapter which the replica loaded. `ok` allows for its rounding.
+    """
+
+    replica: str
+    pool: str
+    backend: str
+    dtype: str
+    approximate: bool
+    version: int
+    digest: str | None
+    mean_gap: float | None
+    max_gap: float | None
+    verdict: Verdict
+    error: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "ok"
