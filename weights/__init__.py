@@ -1,0 +1,1 @@
+"""The weights actor, the version store and the adapter format."""

@@ -1,0 +1,56 @@
+"""An adapter as it is stored and as replicas read it: one flat buffer that describes itself."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rollgraph._tensors import Array, Buffer, pack, unpack
+
+PEFT_PREFIX = "base_model.model."
+
+
+class VersionKey(NamedTuple):
+    """Names one set of weights for ever: numbers are never reused. Number 0 is the base model."""
+
+    policy: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.policy}@{self.number}"
+
+
+@dataclass(frozen=True)
+class LoraLayer:
+    """Adds `scale * x @ a.T @ b.T` to a linear layer's output."""
+
+    a: Array  # [rank, in]
+    b: Array  # [out, rank]
+    scale: float
+
+
+Adapter = Mapping[str, LoraLayer]
+"""Layers by module name, as transformers has it: `model.layers.0.self_attn.q_proj`."""
+
+
+def tensor_names(module: str) -> tuple[str, str]:
+    return f"{PEFT_PREFIX}{module}.lora_A.weight", f"{PEFT_PREFIX}{module}.lora_B.weight"
+
+
+def to_buffer(adapter: Adapter) -> Buffer:
+    """A file that peft opens. The scales are in it too, so its digest covers all that it does."""
+    tensors: dict[str, Array] = {}
+    for module, layer in adapter.items():
+        tensors.update(zip(tensor_names(module), (layer.a, layer.b), strict=True))
+    scales = {module: adapter[module].scale for module in sorted(adapter)}
+    return pack(tensors, {"scales": json.dumps(scales)})
+
+
+def from_buffer(buffer: Buffer) -> Adapter:
+    """Views of `buffer`, not copies."""
+    tensors, metadata = unpack(buffer)
+    adapter = {}
+    for module, scale in json.loads(metadata["scales"]).items():
+        a, b = tensor_names(module)
+        adapter[module] = LoraLayer(tensors[a], tensors[b], scale)
+    return adapter

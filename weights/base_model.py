@@ -1,0 +1,132 @@
+"""Finds the base model and describes it, without loading its weights."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from weights.model_info import ModelInfo, SetupError
+
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+
+def describe(
+    name: str, source: str, revision: str | None, max_model_len: int | None, trusted: bool = False
+) -> ModelInfo:
+    """Code that comes with the model runs only if it is `trusted`."""
+    folder = _metadata_folder(name, source, revision, trusted)
+    revision = None if Path(source).is_dir() else folder.name
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise SetupError(
+                f"model {name!r} has code of its own, which runs only with trust_remote_code: true"
+            ) from error
+        raise SetupError(f"model {name!r} cannot be read: {_first_line(error)}") from error
+    remote_model = trusted and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not remote_model:
+        raise SetupError(f"model {name!r} is a {config.model_type}, not a causal language model")
+    # transformers makes up an empty tokenizer when the files are missing.
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(
+        tokenizer.all_special_ids
+    ):
+        raise SetupError(f"model {name!r} has no tokenizer.json: save its tokenizer beside it")
+    text_config = config.get_text_config()
+    return ModelInfo(
+        name=name,
+        source=source,
+        revision=revision,
+        fingerprint=_fingerprint(name, source, revision, folder),
+        quantized=any(getattr(config, k, None) for k in ("quantization", "quantization_config")),
+        vocab_size=text_config.vocab_size,
+        max_model_len=_context(text_config, max_model_len),
+        end_token_ids=_end_tokens(folder, text_config, tokenizer),
+        tokenizer_json=tokenizer.backend_tokenizer.to_str(),
+        trust_remote_code=trusted,
+        remote_model=remote_model,
+    )
+
+
+def _metadata_folder(name: str, source: str, revision: str | None, with_code: bool) -> Path:
+    if Path(source).is_dir():
+        if revision:
+            raise SetupError(f"revision is for hub models, and {name!r} is a folder")
+        return Path(source)
+    if Path(source).is_absolute():
+        raise SetupError(f"model {name!r} was not found: there is no folder {source}")
+    small_files = ["*.json", "*.txt", "*.jinja", "*.model", *(["*.py"] if with_code else [])]
+    disable_progress_bars()
+    try:
+        return Path(
+            hub.snapshot_download(
+                source, revision=revision, allow_patterns=small_files, ignore_patterns="*/*"
+            )
+        )
+    except Exception as error:
+        raise SetupError(
+            f"model {name!r} was not found: it is not a folder, and the hub gave: "
+            + _first_line(error)
+        ) from error
+
+
+def _fingerprint(name: str, source: str, revision: str | None, folder: Path) -> str:
+    """The same wherever the files lie, and across hub commits that leave them alone."""
+    files = [WEIGHTS_FILE]
+    if (folder / INDEX_FILE).exists():
+        files = sorted(set(json.loads((folder / INDEX_FILE).read_text())["weight_map"].values()))
+    digests = []
+    for file in files:
+        try:
+            if revision is None or (folder / file).exists():
+                digests.append(_sha256(folder / file))
+            else:  # the head node need not hold the weights: a file's ETag is its SHA-256
+                url = hub.hf_hub_url(source, file, revision=revision)
+                digests.append(str(hub.get_hf_file_metadata(url).etag))
+        except (FileNotFoundError, RemoteEntryNotFoundError):
+            raise SetupError(
+                f"model {name!r} has no {file}; pickled weights are never loaded"
+            ) from None
+    return hashlib.sha256(" ".join(digests).encode()).hexdigest()
+
+
+def _sha256(path: Path) -> str:
+    blob = path.resolve(strict=True)
+    if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
+        return blob.name  # the hub's cache names a file by its ETag
+    with blob.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _context(config: Any, wanted: int | None) -> int:
+    most: int | None = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if most and rope.get("rope_type") == "yarn":  # its config may keep the unscaled length
+        scaled = rope.get("original_max_position_embeddings", most) * (rope.get("factor") or 1)
+        most = max(most, int(scaled))
+    if wanted and most and wanted > most:
+        raise SetupError(f"max_model_len is {wanted}, but the model's context is {most} tokens")
+    if length := wanted or most:
+        return length
+    raise SetupError("the model's config gives no context length: set max_model_len")
+
+
+def _end_tokens(folder: Path, config: Any, tokenizer: Any) -> frozenset[int]:
+    if (folder / "generation_config.json").exists():
+        config = GenerationConfig.from_pretrained(folder)
+    ids = getattr(config, "eos_token_id", None)
+    ids = [*(ids if isinstance(ids, list) else [ids]), tokenizer.eos_token_id]
+    return frozenset(token for token in ids if token is not None)
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,146 @@
+"""Checks a published adapter against the base model. peft itself says what a config means."""
+
+import functools
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners import lora
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from rollgraph._tensors import Array
+from rollgraph.errors import InvalidAdapter
+from weights.adapter import PEFT_PREFIX, Adapter, LoraLayer
+from weights.model_info import ModelInfo
+
+# The keys that decide a plain LoRA's output.
+_SERVED = frozenset(
+    {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "fan_in_fan_out"}
+    | {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"}
+)
+# These matter only to training, or to a feature that another key switches on.
+_INERT = frozenset(
+    {"base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode"}
+    | {"lora_dropout", "eva_config", "runtime_config", "megatron_core", "qalora_group_size"}
+)
+# Any other key must be unset. The other initializations (pissa, olora...) alter the base model.
+_ALLOWED: dict[str, tuple[Any, ...]] = {
+    "peft_type": ("LORA",),
+    "task_type": ("CAUSAL_LM",),
+    "bias": ("none",),
+    "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "nora"),
+}
+_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_MATRIX = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])(\.[^.]+)?\.weight")
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """What peft would put on one module."""
+
+    shapes: dict[str, tuple[int, int]]
+    scale: float
+
+
+class LoraChecker:
+    def __init__(self, model: ModelInfo) -> None:
+        self._model = model
+        self._config = AutoConfig.from_pretrained(
+            model.source, revision=model.revision, trust_remote_code=model.trust_remote_code
+        )
+        self._slots = functools.lru_cache(maxsize=16)(self._ask_peft)
+
+    def check(
+        self, config: Mapping[str, Any], tensors: Mapping[str, Array]
+    ) -> tuple[dict[str, Any], Adapter]:
+        """The config to store and the layers to serve, or `InvalidAdapter` with the reason."""
+        served = _served_keys(config)
+        slots = self._slots(json.dumps(served, sort_keys=True))
+        matrices = _match(tensors, slots)
+        adapter = {
+            module: LoraLayer(matrices[module, "A"], matrices[module, "B"], slot.scale)
+            for module, slot in slots.items()
+        }
+        stored = {"peft_type": "LORA", "task_type": "CAUSAL_LM", **served}
+        return {**stored, "base_model_name_or_path": self._model.source}, adapter
+
+    def zero(self) -> tuple[dict[str, Any], dict[str, Array]]:
+        """An adapter that changes nothing, for a version with the base model's weights."""
+        slots = self._slots(json.dumps({"r": 1, "target_modules": "all-linear"}))
+        module, slot = next(iter(slots.items()))
+        tensors = {
+            f"{module}.lora_{side}.weight": np.zeros(shape, np.float32)
+            for side, shape in slot.shapes.items()
+        }
+        return {"r": 1, "target_modules": [module]}, tensors
+
+    def _ask_peft(self, config_json: str) -> dict[str, _Slot]:
+        try:
+            with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+                model = AutoModelForCausalLM.from_config(
+                    self._config, trust_remote_code=self._model.trust_remote_code
+                )
+                config = LoraConfig(**json.loads(config_json), init_lora_weights=False)
+                inject_adapter_in_model(config, model)
+        except Exception as error:
+            raise InvalidAdapter(f"peft refuses the config for this model: {error}") from None
+        slots = {}
+        for name, layer in model.named_modules():
+            if isinstance(layer, lora.Linear):
+                rank, scale = layer.r["default"], float(layer.scaling["default"])
+                if not np.isfinite(scale):
+                    raise InvalidAdapter(f"lora_alpha gives {name} a scale of {scale}")
+                shapes = {"A": (rank, layer.in_features), "B": (layer.out_features, rank)}
+                slots[name] = _Slot(shapes, scale)
+            elif isinstance(layer, lora.LoraLayer):
+                raise InvalidAdapter(f"{name} is not a linear layer; only those can be adapted")
+        return slots
+
+
+def _served_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    for key, value in config.items():
+        if key not in _SERVED | _INERT and value and value not in _ALLOWED.get(key, ()):
+            raise InvalidAdapter(f"{key}={value!r} cannot be served; only plain LoRA can", key)
+    return {key: value for key, value in config.items() if key in _SERVED}
+
+
+def _match(
+    tensors: Mapping[str, Array], slots: Mapping[str, _Slot]
+) -> dict[tuple[str, str], Array]:
+    """Give each matrix that the config calls for exactly one tensor, with none left over."""
+    matrices, strays = {}, []
+    for name, tensor in tensors.items():
+        bare = re.sub(r"^(module\.)+", "", _WRAPPER.sub("", name)).removeprefix(PEFT_PREFIX)
+        match = _MATRIX.fullmatch(bare)
+        if not match or match["module"] not in slots:
+            strays.append(name)
+            continue
+        module, side = match["module"], match["side"]
+        if (module, side) in matrices:
+            raise InvalidAdapter(f"{name} is a second lora_{side} for {module}")
+        if tensor.shape != (shape := slots[module].shapes[side]):
+            raise InvalidAdapter(
+                f"{name} has shape {tensor.shape}; the model and the config call for {shape}"
+            )
+        if not np.isfinite(tensor).all():
+            raise InvalidAdapter(f"{name} holds NaN or infinity")
+        matrices[module, side] = tensor
+    if strays:
+        raise InvalidAdapter(
+            f"not LoRA matrices of the modules that the config targets: {_some(strays)}. "
+            f"Expected names such as {next(iter(slots))}.lora_A.weight, and no base weights"
+        )
+    if missing := [f"{m}.lora_{s}" for m in slots for s in "AB" if (m, s) not in matrices]:
+        raise InvalidAdapter(f"the config calls for tensors that are missing: {_some(missing)}")
+    return matrices
+
+
+def _some(names: list[str]) -> str:
+    first, more = sorted(names)[:4], len(names) - 4
+    return ", ".join(first) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,35 @@
+"""What every part of the graph must agree on about the base model."""
+
+from dataclasses import dataclass, field
+
+from rollgraph.errors import UnknownVersion
+
+
+class SetupError(Exception):
+    """The config asks for something that cannot work; trying again will not help."""
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str  # as configured: what callers say
+    source: str  # a hub id, or an absolute folder
+    revision: str | None  # the exact commit, so that every node loads the same files
+    fingerprint: str  # of the weights files
+    quantized: bool
+    vocab_size: int
+    max_model_len: int
+    end_token_ids: frozenset[int]
+    tokenizer_json: str = field(repr=False)
+    trust_remote_code: bool = False
+    remote_model: bool = False  # the trusted code has the model's own class
+
+    def refuse_remote_model(self, backend: str) -> None:
+        if self.remote_model:
+            raise SetupError(
+                f"the {backend} backend does not run a model's own code: "
+                "use vllm, or turn trust_remote_code off if transformers knows the model"
+            )
+
+    def check_name(self, name: str | None) -> None:
+        if name not in (None, self.name):
+            raise UnknownVersion(f"this graph serves {self.name!r}, not {name!r}", "model")

@@ -1,0 +1,117 @@
+"""Which versions exist, which are held, and which may go. No disk, no Ray, no clock."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from rollgraph._options import DEFAULT_POLICY
+from rollgraph.errors import UnknownVersion
+from weights.adapter import VersionKey
+from weights.store import Policy, Record
+
+# Long enough for a router to restart and its callers to come back for their versions.
+LEASE_S = 180.0
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """What the weights actor announces."""
+
+    latest: dict[str, int]
+    stored: frozenset[VersionKey]
+
+
+class Registry:
+    def __init__(self, policies: dict[str, Policy], keep_versions: int) -> None:
+        self.policies = policies
+        self._keep = keep_versions
+        self._leases: dict[str, tuple[frozenset[VersionKey], float]] = {}
+
+    def listed(self, policy: str) -> list[Record]:
+        """A policy's versions, oldest first."""
+        line = self.policies.get(policy)
+        records = line.records.items() if line else ()
+        return [record for number, record in records if line and number > line.deleted_through]
+
+    def latest(self, policy: str) -> int:
+        listed = self.listed(policy)
+        return listed[-1].key.number if listed else 0
+
+    def newest(self) -> list[Record]:
+        """Each policy's latest version, the most recently published last."""
+        records = [listed[-1] for name in self.policies if (listed := self.listed(name))]
+        return sorted(records, key=lambda record: record.created)
+
+    def next_key(self, policy: str) -> VersionKey:
+        line = self.policies.get(policy)
+        return VersionKey(policy, (line.last_number if line else 0) + 1)
+
+    def add(self, record: Record) -> None:
+        line = self.policies.setdefault(record.key.policy, Policy(record.key.policy))
+        line.records[record.key.number] = record
+        line.last_number = record.key.number
+
+    def check_policy(self, policy: str) -> None:
+        if policy != DEFAULT_POLICY and not self.listed(policy):
+            known = ", ".join(list(self.catalog().latest)[:10])
+            raise UnknownVersion(f"there is no policy {policy!r} (there are: {known})", "policy")
+
+    def resolve(self, policy: str, version: int | None) -> VersionKey:
+        """The version that a new call gets."""
+        self.check_policy(policy)
+        key = VersionKey(policy, self.latest(policy) if version is None else version)
+        if key.number and key.number not in (stored := [r.key.number for r in self.listed(policy)]):
+            raise UnknownVersion(
+                f"policy {policy!r} has no version {key.number} (it has {[0, *stored][-20:]})",
+                "version",
+            )
+        return self.servable(key)
+
+    def servable(self, key: VersionKey) -> VersionKey:
+        """`key`, if a call that holds it already can go on."""
+        if key.number and (error := self.record(key).error):
+            raise UnknownVersion(f"version {key} cannot be served: {error}", "version")
+        return key
+
+    def record(self, key: VersionKey) -> Record:
+        try:
+            return self.policies[key.policy].records[key.number]
+        except KeyError:
+            raise UnknownVersion(f"version {key} is not stored any more", "version") from None
+
+    def hold(self, leases: Mapping[str, Iterable[VersionKey]], now: float) -> None:
+        """Take or renew leases."""
+        for lease, keys in leases.items():
+            self._leases[lease] = frozenset(keys), now + LEASE_S
+
+    def release(self, leases: Iterable[str], now: float) -> None:
+        """End `leases`, and those that have run out."""
+        expired = [lease for lease, (_, until) in self._leases.items() if until < now]
+        for lease in (*leases, *expired):
+            self._leases.pop(lease, None)
+
+    @property
+    def lease_count(self) -> int:
+        return len(self._leases)
+
+    def leased(self) -> set[VersionKey]:
+        return {key for keys, _ in self._leases.values() for key in keys}
+
+    def retire(self) -> list[VersionKey]:
+        """Forget the versions that nothing holds, and return them for removal from disk."""
+        held = self.leased()
+        for name in self.policies:
+            listed = self.listed(name)
+            held.update(record.key for record in listed[-self._keep :])
+            # A damaged version is left for its owner to look at, or to mend.
+            held.update(record.key for record in listed if record.pinned or record.error)
+        retired = [key for key in self._keys() if key not in held]
+        for key in retired:
+            del self.policies[key.policy].records[key.number]
+        return retired
+
+    def catalog(self) -> Catalog:
+        latest = {name: number for name in self.policies if (number := self.latest(name))}
+        return Catalog({DEFAULT_POLICY: 0, **latest}, frozenset(self._keys()))
+
+    def _keys(self) -> list[VersionKey]:
+        return [record.key for line in self.policies.values() for record in line.records.values()]
