@@ -1,0 +1,1 @@
+"""The Serve deployments of the graph, and the engines that its replicas wrap."""

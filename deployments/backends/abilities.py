@@ -1,0 +1,82 @@
+"""What a backend declares that it can do. The router and the weights actor refuse the rest."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import get_args
+
+from deployments.backends.base import Sampling
+from rollgraph._options import MAX_TOP_LOGPROBS, ScoreOptions
+from rollgraph.errors import InvalidRequest
+from rollgraph.types import LogprobsMode
+from weights.adapter import Adapter
+
+PROJECTIONS = [
+    f"{name}_proj" for name in ("q", "k", "v", "o", "qkv", "gate", "up", "gate_up", "down")
+]
+_PROJECTION = re.compile(rf"model\.layers\.\d+\.(self_attn|mlp)\.({'|'.join(PROJECTIONS)})")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Abilities:
+    """The defaults are those of a backend that can do everything."""
+
+    logprobs_modes: tuple[LogprobsMode, ...] = get_args(LogprobsMode)
+    max_top_logprobs: int = MAX_TOP_LOGPROBS
+    temperatures: tuple[float, float] = (0, math.inf)  # and 0 itself
+    max_logit_bias: int | None = None
+    max_stop_token_ids: int | None = None
+    scores_at_temperature: bool = True
+    scores_whole_context: bool = True
+    continues_penalties: bool = True  # presence and frequency, across a continuation
+    continues_constraints: bool = True
+    max_mask_top_k: int | None = None  # if there is a limit, a sampling mask needs a top_k
+    max_rank: int | None = None
+    adapts_any_linear: bool = True  # or only the projections of attention and MLP blocks
+
+    def check_sampling(self, sampling: Sampling) -> None:
+        if sampling.equal_modes.isdisjoint(self.logprobs_modes):
+            modes = " or ".join(map(repr, self.logprobs_modes))
+            raise InvalidRequest(
+                f"with these options, logprobs_mode must be {modes}", "logprobs_mode"
+            )
+        low, high = self.temperatures
+        if sampling.temperature and not low <= sampling.temperature <= high:
+            raise InvalidRequest(f"temperature must be 0, or {low} to {high}", "temperature")
+        if (sampling.grammar or sampling.mask) and "processed" not in self.logprobs_modes:
+            raise InvalidRequest(
+                "constraints and sampling masks need the graph's logprobs_mode to be 'processed'",
+                "logprobs_mode",
+            )
+        most = self.max_mask_top_k
+        if sampling.mask and most is not None and not 0 < sampling.top_k <= most:
+            raise InvalidRequest(f"sampling_mask needs a top_k of 1 to {most}", "top_k")
+        _at_most(sampling.top_logprobs, self.max_top_logprobs, "top_logprobs")
+        _at_most(len(sampling.logit_bias), self.max_logit_bias, "logit_bias")
+        stops = sampling.end_token_ids | sampling.early_token_ids
+        _at_most(len(stops), self.max_stop_token_ids, "stop_token_ids")
+
+    def check_scoring(self, options: ScoreOptions, fills_context: bool) -> None:
+        if options.temperature not in (0, 1) and not self.scores_at_temperature:
+            raise InvalidRequest("it scores only at temperature 1", "temperature")
+        if fills_context and not self.scores_whole_context:
+            raise InvalidRequest("it scores only sequences shorter than max_model_len", "sequences")
+        _at_most(options.top_logprobs, self.max_top_logprobs, "top_logprobs")
+
+    def continues(self, sampling: Sampling) -> bool:
+        return (self.continues_penalties or not sampling.counts_output) and (
+            self.continues_constraints or not sampling.grammar
+        )
+
+    def adapter_refusal(self, adapter: Adapter) -> str | None:
+        for module, layer in adapter.items():
+            if self.max_rank and len(layer.a) > self.max_rank:
+                return f"{module} has rank {len(layer.a)}, over its max_lora_rank, {self.max_rank}"
+            if not self.adapts_any_linear and not _PROJECTION.fullmatch(module):
+                return f"it cannot adapt {module}"
+        return None
+
+
+def _at_most(count: int, limit: int | None, name: str) -> None:
+    if limit is not None and count > limit:
+        raise InvalidRequest(f"{name} is limited to {limit}, and has {count}", name)

@@ -1,0 +1,174 @@
+"""The protocol of a backend: tokens in, tokens out."""
+
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from typing import Literal, Protocol
+
+from rollgraph.types import LogprobsMode
+from weights.adapter import Adapter, VersionKey
+from weights.model_info import ModelInfo, SetupError
+
+Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+
+COLDEST = 1e-30  # any lower temperature, and logits overflow float32
+NOT_FINITE = "the model's logits are NaN or infinite"
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """What a replica asks of its engine, besides the pool's `engine` options."""
+
+    model: ModelInfo
+    dtype: Dtype = "auto"
+    logprobs_mode: LogprobsMode = "processed"
+    max_sequences: int = 64
+    cpus: int = 1
+    gpus: float = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to pick a prompt's tokens. Steps apply in the order of the fields, as in vLLM."""
+
+    max_tokens: int  # within the context already
+    end_token_ids: frozenset[int] = frozenset()  # these end a rollout
+    grammar: str | None = None  # see grammar.py
+    min_tokens: int = 0
+    early_token_ids: frozenset[int] = frozenset()  # never among the first `min_tokens`
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1.0  # on tokens of the prompt and the output
+    frequency_penalty: float = 0.0  # on tokens of the output, as is the next
+    presence_penalty: float = 0.0
+    temperature: float = 1.0  # 0 takes the likeliest token, and skips the next three
+    min_p: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    logprobs_mode: LogprobsMode = "processed"
+    top_logprobs: int = 0
+    mask: bool = False  # report the tokens that could have been drawn
+    seeded: bool = False  # if not, a backend may draw from a stream of its own
+
+    def finish(self, token_id: int, count: int) -> Literal["stop", "length"] | None:
+        """Whether a rollout ends with `token_id`, its `count`th."""
+        if token_id in self.end_token_ids:
+            return "stop"
+        return "length" if count >= self.max_tokens else None
+
+    @property
+    def counts_output(self) -> bool:
+        return bool(self.frequency_penalty or self.presence_penalty)
+
+    @property
+    def truncates(self) -> bool:
+        return bool(self.temperature and (self.min_p or self.top_k or self.top_p < 1))
+
+    @property
+    def equal_modes(self) -> set[LogprobsMode]:
+        """The modes that give the same numbers as `logprobs_mode`, under these options."""
+        adjusted = self.min_tokens or self.logit_bias or self.repetition_penalty != 1
+        alike: set[LogprobsMode] = {"temperature"}
+        if not (adjusted or self.grammar or self.counts_output or self.truncates):
+            alike.add("processed")
+        if self.temperature in (0, 1):
+            alike.add("raw")
+        return alike if self.logprobs_mode in alike else {self.logprobs_mode}
+
+
+@dataclass(frozen=True)
+class Sample:
+    id: int
+    stream: int  # 64 bits that fix its random draws
+    token_ids: list[int] = field(default_factory=list)  # sampled so far, if it is a continuation
+
+
+@dataclass(frozen=True)
+class Generation:
+    """Samples of one prompt; never more than the engine's `max_sequences`."""
+
+    version: VersionKey
+    prompt: list[int]
+    sampling: Sampling
+    samples: list[Sample]
+    salt: str = ""  # only tasks with equal salts share cached prefixes
+
+    @property
+    def ids(self) -> list[int]:
+        return [sample.id for sample in self.samples]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Asks for the logprobs of `token_ids[start:]`."""
+
+    version: VersionKey
+    token_ids: list[int]
+    id: int
+    start: int = 1
+    temperature: float = 1.0
+    top_logprobs: int = 0
+    salt: str = ""
+
+    @property
+    def ids(self) -> list[int]:
+        return [self.id]
+
+
+Task = Generation | Scoring
+
+
+@dataclass(slots=True)
+class Token:
+    """The next token of a sample or of a scoring. The top lists hold only possible tokens."""
+
+    id: int
+    token_id: int
+    logprob: float
+    top_token_ids: list[int] | None = None
+    top_logprobs: list[float] | None = None
+    rank: int | None = None  # with the top lists
+    mask: list[int] | None = None
+    finish: Literal["stop", "length"] | None = None
+
+
+@dataclass(slots=True)
+class Fault:
+    """One sample or scoring has failed, and the engine is well."""
+
+    id: int
+    message: str
+
+
+class Backend(Protocol):
+    """One thread makes the calls, unless noted. If `step` raises, the engine is dead."""
+
+    dtype: str
+
+    def load_adapter(self, version: VersionKey, adapter: Adapter) -> None:
+        """Called from another thread, while steps go on. The arrays are only lent."""
+
+    def unload_adapter(self, version: VersionKey) -> None:
+        """Free a version that no task uses, and what was computed under it."""
+
+    def add(self, task: Task) -> None:
+        """Queue a task whose version is loaded, or is 0."""
+
+    def abort(self, ids: set[int]) -> None:
+        """Drop samples or scorings. Unknown ids are passed over."""
+
+    def step(self) -> list[Token | Fault]:
+        """Make a little progress. Called for as long as any task is unfinished."""
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget the cached prefixes. False if running work prevents that."""
+
+    def check(self) -> None:
+        """Raise if the engine has died, even while idle. Called from another thread."""
+
+    def stats(self) -> dict[str, int]: ...
+
+    def close(self) -> None: ...
+
+
+def require(module: str, *, extra: str) -> None:
+    if find_spec(module) is None:
+        raise SetupError(f"{module} is not installed on this node: pip install '.[{extra}]'")

@@ -1,0 +1,127 @@
+"""Loads an mlx-lm model that computes what transformers would, with adapters swapped in place."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+from huggingface_hub import snapshot_download
+from mlx.nn.layers.base import Module
+from mlx.nn.layers.linear import Linear
+from mlx.nn.layers.quantized import QuantizedLinear
+from mlx.utils import tree_unflatten
+from mlx_lm.models.cache import KVCache, RotatingKVCache
+from mlx_lm.utils import load_model
+from transformers import AutoConfig
+
+from deployments.backends.base import EngineSpec
+from weights.adapter import Adapter
+from weights.model_info import SetupError
+
+# Each is tested against transformers. mlx-lm passes over config keys that it doesn't know.
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+Lora = dict[str, tuple[mx.array, mx.array]]
+
+
+class _Switch:
+    """Not a dict, which mlx would take for parameters."""
+
+    def __init__(self) -> None:
+        self.lora: Lora = {}
+
+
+class _Adapted(Module):
+    def __init__(self, linear: Any, path: str, switch: _Switch) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.linear, self.path, self.switch = linear, path, switch
+
+    def __call__(self, x: mx.array) -> mx.array:
+        y: mx.array = self.linear(x)
+        if matrices := self.switch.lora.get(self.path):
+            return y + (x @ matrices[0]) @ matrices[1]
+        return y
+
+
+class Model:
+    def __init__(self, spec: EngineSpec, max_kv_size: int | None) -> None:
+        spec.model.refuse_remote_model("mlx")
+        folder = Path(spec.model.source)
+        if spec.model.revision:
+            files = ["*.json", "model*.safetensors"]
+            folder = Path(
+                snapshot_download(
+                    spec.model.source, revision=spec.model.revision, allow_patterns=files
+                )
+            )
+        self.dtype: str = spec.dtype
+        if spec.dtype == "auto":
+            self.dtype = "bfloat16" if mx.metal.is_available() else "float32"
+        os.environ.setdefault("MLX_ENABLE_TF32", "0")  # float32 must mean float32
+        config = _config(folder)
+        try:
+            self._model: Any = load_model(folder, lazy=True, model_config=config)[0]
+        except ValueError as error:
+            raise SetupError(f"mlx-lm cannot load the model: {error!s:.300}") from error
+        self._model.set_dtype(getattr(mx, self.dtype))
+        mx.eval(self._model.parameters())
+        # mlx-lm runs Mistral as a Llama, with no window; a rotating cache gives it one.
+        window = config["sliding_window"] if config["model_type"] == "mistral" else None
+        self._window = min(filter(None, (window, max_kv_size)), default=None)
+        self._switch = _Switch()
+        adapted = [
+            (path, _Adapted(module, path, self._switch))
+            for path, module in self._model.named_modules()
+            if isinstance(module, Linear | QuantizedLinear)
+        ]
+        self._model.update_modules(tree_unflatten(adapted))
+        self.linears = {path for path, _ in adapted}
+
+    def __call__(self, tokens: mx.array, cache: list[Any]) -> mx.array:
+        """In float32: mlx-lm normalizes logits in the type that it is given."""
+        logits: mx.array = self._model(tokens, cache=cache).astype(mx.float32)
+        return logits
+
+    def convert(self, adapter: Adapter) -> Lora:
+        dtype = getattr(mx, self.dtype)
+        lora = {
+            path: (
+                mx.array(layer.a).T.astype(dtype),
+                (mx.array(layer.b).T * layer.scale).astype(dtype),
+            )
+            for path, layer in adapter.items()
+        }
+        mx.eval(lora)  # a pending operation could not cross to the engine's thread
+        return lora
+
+    def use(self, lora: Lora) -> None:
+        """Operations that are built already keep the adapter that they were built with."""
+        self._switch.lora = lora
+
+    def new_cache(self) -> list[Any]:
+        """Not mlx-lm's `make_prompt_cache`, which ignores max_kv_size for a Llama."""
+        window = self._window
+        return [RotatingKVCache(window) if window else KVCache() for _ in self._model.layers]
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    """The config as transformers reads it, in the words that mlx-lm reads."""
+    config: dict[str, Any] = AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict()
+    if (family := config["model_type"]) not in FAMILIES:
+        raise SetupError(
+            f"the mlx backend does not run {family!r} models; it runs {', '.join(FAMILIES)}"
+        )
+    rope = dict(config["rope_parameters"])
+    unsupported = {
+        "rope_type": rope["rope_type"] not in ROPE_TYPES,
+        "attention_factor": rope.get("attention_factor"),
+        "truncate": rope.get("truncate") is False,
+        "partial_rotary_factor": rope.get("partial_rotary_factor", 1) != 1,
+        "hidden_act": config["hidden_act"] != "silu",
+        "use_sliding_window": "sliding_attention" in (config.get("layer_types") or ()),
+    }
+    if key := next((key for key, found in unsupported.items() if found), None):
+        raise SetupError(f"the mlx backend does not run a model with this {key}")
+    config |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
+    return config | {"model_file": None}  # mlx-lm would run it

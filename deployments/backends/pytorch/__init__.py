@@ -1,0 +1,40 @@
+"""The torch backend: stock transformers models on CUDA, MPS or the CPU.
+
+This module is its declaration, and loads no engine. Start reading at `engine.py`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from pydantic import Field
+
+from deployments.backends.abilities import Abilities
+from deployments.backends.base import Backend, EngineSpec
+from rollgraph._options import Strict
+from rollgraph.types import LogprobsMode
+
+
+class Options(Strict):
+    """A torch pool's `engine` options."""
+
+    device: str | None = None
+    cache_gb: float | None = Field(None, gt=0)
+    max_batch_tokens: int = Field(1024, ge=1)
+    threads: int | None = Field(None, ge=1)
+
+    @property
+    def devices(self) -> int:
+        return 1
+
+    @property
+    def approximate(self) -> bool:
+        return False
+
+    def abilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Abilities:
+        return Abilities()
+
+    def engine(self) -> Callable[[EngineSpec], Backend]:
+        """Imports the engine, which takes seconds."""
+        from deployments.backends.pytorch.engine import TorchBackend
+
+        return partial(TorchBackend, options=self)

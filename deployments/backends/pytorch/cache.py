@@ -1,0 +1,98 @@
+"""Bookkeeping for the KV cache, without tensors: who uses which slot, and known prefixes.
+
+A slot holds one token's keys and values, in every layer. Any number of sequences may share it.
+"""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from deployments.backends.base import Task
+from weights.adapter import VersionKey
+
+Slots = NDArray[np.int64]
+
+BLOCK = 16  # prefixes are remembered in runs of this many tokens
+NO_SLOTS: Slots = np.empty(0, np.int64)
+
+
+class SlotCache:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.available = capacity  # slots that no sequence uses: free, or only remembered
+        self._users = np.zeros(capacity, np.int32)
+        self._remembered = np.zeros(capacity, np.int32)
+        self._free = list(range(capacity - 1, -1, -1))  # a stack, so warm pages are used again
+        self._blocks: OrderedDict[bytes, tuple[VersionKey, Slots]] = OrderedDict()  # oldest first
+
+    def take(self, count: int) -> Slots:
+        """`count` new slots, which must be available."""
+        while len(self._free) < count:
+            self._forget(next(iter(self._blocks)))
+        slots = np.array([self._free.pop() for _ in range(count)], np.int64)
+        self._users[slots] = 1
+        self.available -= count
+        return slots
+
+    def share(self, slots: Slots) -> None:
+        self.available -= self.unused(slots)
+        self._users[slots] += 1
+
+    def release(self, slots: Slots) -> None:
+        self._users[slots] -= 1
+        self.available += self.unused(slots)
+        self._reclaim(slots)
+
+    def unused(self, slots: Slots) -> int:
+        return int(np.count_nonzero(self._users[slots] == 0))
+
+    def lookup(self, task: Task, tokens: list[int]) -> Slots:
+        """The slots of the longest known prefix of `tokens` under exactly the task's version."""
+        found = [NO_SLOTS]
+        for name in _block_names(task, tokens):
+            if name not in self._blocks:
+                break
+            found.append(self._blocks[name][1])
+        return np.concatenate(found)
+
+    def remember(self, task: Task, tokens: list[int], slots: Slots) -> None:
+        """Offer `slots`, which hold the start of `tokens`, to later sequences."""
+        names = _block_names(task, tokens[: len(slots)])
+        # Last block first, so that a prefix is forgotten from its end.
+        for index, name in reversed(list(enumerate(names))):
+            if name not in self._blocks:
+                block = slots[index * BLOCK : (index + 1) * BLOCK].copy()
+                self._blocks[name] = task.version, block
+                self._remembered[block] += 1
+            self._blocks.move_to_end(name)
+
+    def forget_version(self, version: VersionKey) -> None:
+        for name in [name for name, (owner, _) in self._blocks.items() if owner == version]:
+            self._forget(name)
+
+    def forget_all(self) -> None:
+        for name in list(self._blocks):
+            self._forget(name)
+
+    def _forget(self, name: bytes) -> None:
+        _, slots = self._blocks.pop(name)
+        self._remembered[slots] -= 1
+        self._reclaim(slots)
+
+    def _reclaim(self, slots: Slots) -> None:
+        idle = (self._users[slots] == 0) & (self._remembered[slots] == 0)
+        self._free += slots[idle][::-1].tolist()
+
+
+def _block_names(task: Task, tokens: list[int]) -> list[bytes]:
+    """A name for each full block, hashed from the version, the salt and the tokens to its end."""
+    running = hashlib.sha256(ascii((task.version.number and task.version, task.salt)).encode())
+    data, width = memoryview(array("i", tokens)), BLOCK
+    names = []
+    for end in range(width, len(tokens) + 1, width):
+        running.update(data[end - width : end])
+        names.append(running.digest())
+    return names

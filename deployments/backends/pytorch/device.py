@@ -1,0 +1,67 @@
+"""Choices that depend on the hardware: device, number type, cache size and memory tuning."""
+
+import ctypes
+import platform
+
+import torch
+
+from deployments.backends.base import Dtype
+from weights.model_info import SetupError
+
+GB = 1 << 30
+CUDA_CACHE_SHARE = 0.7  # of the memory that is free once the model has loaded
+
+
+def pick_device(name: str | None, gpus: float) -> torch.device:
+    if name is None:
+        found = torch.accelerator.current_accelerator(check_available=True)
+        # A CUDA device that Ray has not given to this replica is someone else's.
+        usable = found and (found.type == "mps" or (found.type == "cuda" and gpus))
+        return found if found and usable else torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        raise SetupError(f"engine.device {name!r} cannot be used: {cause}") from error
+
+
+def pick_dtype(name: Dtype, device: torch.device) -> torch.dtype:
+    """`auto` is bfloat16 where the hardware has it."""
+    if name != "auto":
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native else torch.float16
+    if device.type == "mps":
+        return torch.bfloat16
+    features = torch.cpu.get_capabilities()
+    native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return torch.bfloat16 if native else torch.float32
+
+
+def cache_slots(cache_gb: float | None, slot_bytes: int, context: int, device: torch.device) -> int:
+    """How many tokens the cache holds. One sequence of the whole context must fit."""
+    if cache_gb is not None:
+        slots = int(cache_gb * GB) // slot_bytes
+    elif device.type == "cuda":
+        torch.cuda.empty_cache()
+        slots = int(torch.cuda.mem_get_info(device)[0] * CUDA_CACHE_SHARE) // slot_bytes
+    else:
+        slots = max(context, min(GB // 2 // slot_bytes, 1 << 20))
+    if slots < context:
+        raise SetupError(
+            f"the cache holds {slots} tokens, and max_model_len is {context}: lower that, "
+            f"or set engine.cache_gb to {context * slot_bytes / GB * 1.01:.3g} or more"
+        )
+    return slots
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each step's scratch tensors back: fresh pages are slow."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 32 << 20)
+        mallopt(trim_threshold, 256 << 20)
+        mallopt(top_pad, 64 << 20)

@@ -1,0 +1,118 @@
+"""The engine. One step is: schedule, run the model, sample."""
+
+import torch
+from torch import Tensor
+
+from deployments.backends.base import EngineSpec, Fault, Generation, Scoring, Task, Token
+from deployments.backends.grammar import Cursor, Grammars
+from deployments.backends.pytorch import Options, device, sampler
+from deployments.backends.pytorch.cache import SlotCache
+from deployments.backends.pytorch.model import Model
+from deployments.backends.pytorch.sampler import Draw
+from deployments.backends.pytorch.scheduler import Chunk, Scheduler, Sequence
+from weights.adapter import Adapter, VersionKey
+
+
+class TorchBackend:
+    def __init__(self, spec: EngineSpec, options: Options) -> None:
+        torch.set_num_threads(options.threads or spec.cpus)
+        where = device.pick_device(options.device, spec.gpus)
+        dtype = device.pick_dtype(spec.dtype, where)
+        self.dtype = str(dtype).removeprefix("torch.")
+        self._model = model = Model(spec.model, where, dtype)
+        slot = (2, model.kv_heads, model.head_width)
+        slot_bytes = model.layers * 2 * model.kv_heads * model.head_width * dtype.itemsize
+        slots = device.cache_slots(options.cache_gb, slot_bytes, spec.model.max_model_len, where)
+        self._kv = torch.empty((model.layers, slots, *slot), dtype=dtype, device=where)
+        self._scheduler = Scheduler(SlotCache(slots), spec.max_sequences, options.max_batch_tokens)
+        self._grammars = Grammars(spec.model)
+        self._cursors: dict[int, Cursor] = {}  # by sample
+        device.keep_freed_memory()
+
+    def load_adapter(self, version: VersionKey, adapter: Adapter) -> None:
+        self._model.load_adapter(version, adapter)
+
+    def unload_adapter(self, version: VersionKey) -> None:
+        del self._model.adapters[version]
+        self._scheduler.cache.forget_version(version)
+
+    def add(self, task: Task) -> None:
+        if isinstance(task, Generation) and (grammar := task.sampling.grammar):
+            self._cursors |= {id: self._grammars.cursor(grammar) for id in task.ids}
+        self._scheduler.add(task)
+
+    def abort(self, ids: set[int]) -> None:
+        self._scheduler.remove(ids)
+        for id in ids:
+            self._cursors.pop(id, None)
+
+    @torch.inference_mode()
+    def step(self) -> list[Token | Fault]:
+        chunks = sorted(self._scheduler.schedule(), key=lambda chunk: chunk.sequence.task.version)
+        if not chunks:
+            return []
+        wanted = [range(max(c.start, c.sequence.first_needed), c.end) for c in chunks]
+        logits = self._model.forward(chunks, wanted, self._kv)
+        results = self._score(chunks, wanted, logits) + self._sample(chunks, wanted, logits)
+        if ended := {r.id for r in results if isinstance(r, Fault) or r.finish}:
+            self.abort(ended)
+        return results
+
+    def reset_prefix_cache(self) -> bool:
+        self._scheduler.cache.forget_all()
+        return True
+
+    def check(self) -> None:
+        """It can die only inside `step`."""
+
+    def stats(self) -> dict[str, int]:
+        scheduler, cache = self._scheduler, self._scheduler.cache
+        return {
+            "cache_tokens": cache.capacity,
+            "cache_tokens_used": cache.capacity - cache.available,
+            "prompt_tokens": scheduler.prompt_tokens,
+            "cached_tokens": scheduler.cached_tokens,
+            "computed_tokens": scheduler.computed_tokens,
+            "preemptions": scheduler.preemptions,
+        }
+
+    def close(self) -> None:
+        """It owns nothing but memory."""
+
+    def _score(
+        self, chunks: list[Chunk], wanted: list[range], logits: Tensor
+    ) -> list[Token | Fault]:
+        results, row = [], 0
+        for chunk, rows in zip(chunks, wanted, strict=True):
+            task = chunk.sequence.task
+            if rows and isinstance(task, Scoring):
+                following = task.token_ids[rows.start + 1 : rows.stop + 1]
+                results += sampler.score(logits[row : row + len(rows)], following, task)
+                chunk.sequence.scored += len(rows)
+                if not chunk.sequence.pending and isinstance(results[-1], Token):
+                    results[-1].finish = "length"
+            row += len(rows)
+        return results
+
+    def _sample(
+        self, chunks: list[Chunk], wanted: list[range], logits: Tensor
+    ) -> list[Token | Fault]:
+        sequences: list[Sequence] = []
+        draws, sources, row = [], [], 0
+        for chunk, rows in zip(chunks, wanted, strict=True):
+            sequence, task = chunk.sequence, chunk.sequence.task
+            if rows and isinstance(task, Generation):
+                sequences.append(sequence)
+                sampled = len(sequence.tokens) - len(task.prompt)
+                for sample in sequence.samples:
+                    cursor = self._cursors.get(sample.id)
+                    draws.append(Draw(sample, task.sampling, sequence.tokens, sampled, cursor))
+                    sources.append(row)
+            row += len(rows)
+        if not draws:
+            return []
+        results = sampler.sample(logits if sources == list(range(row)) else logits[sources], draws)
+        token_ids = (result.token_id if isinstance(result, Token) else 0 for result in results)
+        for sequence in sequences:
+            self._scheduler.advance(sequence, [next(token_ids) for _ in sequence.samples])
+        return results

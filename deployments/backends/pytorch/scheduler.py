@@ -1,0 +1,143 @@
+"""Decides which tokens each step computes, within the cache's budget. No tensors."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from deployments.backends.base import Sample, Scoring, Task
+from deployments.backends.pytorch.cache import NO_SLOTS, SlotCache, Slots
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Tokens to be computed. A group's samples are one sequence until their tokens differ."""
+
+    task: Task
+    samples: list[Sample]
+    tokens: list[int]
+    slots: Slots = field(default_factory=lambda: NO_SLOTS)  # of the tokens computed so far
+    parent: "Sequence | None" = None  # the one it forked from, whose slots its siblings share
+    scored: int = 0  # of a scoring: how many logprobs have been given
+
+    @property
+    def pending(self) -> int:
+        """A scoring never needs its last token computed."""
+        return len(self.tokens) - len(self.slots) - isinstance(self.task, Scoring)
+
+    @property
+    def first_needed(self) -> int:
+        """The first position whose logits are wanted. The cache can't stand in for it."""
+        if isinstance(self.task, Scoring):
+            return self.task.start - 1 + self.scored
+        return len(self.tokens) - 1
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A sequence's part of one step: its tokens from `start` to the end of its slots."""
+
+    sequence: Sequence
+    start: int
+
+    @property
+    def end(self) -> int:
+        return len(self.sequence.slots)
+
+
+class Scheduler:
+    def __init__(self, cache: SlotCache, max_sequences: int, max_batch_tokens: int) -> None:
+        self.cache = cache
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self.prompt_tokens = self.cached_tokens = self.computed_tokens = self.preemptions = 0
+        self._max_sequences = max_sequences
+        self._max_batch_tokens = max_batch_tokens
+
+    def add(self, task: Task) -> None:
+        if isinstance(task, Scoring):
+            self.waiting.append(Sequence(task, [Sample(task.id, 0)], task.token_ids))
+            return
+        if fresh := [sample for sample in task.samples if not sample.token_ids]:
+            self.waiting.append(Sequence(task, fresh, list(task.prompt)))
+        for sample in task.samples:
+            if sample.token_ids:
+                self.waiting.append(Sequence(task, [sample], task.prompt + sample.token_ids))
+
+    def remove(self, ids: set[int]) -> None:
+        for sequence in (*self.running, *self.waiting):
+            sequence.samples = [sample for sample in sequence.samples if sample.id not in ids]
+            if not sequence.samples:
+                self._vacate(sequence)
+        self.running = [sequence for sequence in self.running if sequence.samples]
+        self.waiting = deque(sequence for sequence in self.waiting if sequence.samples)
+
+    def schedule(self) -> list[Chunk]:
+        """One token for each decoding sequence, and prefill up to `max_batch_tokens`."""
+        # Make room before anything is scheduled: a chunk may lean on another of the same step.
+        while sum(sequence.pending for sequence in self.running) > self.cache.available:
+            self._preempt()
+        decoding = [sequence for sequence in self.running if sequence.pending == 1]
+        prefilling = deque(sequence for sequence in self.running if sequence.pending > 1)
+        slots = self.cache.take(len(decoding))
+        chunks = [self._extend(s, slots[i : i + 1]) for i, s in enumerate(decoding)]
+        budget = self._max_batch_tokens
+        while budget and (sequence := prefilling.popleft() if prefilling else self._admit()):
+            count = min(budget, sequence.pending)
+            chunks.append(self._extend(sequence, self.cache.take(count)))
+            # Known at once, since each layer writes a step's keys before it reads any.
+            self.cache.remember(sequence.task, sequence.tokens, sequence.slots)
+            budget -= count
+        return chunks
+
+    def advance(self, sequence: Sequence, token_ids: list[int]) -> None:
+        """Append each sample's new token, forking if there are several."""
+        if len(sequence.samples) == 1:
+            sequence.tokens.append(token_ids[0])
+            return
+        children = []
+        for sample, token in zip(sequence.samples, token_ids, strict=True):
+            self.cache.share(sequence.slots)
+            tokens = [*sequence.tokens, token]
+            children.append(Sequence(sequence.task, [sample], tokens, sequence.slots, sequence))
+        self.cache.release(sequence.slots)
+        place = self.running.index(sequence)
+        self.running[place : place + 1] = children
+
+    def _admit(self) -> Sequence | None:
+        if not self.waiting:
+            return None
+        sequence = self.waiting[0]
+        seats = sum(len(other.samples) for other in self.running) + len(sequence.samples)
+        if self.running and seats > self._max_sequences:
+            return None
+        known = self.cache.lookup(sequence.task, sequence.tokens[: sequence.first_needed])
+        needed = sequence.pending - len(known) + self.cache.unused(known)
+        # Leave the others room to go on for a while, or this one would be preempted at once.
+        reserve = sum(other.pending for other in self.running) + 8 * seats
+        if self.running and needed + reserve > self.cache.available:
+            return None
+        self.cache.share(known)
+        sequence.slots = known
+        self.prompt_tokens += len(sequence.tokens)
+        self.cached_tokens += len(known)
+        self.running.append(self.waiting.popleft())
+        return sequence
+
+    def _extend(self, sequence: Sequence, slots: Slots) -> Chunk:
+        chunk = Chunk(sequence, len(sequence.slots))
+        sequence.slots = np.concatenate((sequence.slots, slots))
+        self.computed_tokens += len(slots)
+        return chunk
+
+    def _preempt(self) -> None:
+        """The youngest gives its slots up, and is computed again when there is room."""
+        sequence = self.running.pop()
+        self._vacate(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def _vacate(self, sequence: Sequence) -> None:
+        self.cache.remember(sequence.task, sequence.tokens, sequence.slots)
+        self.cache.release(sequence.slots)
+        sequence.slots, sequence.parent = NO_SLOTS, None

@@ -1,0 +1,71 @@
+"""The vLLM backend. This module is its declaration, and loads no engine."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from deployments.backends.abilities import Abilities
+from deployments.backends.base import Backend, EngineSpec, require
+from rollgraph._options import MAX_TOP_LOGPROBS
+from rollgraph.types import LogprobsMode
+
+# The graph sets these from its own config, or depends on their values.
+_RESERVED = frozenset(
+    {"model", "revision", "tokenizer", "dtype", "max_model_len", "max_num_seqs", "logprobs_mode"}
+    | {"enable_lora", "lora_target_modules", "generation_config", "data_parallel_size", "seed"}
+    | {"load_format", "trust_remote_code", "hf_overrides", "return_sampling_mask"}
+    | {"structured_outputs_config", "reasoning_parser", "skip_tokenizer_init"}
+)
+
+
+class Options(BaseModel):
+    """A vLLM pool's `engine` options: any of vLLM's engine arguments. These few we read too."""
+
+    model_config = ConfigDict(extra="allow", frozen=True)
+
+    tensor_parallel_size: int = Field(1, ge=1)
+    pipeline_parallel_size: int = Field(1, ge=1)
+    max_lora_rank: Literal[1, 8, 16, 32, 64, 128, 256, 320, 512] | None = None
+    max_logprobs: int = Field(MAX_TOP_LOGPROBS, ge=0, le=MAX_TOP_LOGPROBS)
+
+    @model_validator(mode="after")
+    def _none_reserved(self) -> Self:
+        if reserved := _RESERVED.intersection(self.model_extra or {}):
+            raise ValueError(f"{min(reserved)}: rollgraph sets this argument of vLLM itself")
+        return self
+
+    @property
+    def devices(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def approximate(self) -> bool:
+        extra: dict[str, Any] = self.model_extra or {}
+        return bool(extra.get("quantization")) or extra.get("kv_cache_dtype", "auto") != "auto"
+
+    def abilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Abilities:
+        return Abilities(
+            logprobs_modes=("raw",) if logprobs_mode == "raw" else ("processed",),
+            max_top_logprobs=self.max_logprobs,
+            temperatures=(0.01, 2),  # vLLM silently raises a lower one
+            max_logit_bias=1024,
+            max_stop_token_ids=128,
+            scores_at_temperature=False,
+            scores_whole_context=False,
+            continues_penalties=False,  # tokens moved into the prompt would escape them
+            continues_constraints=False,  # its grammar would start again
+            # Masks are read off the top logprobs, which need room for tokens that tie.
+            max_mask_top_k=self.max_logprobs // 2,
+            # On the CPU, every request pays for the largest rank.
+            max_rank=self.max_lora_rank or (64 if gpus else 16),
+            adapts_any_linear=False,
+        )
+
+    def engine(self) -> Callable[[EngineSpec], Backend]:
+        """Imports the engine, which takes seconds."""
+        require("vllm", extra="vllm")
+        from deployments.backends.vllm.engine import VllmBackend
+
+        return partial(VllmBackend, options=self)
