@@ -1,0 +1,106 @@
+"""Who may call: API keys, and no web page from another origin."""
+
+import base64
+import contextlib
+import hashlib
+import hmac
+import ipaddress
+import os
+import socket
+from urllib.parse import urlsplit
+
+from fastapi import Depends, Request
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from deployments.ingress.responses import error_body, json_response
+from deployments.settings import IngressSettings
+from rollgraph._http import ADMIN_KEY, API_KEY
+from rollgraph.errors import Unauthorized
+
+DASHBOARD = "/dashboard"
+
+
+def key_digests() -> dict[str, bytes]:
+    """Of the keys in this process's environment. Serve stores its arguments, so not the keys."""
+    keys = {name: os.environ.get(name, "").strip() for name in (API_KEY, ADMIN_KEY)}
+    return {name: hashlib.sha256(os.fsencode(key)).digest() for name, key in keys.items() if key}
+
+
+def require_admin(request: Request) -> None:
+    if not request.scope["rollgraph.admin"]:
+        raise Unauthorized(f"this route changes the graph, and needs the key in {ADMIN_KEY}")
+
+
+ADMIN = [Depends(require_admin)]
+
+
+def is_known(request: Request) -> bool:
+    """Only on /health can this be false."""
+    return bool(request.scope["rollgraph.known"])
+
+
+class Guard:
+    """Middleware, so that a route is guarded without having to ask for it."""
+
+    def __init__(self, app: ASGIApp, settings: IngressSettings) -> None:
+        self._app = app
+        self._digests = settings.key_digests | key_digests()
+        hosts = ("localhost", socket.gethostname(), *settings.allowed_hosts)
+        self._hosts = {host.lower() for host in hosts}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = Headers(scope=scope)
+        held = self._held_keys(headers)
+        known = bool(held) or API_KEY not in self._digests
+        admin = ADMIN_KEY in held or (known and ADMIN_KEY not in self._digests)
+        answer, path = self._app, scope["path"].removeprefix(scope.get("root_path", ""))
+        # A bearer key is proof enough. A browser sends a Basic one by itself, for any page.
+        proven = held and headers["authorization"].lower().startswith("bearer")
+        if not proven and (reason := self._foreign(scope, headers, path)):
+            answer = json_response(error_body(Unauthorized(reason)), 403)
+        elif not known and path != "/health":
+            reason = f"send the key in {API_KEY} as 'Authorization: Bearer <key>'"
+            answer = json_response(error_body(Unauthorized(reason)), 401)
+            if path == DASHBOARD:  # the browser asks for it, as a password
+                answer.headers["www-authenticate"] = 'Basic realm="rollgraph"'
+        await answer({**scope, "rollgraph.known": known, "rollgraph.admin": admin}, receive, send)
+
+    def _held_keys(self, headers: Headers) -> set[str]:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        secret = key.strip().encode("latin-1")
+        if scheme.lower() == "basic":
+            with contextlib.suppress(ValueError):
+                secret = base64.b64decode(secret).partition(b":")[2]
+        digest = hashlib.sha256(secret).digest()
+        matches = {name for name, own in self._digests.items() if hmac.compare_digest(digest, own)}
+        return matches if scheme.lower() in ("bearer", "basic") else set()
+
+    def _foreign(self, scope: Scope, headers: Headers, path: str) -> str | None:
+        """Why the request may come from somebody else's web page."""
+        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        if origin is not None and origin.lower().partition("://")[2] != host:
+            return f"a page from {origin!r:.100} may not call this server"
+        # An <img> sends no origin. A link to the dashboard does no harm.
+        if headers.get("sec-fetch-site") in ("cross-site", "same-site") and path != DASHBOARD:
+            return "a page from another site may not call this server"
+        # A page can point its own name at 127.0.0.1, and so seem to be of our origin.
+        bound = _address((scope.get("server") or [""])[0])
+        if origin is None and not (bound and bound.is_loopback):
+            return None
+        try:
+            name = urlsplit(f"//{host}").hostname or "localhost"
+        except ValueError:
+            name = host
+        if _address(name) or not self._hosts.isdisjoint((name, "*")):
+            return None
+        return f"the host {name!r:.100} is not in allowed_hosts"
+
+
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name)
+    except ValueError:
+        return None

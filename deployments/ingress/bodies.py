@@ -1,0 +1,148 @@
+"""What the protocols' request bodies share. A field that is not a route's own is an option."""
+
+import json
+import re
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, Field
+from starlette.requests import Request
+
+from deployments.ingress.responses import Json
+from rollgraph._options import DEFAULT_POLICY, MAX_TOP_LOGPROBS, Options, Strict, parse
+from rollgraph.errors import InvalidRequest
+
+F = TypeVar("F", bound=Strict)
+
+# Accepted with these values, which ask for nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,),
+    "suffix": ("",),
+    "store": (False,),
+    "modalities": (["text"],),
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "bad_words": ([],),
+    "spaces_between_special_tokens": (True, False),  # a fast tokenizer never adds them
+    "return_weight_versions": (True, False),  # they are always returned
+    "detokenize": (True, False),
+    "output_kind": (0, 1, 2),  # `stream` decides
+}
+# These describe the caller, and ask for nothing either.
+_LABELS = (
+    "user",
+    "metadata",
+    "safety_identifier",
+    "service_tier",
+    "prompt_cache_key",
+)
+_STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
+
+
+class Extras(Strict):
+    """vLLM's sampling fields that are not among our options."""
+
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    truncate_prompt_tokens: int | None = Field(None, ge=1)
+    include_stop_str_in_output: bool = False
+    structured_outputs: dict[str, Any] = Field(default_factory=dict)
+
+
+class StreamOptions(Strict):
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
+    include_obfuscation: bool | None = False  # OpenAI's padding, which we never send
+
+
+def split(kind: type[F], body: Json) -> tuple[F, Json]:
+    """The route's own fields, and the rest."""
+    for key, values in _NEUTRAL.items():
+        if key in body and body[key] not in values:
+            raise InvalidRequest(f"{key}: only {values[0]!r} is supported", key)
+    taken = {*kind.model_fields, *_NEUTRAL, *_LABELS}
+    fields = parse(kind, {key: value for key, value in body.items() if key in kind.model_fields})
+    return fields, {key: value for key, value in body.items() if key not in taken}
+
+
+def take_session(request: Request, body: Json) -> Json:
+    """The `session` option, if vLLM's field or its header gives one."""
+    name = body.pop("session_id", None) or request.headers.get("x-session-id")
+    return {"session": name} if name else {}
+
+
+def to_options(given: Json, extras: Extras, model: str) -> Options:
+    """`given["model"]` is the base model's name or a policy's, with `@N` for a fixed version."""
+    given = dict(given)
+    name = given.pop("model", model)
+    if not isinstance(name, str):
+        raise InvalidRequest(f"model must be a string, not {name!r:.80}", "model")
+    selected = _select(name, model)
+    if clash := [key for key in selected if given.get(key, selected[key]) != selected[key]]:
+        raise InvalidRequest(f"{clash[0]} contradicts model, {name!r}", clash[0])
+    for key, value in extras.structured_outputs.items():
+        if value is not None and value is not False:
+            constrain(given, *_structured(key, value), by="structured_outputs")
+    return parse(Options, given | selected)
+
+
+def constrain(given: Json, option: str, value: Any, *, by: str) -> None:
+    if option in given:
+        raise InvalidRequest(f"{by}: the output has a constraint already", by)
+    given[option] = value
+
+
+def decoded(value: Any, name: str) -> Any:
+    """For a field that may hold its JSON in a string."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{name} is not valid JSON: {error}", name) from None
+
+
+def schema(*kinds: type[BaseModel], without: tuple[str, ...] = ()) -> Json:
+    """Of one object with the fields of all `kinds`."""
+    properties: Json = {}
+    required = []
+    for kind in kinds:
+        own = kind.model_json_schema()
+        properties |= _inline(own["properties"], own.get("$defs", {}))
+        required += own.get("required", [])
+    properties = {key: value for key, value in properties.items() if key not in without}
+    closed = {"type": "object", "additionalProperties": False}
+    return {**closed, "properties": properties, "required": required}
+
+
+def documented(*kinds: type[BaseModel], without: tuple[str, ...] = ()) -> Json:
+    """For a route's `openapi_extra`. Routes read their bodies themselves, within a limit."""
+    return {
+        "requestBody": {
+            "content": {"application/json": {"schema": schema(*kinds, without=without)}}
+        }
+    }
+
+
+def _inline(node: Any, definitions: Json) -> Any:
+    if isinstance(node, list):
+        return [_inline(item, definitions) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "$ref" in node:
+        return _inline(definitions[node["$ref"].rpartition("/")[2]], definitions)
+    return {key: _inline(value, definitions) for key, value in node.items()}
+
+
+def _select(name: str, model: str) -> Json:
+    if name in (model, ""):
+        return {}
+    if match := re.fullmatch(r"(.+)@([0-9]{1,18})", name):
+        policy = DEFAULT_POLICY if match[1] == model else match[1]
+        return {"policy": policy, "version": int(match[2])}
+    return {"policy": name}
+
+
+def _structured(key: str, value: Any) -> tuple[str, Any]:
+    name = "structured_outputs"
+    if key == "json_object":
+        return "json_schema", {"type": "object"}
+    if key not in _STRUCTURED:
+        raise InvalidRequest(f"{name}.{key} is not supported", name)
+    return _STRUCTURED[key], decoded(value, name) if key == "json" else value

@@ -1,0 +1,91 @@
+"""The parts of a reply that OpenAI's, vLLM's and the other protocols shape alike."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from deployments.ingress.responses import Json
+from deployments.ingress.run import Run
+from deployments.ingress.vocabulary import Vocabulary
+from rollgraph.types import Rollout, Score
+
+
+class Candidate(NamedTuple):
+    token_id: int
+    logprob: float
+    rank: int | None
+
+
+class Position(NamedTuple):
+    """A token, and the likeliest tokens at its place."""
+
+    token: Candidate
+    top: list[Candidate]
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        """The token first, as vLLM's clients rely on."""
+        return [self.token, *(one for one in self.top if one.token_id != self.token.token_id)]
+
+
+def positions(token_ids: list[int], result: Rollout | Score, top: int) -> Iterator[Position]:
+    ids, logprobs, ranks = result.top_token_ids, result.top_logprobs, result.ranks
+    for i, token_id in enumerate(token_ids):
+        pairs = zip(ids[i][:top], logprobs[i], strict=False) if ids and logprobs else ()
+        likeliest = [Candidate(*pair, rank) for rank, pair in enumerate(pairs, 1)]
+        yield Position(
+            Candidate(token_id, result.logprobs[i], ranks[i] if ranks else None), likeliest
+        )
+
+
+def prompt_positions(run: Run, index: int) -> Iterator[Position]:
+    """From the prompt's second token on."""
+    return positions(run.prompts[index][1:], run.scores[index], run.extras.prompt_logprobs or 0)
+
+
+def prompt_logprobs(run: Run, index: int, vocabulary: Vocabulary) -> list[Json | None]:
+    def entry(one: Candidate) -> Json:
+        text = vocabulary.token_text(one.token_id)
+        return {"logprob": one.logprob, "rank": one.rank, "decoded_token": text}
+
+    tables = (position.candidates for position in prompt_positions(run, index))
+    return [None, *({str(one.token_id): entry(one) for one in table} for table in tables)]
+
+
+class Tally:
+    """Adds up a reply's choices, each given whole or in parts."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._spans: dict[int, list[Json]] = {}
+        self._tokens = 0
+
+    def is_new(self, index: int) -> bool:
+        return index not in self._spans
+
+    def choice(self, index: int, rollout: Rollout) -> Json:
+        spans, options = self._spans.setdefault(index, []), self._run.options
+        for span in rollout.weight_versions:
+            if spans and spans[-1]["version"] == str(span.version):
+                spans[-1]["end"] = span.end
+            else:
+                spans.append({"version": str(span.version), "start": span.start, "end": span.end})
+        self._tokens += len(rollout.token_ids)
+        # As in vLLM, the model's own end token is no stop reason.
+        asked_for = rollout.stop_reason in (*options.stop, *options.stop_token_ids)
+        choice: Json = {
+            "index": index,
+            "finish_reason": rollout.finish_reason,
+            "stop_reason": rollout.stop_reason if asked_for else None,
+        }
+        if options.sampling_mask:
+            choice["sampling_mask"] = rollout.sampling_mask or []
+        if rollout.finish_reason:
+            choice["weight_versions"] = spans
+        if rollout.error:
+            choice["error"] = rollout.error
+        return choice
+
+    def usage(self) -> Json:
+        prompt, completion = sum(map(len, self._run.prompts.values())), self._tokens
+        total = prompt + completion
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}

@@ -1,0 +1,122 @@
+"""What every protocol needs: the way to the graph, and request bodies."""
+
+import asyncio
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.requests import Request
+
+from deployments.ingress.responses import Json
+from deployments.ingress.vocabulary import Vocabulary
+from deployments.settings import IngressSettings
+from rollgraph import _wire
+from rollgraph._handles import HandleTransport
+from rollgraph._transport import retrying
+from rollgraph._wire import Rep, Req, Route
+from rollgraph.errors import InvalidAdapter, InvalidRequest
+from weights.actor import Active
+from weights.model_info import ModelInfo
+
+MB = 1 << 20
+MAX_DEPTH = 100  # of a body's nesting; pickle and Jinja recurse into it
+
+
+@dataclass(frozen=True)
+class Served:
+    model: ModelInfo
+    chat_template: str
+    vocabulary: Vocabulary
+
+
+class Gateway:
+    def __init__(self, app: str, settings: IngressSettings) -> None:
+        self.transport = HandleTransport(app)
+        self.settings = settings
+        self._served: Served | None = None
+        self._describing = asyncio.Lock()
+
+    async def served(self) -> Served:
+        """Raises the cause if the graph could not start."""
+        async with self._describing:
+            if self._served is None:
+                router = self.transport.remote(_wire.ROUTER)
+                model, template = await retrying(lambda: router.call("describe"))
+                vocabulary = await asyncio.to_thread(Vocabulary, model.tokenizer_json)
+                self._served = Served(model, template, vocabulary)
+        return self._served
+
+    async def call(self, route: Route[Req, Rep], request: Req) -> Rep:
+        reply: Rep = await self.ask(route.deployment, route.method, request)
+        return reply
+
+    async def ask(self, deployment: str, method: str, *args: Any) -> Any:
+        """Call any method, again if its deployment restarts."""
+        await self.served()
+        return await retrying(lambda: self.transport.remote(deployment).call(method, *args))
+
+    async def active(self, *, or_named: bool = False) -> Active:
+        active: Active = await self.ask(_wire.WEIGHTS, "active", or_named)
+        return active
+
+    async def is_paused(self) -> bool:
+        status = await self.call(_wire.STATUS, None)
+        return any(pause["policy"] is None for pause in status["paused"])
+
+    async def dtype(self) -> str:
+        """As torch names it. Of pools that differ, the least exact."""
+        replicas = (await self.call(_wire.STATUS, None))["replicas"]
+        found = {replica["dtype"] for replica in replicas} | {self.settings.dtype}
+        names = [f"torch.{name}" for name in ("bfloat16", "float16", "float32") if name in found]
+        return names[0] if names else "auto"
+
+    async def body(self, request: Request, limit: str = "max_body_mb") -> bytearray:
+        most, body = getattr(self.settings.limits, limit), bytearray()
+        kind = InvalidAdapter if limit == "max_adapter_mb" else InvalidRequest
+        too_large = kind(f"the request's body is over {limit}, {most:g}", limit)
+        if int(request.headers.get("content-length", 0)) > most * MB:
+            raise too_large
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > most * MB:
+                raise too_large
+        return body
+
+    async def json_object(self, request: Request) -> Json:
+        """The body, without its nulls. No body is an empty object."""
+        try:
+            text = (await self.body(request)).decode("utf-8-sig")
+            body = json.loads(text or "{}")
+        except (ValueError, RecursionError) as error:
+            raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+        if not isinstance(body, dict):
+            raise InvalidRequest("the body must be a JSON object")
+        if text.count("{") + text.count("[") > MAX_DEPTH:
+            _check_depth(body)
+        if re.search(r"\\u[dD][89a-fA-F]", text):
+            _check_unicode(body)
+        return without_nulls(body)
+
+
+def without_nulls(fields: Json) -> Json:
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _check_depth(body: Json) -> None:
+    level: list[Any] = [body]
+    for _ in range(MAX_DEPTH):
+        inside = (item.values() if type(item) is dict else item for item in level)
+        level = [item for items in inside for item in items if type(item) in (dict, list)]
+    if level:
+        raise InvalidRequest(f"the body is nested more than {MAX_DEPTH} deep")
+
+
+def _check_unicode(body: Json) -> None:
+    """JSON can spell half of a surrogate pair, which is no text."""
+    for key, value in body.items():
+        try:
+            json.dumps([key, value], ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            name = key.encode(errors="replace").decode()
+            raise InvalidRequest(f"{name} is not valid Unicode", name) from None

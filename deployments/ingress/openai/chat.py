@@ -1,0 +1,228 @@
+"""/v1/chat/completions."""
+
+import json
+import re
+import uuid
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import Field, WithJsonSchema
+from starlette.responses import Response
+
+from deployments.backends.grammar import rule
+from deployments.ingress.bodies import decoded, split, to_options
+from deployments.ingress.choices import Candidate, positions, prompt_logprobs
+from deployments.ingress.gateway import Gateway
+from deployments.ingress.openai import forcing, tool_formats
+from deployments.ingress.openai.common import Shared
+from deployments.ingress.openai.parser import THINK, THINK_END, MessageParser
+from deployments.ingress.openai.tool_formats import Schemas, ToolCall
+from deployments.ingress.reply import Reply
+from deployments.ingress.responses import Json
+from deployments.ingress.run import Run
+from deployments.ingress.vocabulary import Vocabulary
+from deployments.settings import ToolFormatName
+from rollgraph import _wire
+from rollgraph._options import CONSTRAINTS, Options, parse
+from rollgraph.errors import InvalidRequest
+from rollgraph.types import Rollout
+
+TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "reasoning_effort")
+
+# For the OpenAPI spec alone: a template may take other roles and keys.
+_MESSAGE = {
+    "type": "object",
+    "properties": {
+        "role": {"type": "string", "examples": ["system", "user", "assistant", "tool"]},
+        "content": {"type": ["string", "array", "null"]},
+        "tool_calls": {"type": "array", "items": {"type": "object"}},
+    },
+    "required": ["role", "content"],
+}
+Message = Annotated[Json, WithJsonSchema(_MESSAGE)]
+
+
+class Body(Shared):
+    messages: list[Message] = Field(min_length=1)
+    logprobs: bool = False
+    max_completion_tokens: int | None = Field(None, ge=1)
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    tool_format: ToolFormatName | None = None
+    reasoning_content: bool | None = None
+
+
+async def answer(gateway: Gateway, fields: Json) -> Response:
+    served, settings = await gateway.served(), gateway.settings
+    body, given = split(Body, fields)
+    options = _options(body, given, served.model.name)
+    vocabulary, schemas = served.vocabulary, _schemas(options)
+    format = tool_formats.pick(body.tool_format or settings.tool_format, served.chat_template)
+    blocks = format.blocks if schemas and body.tool_choice != "none" else ()
+    splits = (
+        settings.reasoning_content if body.reasoning_content is None else body.reasoning_content
+    )
+    thinking = splits and await _starts_thinking(gateway, body, options)
+
+    changes: Json = {}
+    if forced := _forced(body, options, schemas):
+        several = body.parallel_tool_calls and body.tool_choice == "required"
+        calls = forcing.calls_rule(format, forced, several, vocabulary)
+        changes["grammar"] = forcing.grammar(calls, thinking, vocabulary)
+    elif thinking and (own := rule(options)):  # the constraint is on the answer, not the thought
+        changes = dict.fromkeys(CONSTRAINTS) | {"grammar": forcing.grammar(own, True, vocabulary)}
+    markers = [block.opening for block in blocks if block.closing] + [THINK_END] * thinking
+    if any(vocabulary.is_special(vocabulary.added_id(marker)) for marker in markers):
+        changes["skip_special_tokens"] = False
+    if changes:
+        options = parse(Options, dict(options) | changes)
+
+    head = body.head("chatcmpl", given.get("model", served.model.name))
+    head["object"] = "chat.completion.chunk" if body.stream else "chat.completion"
+    run = Run(gateway, [body.messages], options, body, names=(head["id"], body.request_id))
+    parser = partial(MessageParser, thinking, blocks, schemas)
+    return await _Reply(run, vocabulary, head, body, parser).response()
+
+
+def gather_template_variables(given: Json) -> None:
+    """Move the fields that are template variables into `chat_template_kwargs`."""
+    name = "chat_template_kwargs"
+    variables = decoded(given.get(name, {}), name)
+    if not isinstance(variables, dict):
+        raise InvalidRequest(f"{name} must be an object", name)
+    given[name] = {key: given.pop(key) for key in TEMPLATE_FIELDS if key in given} | variables
+
+
+def _options(body: Body, given: Json, model: str) -> Options:
+    if given.get("top_logprobs") and not body.logprobs:
+        raise InvalidRequest("top_logprobs needs logprobs: true", "top_logprobs")
+    if body.max_completion_tokens:
+        given["max_tokens"] = body.max_completion_tokens
+    given["tools"] = given.get("tools") or None  # some templates announce an empty list
+    gather_template_variables(given)
+    body.apply_format(given)
+    return to_options(given, body, model)
+
+
+def _schemas(options: Options) -> Schemas:
+    schemas = {}
+    for index, tool in enumerate(options.tools or []):
+        match tool.get("function", tool):
+            case {"name": str(name)} as function if re.fullmatch(r'[^"\\\s]+', name):
+                schemas[name] = function.get("parameters") or {"additionalProperties": False}
+                if isinstance(schemas[name], dict):
+                    continue
+        raise InvalidRequest(
+            f"tools[{index}] must be a function, with a plain name and a schema for parameters",
+            "tools",
+        )
+    return schemas
+
+
+def _forced(body: Body, options: Options, schemas: Schemas) -> Schemas:
+    """The tools of which one must be called, if any."""
+    match body.tool_choice:
+        case "auto" | "none":
+            return {}
+        case "required" if schemas:
+            forced = schemas
+        case {"type": "function", "function": {"name": str(name)}} if name in schemas:
+            forced = {name: schemas[name]}
+        case _:
+            raise InvalidRequest(
+                "tool_choice must be none or auto; or required or a function, with it in tools",
+                "tool_choice",
+            )
+    if options.constraint:
+        raise InvalidRequest("tool_choice: the output has a constraint already", "tool_choice")
+    return forced
+
+
+async def _starts_thinking(gateway: Gateway, body: Body, options: Options) -> bool:
+    """The prompt's end tells, since a template opens or closes the thought itself."""
+    prompt = await gateway.call(_wire.TOKENIZE, _wire.TokenizeRequest(body.messages, options))
+    vocabulary = (await gateway.served()).vocabulary
+    variables = gateway.settings.chat_template_kwargs | (options.chat_template_kwargs or {})
+    if variables.get("continue_final_message"):
+        begun = str(body.messages[-1].get("content"))
+        return THINK in begun and THINK_END not in begun
+    if (end := vocabulary.text(prompt[-8:]).rstrip()).endswith((THINK, THINK_END)):
+        return end.endswith(THINK)
+    return bool(variables.get("enable_thinking", True))
+
+
+class _Reply(Reply):
+    announces_choices = True  # the openai client's stream helper fails if they start out of order
+
+    def __init__(
+        self,
+        run: Run,
+        vocabulary: Vocabulary,
+        head: Json,
+        body: Body,
+        parser: Callable[[], MessageParser],
+    ) -> None:
+        super().__init__(run, vocabulary, head, body.streaming)
+        self._body = body
+        self._parsers: defaultdict[int, MessageParser] = defaultdict(parser)  # by choice
+
+    def _opening(self) -> Json:
+        opening: Json = {}
+        if self._body.return_token_ids:
+            opening["prompt_token_ids"] = self._run.prompts[0]
+        if self._run.scores:
+            opening["prompt_logprobs"] = prompt_logprobs(self._run, 0, self._vocabulary)
+        return opening
+
+    def _content(self, index: int, rollout: Rollout, first: bool) -> Json:
+        body, message = self._body, self._message(index, rollout, first)
+        content: Json = {"delta" if body.stream else "message": message, "logprobs": None}
+        if body.logprobs:
+            places = positions(rollout.token_ids, rollout, self._run.options.top_logprobs)
+            entries = [
+                {**self._entry(token), "top_logprobs": [self._entry(one) for one in top]}
+                for token, top in places
+            ]
+            content["logprobs"] = {"content": entries}
+        if body.return_token_ids:
+            content["token_ids"] = rollout.token_ids
+        if rollout.finish_reason == "stop" and self._parsers[index].calls:
+            content["finish_reason"] = "tool_calls"
+        return content
+
+    def _message(self, index: int, rollout: Rollout, first: bool) -> Json:
+        body, parser = self._body, self._parsers[index]
+        earlier = parser.calls
+        parts = parser.feed(rollout.text, last=rollout.finish_reason is not None)
+        message: Json = {"content": parts.content}
+        if first:
+            message = {"role": "assistant", "content": self._echo() + parts.content}
+        if parts.reasoning:  # under DeepSeek's name and vLLM's
+            message["reasoning_content"] = message["reasoning"] = parts.reasoning
+        numbered = enumerate(parts.calls, earlier)
+        if calls := [
+            self._call(n, call) for n, call in numbered if body.parallel_tool_calls or not n
+        ]:
+            message["tool_calls"] = calls
+            if not (body.stream or message["content"]):
+                message["content"] = None
+        return message
+
+    def _echo(self) -> str:
+        """As in vLLM: the last message, if the reply goes on with it."""
+        last = self._body.messages[-1]
+        if not self._body.echo or last["role"] != "assistant":
+            return ""
+        return text if isinstance(text := last.get("content"), str) else ""
+
+    def _call(self, number: int, call: ToolCall) -> Json:
+        function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+        whole = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+        return {"index": number, **whole} if self._body.stream else whole
+
+    def _entry(self, one: Candidate) -> Json:
+        name = self._body.token_name(self._vocabulary, one.token_id)
+        data = list(self._vocabulary.token_bytes(one.token_id))
+        return {"token": name, "logprob": one.logprob, "bytes": data}

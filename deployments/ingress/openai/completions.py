@@ -1,0 +1,118 @@
+"""/v1/completions."""
+
+from collections import Counter
+from typing import Annotated, Any
+
+from pydantic import Field, TypeAdapter, WithJsonSchema
+from starlette.responses import Response
+
+from deployments.ingress.bodies import split, to_options
+from deployments.ingress.choices import positions, prompt_logprobs, prompt_positions
+from deployments.ingress.gateway import Gateway
+from deployments.ingress.openai.common import Shared
+from deployments.ingress.reply import Reply
+from deployments.ingress.responses import Json
+from deployments.ingress.run import Run
+from deployments.ingress.vocabulary import Vocabulary
+from rollgraph._options import MAX_TOP_LOGPROBS
+from rollgraph._wire import Input
+from rollgraph.errors import InvalidRequest
+from rollgraph.types import Rollout
+
+_PROMPT: Json = TypeAdapter(str | list[int] | list[str | list[int]]).json_schema()
+
+
+class Body(Shared):
+    prompt: Annotated[Any, WithJsonSchema(_PROMPT)]
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+
+
+async def answer(gateway: Gateway, fields: Json) -> Response:
+    served = await gateway.served()
+    body, given = split(Body, fields)
+    if "top_logprobs" in given:
+        raise InvalidRequest("top_logprobs: on this route, set logprobs", "top_logprobs")
+    given = {"max_tokens": 16, **given, "top_logprobs": body.logprobs}
+    body.apply_format(given)
+    if score_only := body.echo and given["max_tokens"] == 0:
+        given["max_tokens"] = 1
+    extras = body
+    if body.echo and body.prompt_logprobs is None and (score_only or body.logprobs is not None):
+        extras = body.model_copy(update={"prompt_logprobs": body.logprobs or 0})
+    options = to_options(given, body, served.model.name)
+    head = body.head("cmpl", given.get("model", served.model.name))
+    names = head["id"], body.request_id
+    run = Run(gateway, _inputs(body.prompt), options, extras, names=names, score_only=score_only)
+    head["object"] = "text_completion"
+    return await _Reply(run, served.vocabulary, head, body).response()
+
+
+def _inputs(prompt: Any) -> list[Input]:
+    def is_one(item: Any) -> bool:
+        return isinstance(item, str) or (
+            isinstance(item, list) and all(type(token) is int for token in item)
+        )
+
+    if is_one(prompt):
+        return [prompt]
+    if isinstance(prompt, list) and all(map(is_one, prompt)):
+        return prompt
+    raise InvalidRequest("prompt must be text, token ids, or a list of either", "prompt")
+
+
+class _Reply(Reply):
+    def __init__(self, run: Run, vocabulary: Vocabulary, head: Json, body: Body) -> None:
+        super().__init__(run, vocabulary, head, body.streaming)
+        self._body = body
+        self._offsets: Counter[int] = Counter()  # by choice
+
+    def _opening(self) -> Json:
+        return {}
+
+    def _content(self, index: int, rollout: Rollout, first: bool) -> Json:
+        body, run, prompt = self._body, self._run, index // self._run.options.n
+        echo = first and body.echo
+        before = self._prompt_text(prompt) if echo else ""
+        content: Json = {"text": before + rollout.text, "logprobs": None}
+        if body.logprobs is not None:
+            content["logprobs"] = self._logprobs(index, rollout, echo)
+        if body.return_token_ids:
+            content["token_ids"] = rollout.token_ids
+        if first and body.return_token_ids:
+            content["prompt_token_ids"] = run.prompts[prompt]
+        if first and run.scores:
+            content["prompt_logprobs"] = prompt_logprobs(run, prompt, self._vocabulary)
+        return content
+
+    def _prompt_text(self, prompt: int) -> str:
+        given = self._run.inputs[prompt]
+        if isinstance(given, str) and not self._body.truncate_prompt_tokens:
+            return given
+        return self._vocabulary.text(self._run.prompts[prompt])
+
+    def _logprobs(self, index: int, rollout: Rollout, echo: bool) -> Json:
+        run, prompt = self._run, index // self._run.options.n
+        places = list(positions(rollout.token_ids, rollout, run.options.top_logprobs))
+        head = run.prompts[prompt][:1] if echo else []  # nothing predicts the first token
+        if echo:
+            places = [*prompt_positions(run, prompt), *places]
+        tokens = [self._name(id) for id in (*head, *(place.token.token_id for place in places))]
+        offsets, tops = [], []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(token)
+        for place in places:
+            named: dict[str, float] = {}
+            for one in place.candidates:  # two tokens may read alike
+                named.setdefault(self._name(one.token_id), one.logprob)
+            tops.append(named)
+        unknown = [None] * len(head)
+        return {
+            "tokens": tokens,
+            "token_logprobs": [*unknown, *(place.token.logprob for place in places)],
+            "top_logprobs": [*unknown, *tops],
+            "text_offset": offsets,
+        }
+
+    def _name(self, token_id: int) -> str:
+        return self._body.token_name(self._vocabulary, token_id)

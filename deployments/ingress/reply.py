@@ -1,0 +1,70 @@
+"""A reply with `choices`, whole or in chunks: what OpenAI's routes and vLLM's share."""
+
+import time
+from abc import ABC, abstractmethod
+
+from starlette.responses import Response
+
+from deployments.ingress.bodies import StreamOptions
+from deployments.ingress.choices import Tally
+from deployments.ingress.responses import Json, json_response
+from deployments.ingress.run import Run
+from deployments.ingress.vocabulary import Vocabulary
+from rollgraph._wire import Delta, Update
+from rollgraph.types import Rollout
+
+
+class Reply(ABC):
+    announces_choices = False  # with an empty chunk each, in order
+
+    def __init__(
+        self, run: Run, vocabulary: Vocabulary, head: Json, stream: StreamOptions | None
+    ) -> None:
+        """`head` is in every chunk. With no `stream`, the reply is whole."""
+        self._run, self._vocabulary, self._stream = run, vocabulary, stream
+        self._head = {**head, "created": int(time.time())}
+        self._tally = Tally(run)
+        self._began = False
+
+    async def response(self) -> Response:
+        if self._stream:
+            return await self._run.stream(self._chunks)
+        groups = await self._run.groups()
+        self._head["logprobs_mode"] = groups[0].logprobs_mode
+        choices = [
+            self._choice(group.index, sample, rollout)
+            for group in groups
+            for sample, rollout in enumerate(group.rollouts)
+        ]
+        return json_response(self._envelope(choices, with_usage=True))
+
+    @abstractmethod
+    def _content(self, index: int, rollout: Rollout, first: bool) -> Json:
+        """The route's own fields of a choice, or of its next part."""
+
+    @abstractmethod
+    def _opening(self) -> Json:
+        """Fields of the reply, or of its first chunk."""
+
+    def _chunks(self, update: Update | None) -> list[Json]:
+        assert self._stream is not None
+        if update is None:
+            return [self._envelope([], with_usage=True)] if self._stream.include_usage else []
+        for accepted in update.accepted:
+            self._head["logprobs_mode"] = accepted.logprobs_mode
+        always = bool(self._stream.include_usage and self._stream.continuous_usage_stats)
+        deltas = update.deltas
+        if self.announces_choices and not self._began:
+            deltas = [Delta(0, n, Rollout()) for n in range(self._run.options.n)] + deltas
+        choices = (self._choice(delta.index, delta.sample, delta.gained) for delta in deltas)
+        return [self._envelope([choice], always) for choice in choices]
+
+    def _choice(self, prompt: int, sample: int, rollout: Rollout) -> Json:
+        index = prompt * self._run.options.n + sample
+        content = self._content(index, rollout, self._tally.is_new(index))
+        return self._tally.choice(index, rollout) | content
+
+    def _envelope(self, choices: list[Json], with_usage: bool) -> Json:
+        opening, self._began = {} if self._began else self._opening(), True
+        usage = {"usage": self._tally.usage()} if with_usage else {}
+        return {**self._head, **opening, "choices": choices, **usage}

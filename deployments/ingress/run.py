@@ -1,0 +1,148 @@
+"""One HTTP request's call to the graph, whole or streamed, with vLLM's extras."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+
+from starlette.responses import Response, StreamingResponse
+
+from deployments.ingress.bodies import Extras
+from deployments.ingress.gateway import Gateway
+from deployments.ingress.responses import Json, error_body
+from deployments.ingress.vocabulary import Vocabulary
+from rollgraph import _wire
+from rollgraph._call import Call, scores
+from rollgraph._options import Options, ScoreOptions, Selection
+from rollgraph._wire import Accepted, Delta, Input, PromptRequest, Update
+from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable
+from rollgraph.types import Group, Rollout, Score
+
+Render = Callable[[Update | None], list[Json]]
+"""An update's messages; given None, the last ones."""
+
+
+class Run:
+    def __init__(
+        self,
+        gateway: Gateway,
+        inputs: list[Input],
+        options: Options,
+        extras: Extras,
+        *,
+        names: Iterable[str | None] = (),
+        score_only: bool = False,
+    ) -> None:
+        """`names` are those by which /abort_requests finds it."""
+        self.inputs, self.options, self.extras = inputs, options, extras
+        self.prompts: dict[int, list[int]] = {}  # known with the first update
+        self.scores: list[Score] = []  # of the prompts, under `prompt_logprobs`
+        self._gateway, self._score_only = gateway, score_only
+        self._names = [name for name in names if name]
+
+    async def groups(self) -> list[Group]:
+        async with contextlib.aclosing(self._updates(stream=False)) as updates:
+            groups = [group async for update in updates for group in update.groups]
+        self.prompts = {group.index: group.prompt_token_ids for group in groups}
+        errors = [rollout.error for group in groups for rollout in group.rollouts]
+        if errors[0] and all(errors):  # trainers read no finish reason, and retry a 503
+            raise Unavailable(errors[0])
+        return sorted(groups, key=lambda group: group.index)
+
+    async def stream(self, render: Render, *, events: bool = True) -> Response:
+        """As server-sent events, or else as JSON lines."""
+        updates = self._updates(stream=True)
+        first = await anext(updates)  # a refusal must come before the status line does
+        self.prompts = {one.index: one.prompt_token_ids or [] for one in first.accepted}
+
+        def framed(messages: list[Json]) -> str:
+            frame = "data: {}\n\n" if events else "{}\n"
+            return "".join(frame.format(json.dumps(message)) for message in messages)
+
+        async def chunks() -> AsyncIterator[str]:
+            try:
+                async with contextlib.aclosing(updates):
+                    yield framed(render(first))
+                    async for update in updates:
+                        yield framed(render(update))
+                yield framed(render(None))
+            except RollgraphError as error:
+                yield framed([error_body(error)])
+            if events:
+                yield "data: [DONE]\n\n"
+
+        kind = "text/event-stream" if events else "application/x-ndjson"
+        return StreamingResponse(chunks(), media_type=kind)
+
+    async def _updates(self, stream: bool) -> AsyncGenerator[Update, None]:
+        prompts = [PromptRequest(i, input, self.options) for i, input in enumerate(self.inputs)]
+        if self.extras.truncate_prompt_tokens or self.extras.prompt_logprobs is not None:
+            ids = await self._as_ids(prompts)
+            if self.extras.prompt_logprobs is not None:
+                await self._score(prompts, ids)
+            if self._score_only:
+                yield self._nothing_sampled(ids)
+                return
+        vocabulary = (await self._gateway.served()).vocabulary
+        call = Call(self._gateway.transport, prompts, stream=stream, names=self._names)
+        async with contextlib.aclosing(call.updates()) as updates:
+            async for update in updates:
+                if self.extras.include_stop_str_in_output:
+                    whole = (rollout for group in update.groups for rollout in group.rollouts)
+                    for rollout in (delta.gained for delta in update.deltas) if stream else whole:
+                        rollout.text += self._stop_text(rollout, vocabulary)
+                yield update
+
+    async def _as_ids(self, prompts: list[PromptRequest]) -> list[list[int]]:
+        if len(prompts) > (most := self._gateway.settings.limits.max_prompts):
+            raise InvalidRequest(f"there are more prompts than max_prompts, {most}", "prompt")
+        keep = self.extras.truncate_prompt_tokens or 0
+        options = self.options.model_copy(update={"tools": None, "chat_template_kwargs": None})
+
+        async def convert(prompt: PromptRequest) -> list[int]:
+            request = _wire.TokenizeRequest(prompt.input, self.options)
+            ids = (await self._gateway.call(_wire.TOKENIZE, request))[-keep:]
+            prompt.input, prompt.options = ids, options
+            return ids
+
+        return await asyncio.gather(*map(convert, prompts))
+
+    async def _score(self, prompts: list[PromptRequest], ids: list[list[int]]) -> None:
+        selection = {name: getattr(self.options, name) for name in Selection.model_fields}
+        top = max(1, self.extras.prompt_logprobs or 0)  # ranks come with the top lists
+        options = ScoreOptions(**selection, top_logprobs=top)
+        try:
+            request = _wire.ScoreRequest(ids, [1] * len(ids), options)
+            self.scores = await scores(self._gateway.transport, request)
+        except InvalidRequest as error:
+            if error.param != "sequences":
+                raise
+            raise InvalidRequest(str(error).replace("sequences[", "prompts["), "prompt") from None
+        for prompt, score in zip(prompts, self.scores, strict=True):
+            prompt.accepted_version = score.version  # a publish may come between the two
+
+    def _nothing_sampled(self, ids: list[list[int]]) -> Update:
+        update, options = Update(), self.options
+        if options.n > (most := self._gateway.settings.limits.max_n):
+            raise InvalidRequest(f"n is over max_n, {most}", "n")
+        for index, (prompt, score) in enumerate(zip(ids, self.scores, strict=True)):
+            rollouts = [Rollout(finish_reason="length") for _ in range(options.n)]
+            update.accepted.append(Accepted(index, score.version, 0, "raw", prompt))
+            update.deltas += [Delta(index, *sample) for sample in enumerate(rollouts)]
+            group = Group(
+                index=index,
+                prompt_token_ids=prompt,
+                rollouts=rollouts,
+                policy=options.policy,
+                options={},
+                logprobs_mode="raw",
+            )
+            update.groups.append(group)
+        return update
+
+    def _stop_text(self, rollout: Rollout, vocabulary: Vocabulary) -> str:
+        stop = rollout.stop_reason
+        if not isinstance(stop, int):
+            return stop or ""
+        skipped = self.options.skip_special_tokens and vocabulary.is_special(stop)
+        return "" if skipped else vocabulary.token_text(stop)

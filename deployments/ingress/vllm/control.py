@@ -1,0 +1,84 @@
+"""Pausing, aborting and describing the graph, as if it were one vLLM server."""
+
+from importlib.metadata import PackageNotFoundError, version
+
+from fastapi import APIRouter, Request, Response
+
+from deployments.ingress.access import ADMIN
+from deployments.ingress.bodies import documented
+from deployments.ingress.gateway import Gateway
+from deployments.ingress.responses import json_response
+from rollgraph import _wire
+from rollgraph._options import Strict, parse
+from rollgraph.types import PauseMode
+
+PROTOCOL = "0.32.0"  # the vLLM whose replies the tests compare ours with
+UNLIMITED = 65_536  # clients compare these limits with a number
+
+
+class _Abort(Strict):
+    request_ids: list[str] | None = None
+
+
+def routes(gateway: Gateway) -> APIRouter:
+    api = APIRouter()
+
+    @api.post("/pause", dependencies=ADMIN)
+    async def pause(
+        mode: PauseMode = "abort",
+        clear_cache: bool = True,
+        wait_for_inflight_requests: bool = False,
+    ) -> Response:
+        mode = "wait" if wait_for_inflight_requests else mode
+        await gateway.call(_wire.PAUSE, _wire.PauseRequest(None, mode))
+        if clear_cache:
+            await gateway.ask(_wire.ROUTER, "reset_prefix_caches")
+        return json_response({"status": "paused"})
+
+    @api.post("/resume", dependencies=ADMIN)
+    async def resume() -> Response:
+        await gateway.call(_wire.PAUSE, _wire.PauseRequest(None, None))
+        return json_response({"status": "resumed"})
+
+    @api.get("/is_paused")
+    async def is_paused() -> Response:
+        return json_response({"is_paused": await gateway.is_paused()})
+
+    @api.post("/abort_requests", dependencies=ADMIN, openapi_extra=documented(_Abort))
+    async def abort_requests(request: Request) -> Response:
+        ids = parse(_Abort, await gateway.json_object(request)).request_ids
+        count = await gateway.ask(_wire.ROUTER, "abort_named", ids or None)
+        return json_response({"status": "aborted", "aborted": count})
+
+    @api.post("/reset_prefix_cache", dependencies=ADMIN)
+    async def reset_prefix_cache() -> Response:
+        return json_response({"success": await gateway.ask(_wire.ROUTER, "reset_prefix_caches")})
+
+    @api.get("/server_info")
+    async def server_info() -> Response:
+        model, settings = (await gateway.served()).model, gateway.settings
+        rank = await gateway.ask(_wire.ROUTER, "max_rank")
+        config = {
+            "model_config": {
+                "model": model.name,
+                "served_model_name": model.name,
+                "dtype": await gateway.dtype(),
+                "max_model_len": model.max_model_len,
+                "logprobs_mode": f"{settings.logprobs_mode}_logprobs",
+                "return_sampling_mask": settings.return_sampling_mask,
+            },
+            "lora_config": {"max_lora_rank": rank or UNLIMITED, "max_loras": UNLIMITED},
+            # However many replicas there are, a load reaches them all.
+            "parallel_config": {"data_parallel_size": 1},
+            "weight_transfer_config": None,
+        }
+        return json_response({"vllm_config": config})
+
+    @api.get("/version")
+    async def protocol_version() -> Response:
+        try:
+            return json_response({"version": f"{PROTOCOL}+rollgraph.{version('rollgraph')}"})
+        except PackageNotFoundError:  # run from a working_dir
+            return json_response({"version": f"{PROTOCOL}+rollgraph"})
+
+    return api

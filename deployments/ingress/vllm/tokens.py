@@ -1,0 +1,144 @@
+"""Tokens in, tokens out: /inference/v1/generate, /tokenize and /detokenize."""
+
+import uuid
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, StrictInt, WithJsonSchema
+
+from deployments.ingress.bodies import (
+    Extras,
+    StreamOptions,
+    documented,
+    schema,
+    split,
+    take_session,
+    to_options,
+)
+from deployments.ingress.choices import Candidate, positions, prompt_logprobs
+from deployments.ingress.gateway import Gateway, without_nulls
+from deployments.ingress.openai.chat import Message, gather_template_variables
+from deployments.ingress.reply import Reply
+from deployments.ingress.responses import Json, json_response
+from deployments.ingress.run import Run
+from deployments.ingress.vocabulary import Vocabulary
+from rollgraph import _wire
+from rollgraph._options import MAX_TOP_LOGPROBS, Options, Strict, parse
+from rollgraph.errors import InvalidRequest
+from rollgraph.types import Rollout
+
+
+class SamplingParams(Extras):
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+
+
+_PARAMS = schema(Options, SamplingParams, without=("top_logprobs",))
+
+
+class _Generate(Strict):
+    token_ids: list[StrictInt] = Field(min_length=1)
+    sampling_params: Annotated[Json, WithJsonSchema(_PARAMS)] = Field(default_factory=dict)
+    model: str | None = None
+    request_id: str | None = None
+    cache_salt: str | None = None
+    priority: int | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False  # of the prompt
+    output_mode: Literal["tokens", "text"] = "tokens"
+
+
+class _Tokenize(Strict):
+    model: str | None = None
+    prompt: str | None = None
+    messages: list[Message] | None = Field(None, min_length=1)
+    tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class _Detokenize(Strict):
+    model: str | None = None
+    tokens: list[StrictInt]
+
+
+def routes(gateway: Gateway) -> APIRouter:
+    api = APIRouter()
+
+    @api.post("/inference/v1/generate", openapi_extra=documented(_Generate))
+    async def generate_tokens(request: Request) -> Response:
+        served, fields = await gateway.served(), await gateway.json_object(request)
+        session = take_session(request, fields)
+        body, rest = split(_Generate, fields)
+        parse(Strict, rest)  # refuses whatever is left
+        params, given = split(SamplingParams, without_nulls(body.sampling_params))
+        outer = {"model": body.model, "cache_salt": body.cache_salt, "priority": body.priority}
+        given |= without_nulls({**outer, "top_logprobs": params.logprobs})
+        options = to_options(session | given, params, served.model.name)
+        if gateway.settings.return_sampling_mask and "sampling_mask" not in given:
+            options = options.model_copy(update={"sampling_mask": options.truncates})
+        id = body.request_id or uuid.uuid4().hex
+        run = Run(gateway, [body.token_ids], options, params, names=[id])
+        head = {"request_id": id, "model": body.model or served.model.name}
+        return await _Reply(run, served.vocabulary, head, body, params).response()
+
+    @api.post("/tokenize", openapi_extra=documented(_Tokenize))
+    async def tokenize(request: Request) -> Response:
+        served, fields = await gateway.served(), await gateway.json_object(request)
+        if "messages" in fields:
+            gather_template_variables(fields)
+        body = parse(_Tokenize, fields)
+        if (body.prompt is None) == (body.messages is None):
+            raise InvalidRequest("send either prompt or messages", "prompt")
+        given = body.model_dump(include=set(Options.model_fields), exclude_none=True)
+        options = to_options(given, Extras(), served.model.name)
+        prompt = body.messages or body.prompt or ""
+        ids = await gateway.call(_wire.TOKENIZE, _wire.TokenizeRequest(prompt, options))
+        pieces = [served.vocabulary.piece(id) for id in ids] if body.return_token_strs else None
+        reply = {"count": len(ids), "max_model_len": served.model.max_model_len}
+        return json_response({**reply, "tokens": ids, "token_strs": pieces})
+
+    @api.post("/detokenize", openapi_extra=documented(_Detokenize))
+    async def detokenize(request: Request) -> Response:
+        body = parse(_Detokenize, await gateway.json_object(request))
+        message = _wire.DetokenizeRequest(body.tokens, Options(skip_special_tokens=False))
+        return json_response({"prompt": await gateway.call(_wire.DETOKENIZE, message)})
+
+    return api
+
+
+class _Reply(Reply):
+    def __init__(
+        self, run: Run, vocabulary: Vocabulary, head: Json, body: _Generate, params: SamplingParams
+    ) -> None:
+        head["output_mode"] = body.output_mode
+        super().__init__(run, vocabulary, head, body.stream_options if body.stream else None)
+        self._body, self._top = body, params.logprobs
+
+    def _opening(self) -> Json:
+        run = self._run
+        return {
+            "prompt_token_ids": run.prompts[0] if self._body.return_token_ids else None,
+            "prompt_logprobs": prompt_logprobs(run, 0, self._vocabulary) if run.scores else None,
+        }
+
+    def _content(self, index: int, rollout: Rollout, first: bool) -> Json:
+        content: Json = {"token_ids": rollout.token_ids, "logprobs": None}
+        content["sampling_mask"] = (
+            (rollout.sampling_mask or []) if self._run.options.sampling_mask else None
+        )
+        if self._body.output_mode == "text":
+            content["text"] = rollout.text
+        if self._top is not None:
+            entries = []
+            for place in positions(rollout.token_ids, rollout, self._top):
+                top = [_entry(one) for one in place.candidates[: max(1, self._top)]]  # as vLLM cuts
+                entries.append({**_entry(place.token), "top_logprobs": top})
+            content["logprobs"] = {"content": entries}
+        return content
+
+
+def _entry(one: Candidate) -> Json:
+    """vLLM 0.32 replaced `token` by `token_id`, and each has clients that need it."""
+    return {"token": f"token_id:{one.token_id}", **one._asdict()}

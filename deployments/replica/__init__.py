@@ -1,0 +1,1 @@
+"""The Serve wrapper round a backend: versions, text and stop strings, and reports."""

@@ -1,0 +1,213 @@
+"""The replica deployment. It pulls: one stream of orders from the router, and reports back.
+
+Serve cannot address one replica, and this way the router never has to. A replica that loses its
+router drops its work and attaches afresh.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import math
+import os
+import time
+import uuid
+from dataclasses import replace
+
+import ray
+from ray import serve
+from ray.exceptions import ObjectLostError
+from tokenizers import Tokenizer
+
+from deployments.backends import BACKENDS, best_for_this_node
+from deployments.backends.base import Backend, EngineSpec
+from deployments.messages import ReplicaInfo, Report
+from deployments.replica.checkpoint import local_model
+from deployments.replica.runner import Runner
+from deployments.settings import GraphSettings, PoolSettings
+from rollgraph import _wire
+from rollgraph._handles import Remote
+from rollgraph._transport import retrying
+from rollgraph.errors import RollgraphError
+from weights.actor import describe_model
+from weights.adapter import VersionKey, from_buffer
+from weights.log import get_logger
+from weights.model_info import SetupError
+
+REPORT_GAP_S = 0.03  # a Serve call costs far more than a token, so reports are coalesced
+BUSY_REPORT_S = 2.0  # a crash loses at most this much unstreamed generation
+IDLE_REPORT_S = 5.0
+HOLD_S = 2.0
+
+logger = get_logger()
+
+
+class Replica:
+    async def __init__(self, graph: GraphSettings, pool: PoolSettings) -> None:  # type: ignore[misc]
+        context = serve.get_replica_context()
+        self._graph, self._pool = graph, pool
+        self._router = Remote(_wire.ROUTER, context.app_name)
+        self._weights = Remote(_wire.WEIGHTS, context.app_name)
+        self._loop = asyncio.get_running_loop()
+        self._wake = asyncio.Event()
+        self._runner: Runner | None = None
+        self._started = asyncio.Event()
+        self._replaceable = True
+        self._digests: dict[str, str] = {}
+        self._info = ReplicaInfo(
+            id=f"{pool.name}-{context.replica_tag}",
+            pool=pool.name,
+            backend=pool.backend,
+            node=ray.get_runtime_context().get_node_id(),
+            pid=os.getpid(),
+        )
+        self._link = asyncio.create_task(self._stay_attached())
+        try:
+            await self._start_engine()
+        except Exception as error:
+            # Stay up to tell the router why. Serve tries again unless the config is at fault.
+            self._replaceable = not isinstance(error, SetupError | RollgraphError)
+            if self._replaceable:
+                logger.exception("the engine could not start")
+            cause = repr(error) if self._replaceable else str(error)
+            self._info = replace(self._info, state="failed", error=cause)
+        self._wake.set()
+
+    async def hold(self) -> None:
+        """Stay open for a moment. Serve's autoscaler counts these calls as load."""
+        await asyncio.sleep(HOLD_S)
+
+    async def check_health(self) -> None:
+        info = self._current_info()
+        if info.state in ("dead", "failed") and self._replaceable:
+            raise RuntimeError(info.error)
+        if self._link.done():
+            raise RuntimeError(f"the link to the router ended: {self._link.exception()!r}")
+
+    async def __del__(self) -> None:
+        """Serve calls this before it stops the replica: hand the work back, token for token."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(3):
+                if self._runner and self._current_info().state == "ready":
+                    await asyncio.wrap_future(self._runner.recall_all())
+                    self._info = replace(self._info, state="draining")
+                    self._wake.set()
+                    await self._link
+        self._link.cancel()
+        if self._runner:
+            await asyncio.to_thread(self._runner.stop, 5)
+
+    def wrap_backend(self, backend: Backend) -> Backend:
+        """For subclasses that inject faults. Runs on the engine's thread."""
+        return backend
+
+    async def _start_engine(self) -> None:
+        pool, mode = self._pool, self._graph.logprobs_mode
+        gpus = pool.resources.get("GPU", 0)
+        name = best_for_this_node(gpus, pool.dtype) if pool.backend == "auto" else pool.backend
+        options = BACKENDS[name].model_validate(pool.engine)
+        self._info = replace(self._info, backend=name, abilities=options.abilities(mode, gpus))
+        create = await asyncio.to_thread(options.engine)
+        shared, _ = await describe_model(self._weights)
+        model = await asyncio.to_thread(local_model, shared, pool.model)
+        # Nothing says how close a copy with other weights files is.
+        inexact = options.approximate or model.quantized or model.fingerprint != shared.fingerprint
+        cpus = pool.cpus or self._share_of_cpus()
+        spec = EngineSpec(model, pool.dtype, mode, pool.max_sequences, cpus, gpus)
+        runner = Runner(
+            lambda: self.wrap_backend(create(spec)),
+            Tokenizer.from_str(shared.tokenizer_json),
+            lambda version: asyncio.run_coroutine_threadsafe(self._load(version), self._loop),
+            self._notify,
+        )
+        self._backend = await asyncio.wrap_future(runner.backend)
+        self._info = replace(
+            self._info,
+            dtype=self._backend.dtype,
+            approximate=inexact,
+            fingerprint=shared.fingerprint,
+        )
+        self._runner = runner
+        self._started.set()
+
+    async def _load(self, version: VersionKey) -> None:
+        async def read() -> None:
+            [reference] = await self._weights.call("fetch", version)
+            try:
+                buffer = await reference
+            except ObjectLostError as error:  # with its owner or its node
+                await self._weights.call("forget_object", version)
+                raise _wire.Disconnected(f"the object of {version} was lost") from error
+            self._digests[str(version)], _ = await asyncio.gather(
+                asyncio.to_thread(lambda: hashlib.sha256(buffer).hexdigest()),
+                asyncio.to_thread(self._backend.load_adapter, version, from_buffer(buffer)),
+            )
+
+        await retrying(read)
+
+    async def _stay_attached(self) -> None:
+        while self._info.state != "draining":
+            session, attached = uuid.uuid4().hex, asyncio.Event()
+            tasks = [
+                asyncio.create_task(self._follow_orders(session, attached)),
+                asyncio.create_task(self._report(session, attached)),
+            ]
+            try:
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                with contextlib.suppress(RollgraphError):
+                    done.pop().result()
+            finally:
+                for task in tasks:
+                    task.cancel()
+            if self._runner:  # the router has given this work to others by now
+                self._runner.recall_all()
+            await asyncio.sleep(0.2)
+
+    async def _follow_orders(self, session: str, attached: asyncio.Event) -> None:
+        stream = self._router.stream("attach", session, self._current_info())
+        async with contextlib.aclosing(stream):
+            async for orders in stream:
+                attached.set()
+                await self._started.wait()
+                assert self._runner is not None
+                self._runner.obey(orders)
+
+    async def _report(self, session: str, attached: asyncio.Event) -> None:
+        await attached.wait()
+        while True:
+            self._wake.clear()
+            began, info = time.monotonic(), self._current_info()
+            progress = self._runner.take_progress() if self._runner else []
+            await self._router.call("report", Report(session, info, progress))
+            if info.state == "draining":
+                return
+            await asyncio.sleep(began + REPORT_GAP_S - time.monotonic())
+            idle_s = min(IDLE_REPORT_S, self._graph.hang_timeout_s / 4)
+            while time.monotonic() - began < idle_s:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._wake.wait(), min(idle_s, BUSY_REPORT_S))
+                if self._wake.is_set() or (self._runner and self._runner.busy):
+                    break
+
+    def _notify(self) -> None:
+        if not self._wake.is_set():
+            self._loop.call_soon_threadsafe(self._wake.set)
+
+    def _current_info(self) -> ReplicaInfo:
+        if runner := self._runner:
+            if self._info.state == "starting" and runner.warm:
+                self._info = replace(self._info, state="ready")
+            if self._info.state in ("starting", "ready") and (
+                death := runner.death(self._graph.hang_timeout_s)
+            ):
+                self._info = replace(self._info, state="dead", error=death)
+            versions = [str(version) for version in runner.versions]
+            digests = {version: self._digests[version] for version in versions}
+            info = replace(self._info, stats=runner.stats, last_reset=runner.last_reset)
+            return replace(info, versions=versions, digests=digests)
+        return self._info
+
+    def _share_of_cpus(self) -> int:
+        nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        replicas = sum(pool.max_replicas for pool in self._graph.pools)
+        hosts = sum("CPU" in resources for resources in nodes.values())
+        return max(1, int(nodes[self._info.node].get("CPU", 1)) // math.ceil(replicas / hosts))

@@ -1,0 +1,1 @@
+"""The router: tokenizing, the queue, placement and continuation."""

@@ -1,0 +1,197 @@
+"""Checks a request, and makes jobs of it."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from deployments.backends.abilities import Abilities
+from deployments.backends.base import Sampling
+from deployments.backends.grammar import Grammars
+from deployments.router.jobs import Caller, Job
+from deployments.router.pools import Pool
+from deployments.router.prompts import Prompts
+from deployments.router.sessions import Sessions
+from deployments.settings import GraphSettings
+from rollgraph._options import Options, ScoreOptions, Selection
+from rollgraph._wire import GenerateRequest, PromptRequest, ScoreRequest
+from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable
+from rollgraph.types import Rollout
+from weights.adapter import VersionKey
+from weights.model_info import ModelInfo
+
+UNRESOLVED = -1  # a job's version number, until the weights actor has leased one
+
+
+class Admission:
+    """Its methods only read shared state, so that they can run off the event loop."""
+
+    def __init__(
+        self, model: ModelInfo, settings: GraphSettings, pools: dict[str, Pool], sessions: Sessions
+    ) -> None:
+        self.model, self._sessions = model, sessions
+        self.prompts = Prompts(model, settings.chat_template, settings.chat_template_kwargs)
+        self._grammars = Grammars(model)
+        self._settings, self._pools = settings, pools
+
+    def generation(
+        self, request: GenerateRequest, caller: Caller
+    ) -> tuple[list[Job], dict[int, RollgraphError]]:
+        """The jobs, and the refusals of prompts that count as calls of their own."""
+        jobs, refusals = [], {}
+        repeats: Counter[tuple[int, ...]] = Counter()
+        for prompt in request.prompts:
+            try:
+                job = self._generation_job(prompt, caller)
+            except RollgraphError as error:
+                if not request.independent:
+                    raise type(error)(f"prompts[{prompt.index}]: {error}", error.param) from None
+                refusals[prompt.index] = error
+                continue
+            if prompt.repeat is not None:
+                job.repeat = prompt.repeat
+            elif not request.independent:
+                job.repeat = repeats[ids := tuple(job.prompt)]
+                repeats[ids] += 1
+            self._add_units(job, prompt)
+            jobs.append(job)
+        return jobs, refusals
+
+    def scoring(self, request: ScoreRequest, caller: Caller) -> list[Job]:
+        options, most = request.options, self.model.max_model_len
+        fills_context = any(len(ids) == most for ids in request.sequences)
+        targets = self._targets(options, lambda a: a.check_scoring(options, fills_context))
+        jobs = []
+        for index, (ids, start) in enumerate(zip(request.sequences, request.starts, strict=True)):
+            name = f"sequences[{index}]"
+            if not 1 <= len(ids) <= most:
+                raise InvalidRequest(f"{name} has {len(ids)} tokens, not 1 to {most}", "sequences")
+            if not 1 <= start <= len(ids):
+                raise InvalidRequest(f"{name}: start is {start}, not 1 to {len(ids)}", "start")
+            job = self._job(caller, index, self.prompts.check_ids(ids, name), options, targets)
+            job.start = start
+            job.add_units([Rollout(finish_reason="length" if start == len(ids) else None)])
+            jobs.append(job)
+        return jobs
+
+    def _generation_job(self, request: PromptRequest, caller: Caller) -> Job:
+        options, most = request.options, self.model.max_model_len
+        if options.n > self._settings.limits.max_n:
+            raise InvalidRequest(f"n is over max_n, {self._settings.limits.max_n}", "n")
+        if options.on_update == "switch" and options.version is not None:
+            raise InvalidRequest("on_update='switch' cannot keep to a named version", "on_update")
+        history = self._sessions.history(options.session)
+        prompt, text = self.prompts.encode(request.input, options, history, must_fit=True)
+        chat = any(isinstance(part, dict) for part in request.input[:1])
+        if not prompt or not request.input:
+            raise InvalidRequest("the prompt is empty", "prompt")
+        if len(prompt) >= most:
+            raise InvalidRequest(
+                f"the prompt has {len(prompt)} tokens, which leaves none of max_model_len, {most}",
+                "messages" if chat else "prompt",
+            )
+        sampling = self._sampling(options, room=most - len(prompt))
+
+        def check(abilities: Abilities) -> None:
+            abilities.check_sampling(sampling)
+            continued = options.on_update == "switch" or (request.rollouts and not caller.stream)
+            if continued and not abilities.continues(sampling):
+                name = "presence_penalty" if sampling.presence_penalty else "frequency_penalty"
+                name = options.constraint or name
+                raise InvalidRequest(f"it cannot carry {name} across a continuation", name)
+
+        targets = self._targets(options, check)
+        job = self._job(caller, request.index, prompt, options, targets)
+        job.sampling, job.text = sampling, text if options.session else None
+        if history and (turn := history.begun_by_ids(prompt)):
+            job.prefers = turn.replica
+        job.resume_targets = frozenset(t for t, a in targets.items() if a.continues(sampling))
+        if request.replica:
+            job.targets = job.resume_targets = frozenset([request.replica])
+        for rollout in request.rollouts or []:
+            self.prompts.check_ids(rollout.token_ids, "rollouts")
+        if request.rollouts is not None and len(request.rollouts) != options.n:
+            raise InvalidRequest(f"there are {len(request.rollouts)} rollouts, not n", "n")
+        return job
+
+    def _job(
+        self,
+        caller: Caller,
+        index: int,
+        prompt: list[int],
+        options: Options | ScoreOptions,
+        targets: dict[str, Abilities],
+    ) -> Job:
+        tags, version = frozenset(targets), VersionKey(options.policy, UNRESOLVED)
+        return Job(
+            caller=caller,
+            index=index,
+            prompt=prompt,
+            options=options,
+            version=version,
+            targets=tags,
+            resume_targets=tags,
+        )
+
+    def _add_units(self, job: Job, request: PromptRequest) -> None:
+        assert job.sampling is not None
+        rollouts = request.rollouts or [Rollout() for _ in range(request.options.n)]
+        for rollout in rollouts:
+            if not rollout.finish_reason and len(rollout.token_ids) >= job.sampling.max_tokens:
+                rollout.finish_reason = "length"
+        job.continued = request.rollouts is not None
+        job.add_units(rollouts)
+        for unit in job.waiting:
+            unit.given = bool(unit.rollout.token_ids)
+            if not job.caller.stream:  # its text was rounded off when it was cut: derive it anew
+                unit.held_text, unit.rollout.text = unit.rollout.text, ""
+
+    def _sampling(self, options: Options, room: int) -> Sampling:
+        stops = frozenset(self.prompts.check_ids(options.stop_token_ids, "stop_token_ids"))
+        self.prompts.check_ids(options.logit_bias, "logit_bias")
+        ends = stops | {
+            token for token in self.model.end_token_ids if token < self.model.vocab_size
+        }
+        max_tokens = min(options.max_tokens or room, room)
+        return Sampling(
+            max_tokens=max_tokens,
+            end_token_ids=stops if options.ignore_eos else ends,
+            grammar=self._grammars.of(options),
+            min_tokens=min(options.min_tokens, max_tokens),
+            early_token_ids=ends if options.min_tokens else frozenset(),
+            logit_bias=options.logit_bias,
+            repetition_penalty=options.repetition_penalty,
+            frequency_penalty=options.frequency_penalty,
+            presence_penalty=options.presence_penalty,
+            temperature=options.temperature,
+            min_p=options.min_p,
+            top_k=options.top_k if 0 < options.top_k < self.model.vocab_size else 0,
+            top_p=options.top_p,
+            logprobs_mode=options.logprobs_mode or self._settings.logprobs_mode,
+            top_logprobs=options.top_logprobs,
+            mask=options.sampling_mask,
+            seeded=options.seed is not None,
+        )
+
+    def _targets(
+        self, options: Selection, check: Callable[[Abilities], None]
+    ) -> dict[str, Abilities]:
+        """The kinds of replica that can honour all of a request, by tag."""
+        self.model.check_name(options.model)
+        if options.pool not in (None, *self._pools):
+            known = ", ".join(self._pools)
+            raise InvalidRequest(f"there is no pool {options.pool!r} (there are: {known})", "pool")
+        targets: dict[str, Abilities] = {}
+        refusal: RollgraphError | None = None
+        for name, pool in self._pools.items():
+            for tag, abilities in pool.kinds().items() if options.pool in (None, name) else ():
+                try:
+                    check(abilities)
+                except InvalidRequest as error:
+                    refusal = refusal or InvalidRequest(f"pool {name!r}: {error}", error.param)
+                    continue
+                if pool.failure:
+                    refusal = Unavailable(pool.failure)
+                else:
+                    targets[tag] = abilities
+        if refusal and not targets:
+            raise refusal
+        return targets

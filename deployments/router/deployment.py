@@ -1,0 +1,266 @@
+"""The router deployment: the methods that clients and replicas call."""
+
+import asyncio
+import contextlib
+import importlib
+import os
+import time
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any
+
+from ray import serve
+
+from deployments.messages import Orders, ReplicaInfo, Report
+from deployments.router.address import application_url
+from deployments.router.admission import Admission
+from deployments.router.fleet import Fleet
+from deployments.router.leases import Leases
+from deployments.router.rollouts import Rollouts
+from deployments.router.scheduler import Scheduler
+from deployments.router.sessions import Session, Sessions
+from deployments.router.verify import verify
+from deployments.settings import GraphSettings
+from rollgraph import _wire
+from rollgraph._handles import Remote, endpoint
+from rollgraph._options import Selection
+from rollgraph._streams import Streaming
+from rollgraph._transport import retrying
+from rollgraph.errors import RollgraphError, Unavailable
+from rollgraph.types import Group, Score, Trajectory, Verification
+from weights.actor import Refusal, RouterState, describe_model
+from weights.log import get_logger
+from weights.model_info import ModelInfo, SetupError
+from weights.registry import Catalog
+
+REVIEW_S = 1.0
+TOKENIZERS = "transformers.models.auto.tokenization_auto"
+
+logger = get_logger()
+
+
+class Router(Streaming):
+    async def __init__(self, settings: GraphSettings, *_bound: object) -> None:  # type: ignore[misc]
+        """The other deployments are bound only so that Serve starts them with this one."""
+        Streaming.__init__(self)
+        self._settings = settings
+        self._app = serve.get_replica_context().app_name
+        self._weights = Remote(_wire.WEIGHTS, self._app)
+        self._scheduler = Scheduler()
+        self._fleet = Fleet(settings, self._scheduler, self._app)
+        self._leases = Leases(self._weights, self._state_to_keep)
+        self._sessions = Sessions(settings.limits, self._session_changed)
+        self._rollouts: Rollouts | None = None
+        self._failure: str | None = None
+        self._booted = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._crash: BaseException | None = None
+        self._spawn(self._boot())
+
+    # For clients.
+
+    async def generate(self, request: _wire.GenerateRequest) -> AsyncIterator[_wire.Update]:
+        async with contextlib.aclosing((await self._ready()).generate(request)) as updates:
+            async for update in updates:
+                yield update
+
+    async def score(self, request: _wire.ScoreRequest) -> AsyncIterator[list[Score]]:
+        yield await (await self._ready()).score(request)
+
+    @endpoint
+    async def abort(self, request: _wire.AbortRequest) -> None:
+        (await self._ready()).abort(request)
+
+    @endpoint
+    async def pause(self, request: _wire.PauseRequest) -> None:
+        rollouts, policy = await self._ready(), request.policy
+        if policy is not None and policy not in self._scheduler.pauses:
+            await self._weights.call("versions", _wire.PolicyRequest(None, policy))  # or it raises
+        await (rollouts.pause(policy, request.mode) if request.mode else rollouts.resume(policy))
+
+    @endpoint
+    async def verify(self, selection: Selection) -> list[Verification]:
+        rollouts = await self._ready(selection.model)
+        holder = object()
+
+        async def generate(prompts: list[_wire.PromptRequest]) -> list[Group]:
+            updates = rollouts.generate(_wire.GenerateRequest("verify", prompts))
+            return [group async for update in updates for group in update.groups]
+
+        key = (await self._leases.resolve({holder: (selection.policy, selection.version)}))[holder]
+        try:
+            if isinstance(key, RollgraphError):
+                raise key
+            if not self._fleet.ready_replicas():
+                raise Unavailable("there is no ready replica to verify")
+            return await verify(key, self._fleet.ready_replicas, generate, self._weights)
+        finally:
+            self._leases.release(holder)
+
+    @endpoint
+    async def tokenize(self, request: _wire.TokenizeRequest) -> list[int]:
+        prompts = (await self._ready(request.options.model)).admission.prompts
+        history = self._sessions.history(request.options.session)
+        return (await asyncio.to_thread(prompts.encode, request.input, request.options, history))[0]
+
+    @endpoint
+    async def trajectory(self, session: str) -> list[Trajectory]:
+        await self._ready()
+        return self._sessions.trajectories(session)
+
+    @endpoint
+    async def close_session(self, session: str) -> None:
+        await self._ready()
+        self._sessions.close(session)
+
+    @endpoint
+    async def detokenize(self, request: _wire.DetokenizeRequest) -> str:
+        prompts = (await self._ready(request.options.model)).admission.prompts
+        skip = request.options.skip_special_tokens
+        return await asyncio.to_thread(prompts.decode, request.token_ids, skip)
+
+    async def health(self, _: None = None) -> dict[str, Any]:
+        if self._failure:
+            return {"state": "failed", "message": self._failure}
+        if self._rollouts is None:
+            return {"state": "starting", "message": "the model's files are being read"}
+        (state, message), model = self._fleet.health(), self._rollouts.admission.model
+        facts = {"model": model.name, "max_model_len": model.max_model_len}
+        return {"state": state, "message": message, **facts}
+
+    async def status(self, _: None = None) -> dict[str, Any]:
+        weights: dict[str, Any] = {"policies": self._fleet.latest, "weights": None}
+        if self._rollouts:
+            with contextlib.suppress(RollgraphError, TimeoutError):  # it may be restarting
+                weights = await asyncio.wait_for(self._weights.call("status"), 3)
+        scheduler = self._scheduler
+        running = sum(len(seat.units) for seat in scheduler.seats.values())
+        return {
+            **await self.health(),
+            **weights,
+            **self._fleet.status(),
+            "queued": scheduler.unfinished - running,
+            "paused": [{"policy": p, "mode": pause.mode} for p, pause in scheduler.pauses.items()],
+            "sessions": len(self._sessions),
+            "totals": self._fleet.meter.totals(),
+            "router": {"pid": os.getpid()},
+        }
+
+    # For the other deployments, and Serve.
+
+    @endpoint
+    async def describe(self) -> tuple[ModelInfo, str]:
+        """The model and its chat template."""
+        admission = (await self._ready()).admission
+        return admission.model, admission.prompts.template
+
+    @endpoint
+    async def max_rank(self) -> int | None:
+        """Of an adapter that every pool can serve."""
+        kinds = [kind for pool in self._fleet.pools.values() for kind in pool.kinds().values()]
+        return min((kind.max_rank for kind in kinds if kind.max_rank), default=None)
+
+    @endpoint
+    async def abort_named(self, names: list[str] | None) -> int:
+        return (await self._ready()).abort_named(names)
+
+    @endpoint
+    async def reset_prefix_caches(self) -> bool:
+        return await self._fleet.reset_prefix_caches()
+
+    def attach(self, session: str, info: ReplicaInfo) -> AsyncIterator[Orders]:
+        return self._fleet.attach(session, info)
+
+    @endpoint
+    async def report(self, report: Report) -> None:
+        self._fleet.report(report)
+
+    async def check_health(self) -> None:
+        if self._crash:
+            raise RuntimeError("a task of the router crashed") from self._crash
+
+    def _state_to_keep(self) -> RouterState:
+        refusals: dict[str, Refusal] = {
+            name: abilities.adapter_refusal
+            for name, pool in self._fleet.pools.items()
+            for abilities in pool.reported.values()
+        }
+        return RouterState(refusals=refusals, pauses=dict(self._scheduler.pauses))
+
+    def _session_changed(self, session: Session, is_open: bool) -> None:
+        for version in () if is_open else session.holds:
+            self._leases.release((session, version))
+        self._leases.note_session(session.name, self._sessions.is_known(session.name))
+
+    async def _ready(self, model: str | None = None) -> Rollouts:
+        await self._booted.wait()
+        if self._failure:
+            raise Unavailable(self._failure)
+        if self._rollouts is None:  # it crashed, and Serve will replace it
+            raise _wire.Disconnected(f"the router could not start: {self._crash!r}")
+        self._rollouts.admission.model.check_name(model)
+        return self._rollouts
+
+    async def _boot(self) -> None:
+        settings, fleet, sessions = self._settings, self._fleet, self._sessions
+        try:
+            # Slow, and done while the weights actor reads the model.
+            await asyncio.to_thread(importlib.import_module, TOKENIZERS)
+            model, self._scheduler.pauses = await describe_model(self._weights)
+            admission = await asyncio.to_thread(Admission, model, settings, fleet.pools, sessions)
+            lost = await retrying(lambda: self._weights.call("sessions"))
+            sessions.note_lost(lost, "the router restarted")
+            rollouts = Rollouts(
+                admission, settings.limits, self._scheduler, fleet, self._leases, sessions
+            )
+            self._rollouts, fleet.fingerprint = rollouts, model.fingerprint
+        except (RollgraphError, SetupError) as error:
+            self._failure = str(error)
+            logger.error("cannot start: %s", error)
+            return
+        finally:
+            self._booted.set()
+
+        def catalog_changed(catalog: Catalog) -> None:
+            fleet.announce(catalog)
+            rollouts.notice_updates()
+
+        self._spawn(self._leases.watch(catalog_changed, lambda: sessions.names))
+        self._spawn(self._leases.keep_in_sync())
+        self._spawn(rollouts.keep_following())
+        self._spawn(self._say_when_ready(model))
+        while True:
+            await fleet.review()
+            sessions.trim(time.monotonic())
+            await asyncio.sleep(REVIEW_S)
+
+    async def _say_when_ready(self, model: ModelInfo) -> None:
+        while self._fleet.health()[0] != "ready":
+            await asyncio.sleep(0.1)
+        url = await asyncio.to_thread(application_url, self._app)
+        logger.info("%s is ready%s", model.name, f" at {url}" if url else "")
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        def done(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()):
+                logger.error("a task of the router crashed", exc_info=error)
+                self._crash = error
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(done)
+
+
+class Unstartable:
+    """Stands in for the router when the config is wrong, so that callers are told why."""
+
+    def __init__(self, message: str) -> None:
+        self._message = message
+        logger.error("cannot start: %s", message)
+
+    async def health(self, _: None = None) -> dict[str, Any]:
+        return {"state": "failed", "message": self._message}
+
+    status = health
+
+    async def describe(self) -> RollgraphError:
+        return Unavailable(self._message)

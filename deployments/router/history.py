@@ -1,0 +1,154 @@
+"""One session's turns, as a tree: a turn's parent is the one whose tokens its prompt went on from.
+
+A prompt reuses a turn's ids only if its text begins with exactly what those ids spell. So an
+edited history finds no parent, or an earlier one, and never a wrong one.
+"""
+
+import hashlib
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from rollgraph.types import FinishReason, LogprobsMode, Rollout, Span, Trajectory
+
+Decode = Callable[[list[int]], str]
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Turn:
+    parent: "Turn | None"
+    ids: "array[int]"  # after the parent's: the rest of the prompt, then the rollout
+    logprobs: "array[float]"  # of the rollout
+    spans: list[Span]
+    finish_reason: FinishReason | None
+    line: tuple[str, LogprobsMode]  # a trajectory has one policy and one mode
+    length: int  # of the whole conversation, as are the rest; digests keep it linear in size
+    ids_digest: bytes
+    spellings: dict[int, bytes]  # the length and digest of each text that stands for it
+
+    def path(self) -> list["Turn"]:
+        turns = [self]
+        while parent := turns[-1].parent:
+            turns.append(parent)
+        return turns[::-1]
+
+    def all_ids(self) -> list[int]:
+        return [token for turn in self.path() for token in turn.ids]
+
+    @property
+    def replica(self) -> str | None:
+        return self.spans[-1].replica if self.spans else None
+
+
+class History:
+    def __init__(self) -> None:
+        self.turns: list[Turn] = []  # replaced whole: admission reads it from other threads
+        self.tokens = 0
+
+    def begun_by_text(self, text: str) -> tuple[Turn, int] | None:
+        """The turn that spells most of `text`, and how much. Of equals, the latest."""
+        turns = self.turns
+        known = [
+            (n, i, digest) for i, turn in enumerate(turns) for n, digest in turn.spellings.items()
+        ]
+        for size, index, digest in sorted(known, reverse=True):
+            if size <= len(text) and _text_digest(text[:size]) == digest:
+                return turns[index], size
+        return None
+
+    def begun_by_ids(self, ids: list[int]) -> Turn | None:
+        data = memoryview(array("i", ids))
+        for turn in sorted(self.turns, key=lambda turn: turn.length)[::-1]:
+            if turn.length <= len(ids) and _digest(data[: turn.length]) == turn.ids_digest:
+                return turn
+        return None
+
+    def record(
+        self,
+        prompt: list[int],
+        text: str | None,
+        rollouts: list[Rollout],
+        line: tuple[str, LogprobsMode],
+        decode: Decode,
+        continued: bool,
+    ) -> None:
+        """`text` is the prompt's, if it came as text. `decode` keeps special tokens."""
+        parent = self.begun_by_ids(prompt)
+        if parent and parent.line != line:
+            parent = None
+        text, seam = decode(prompt) if text is None else text, decode(prompt[-4:])
+        for rollout in filter(lambda rollout: rollout.token_ids, rollouts):
+            ids = prompt + rollout.token_ids
+            said = {decode(prompt[-4:] + rollout.token_ids)[len(seam) :]}
+            if isinstance(rollout.stop_reason, int):  # as the caller saw it, without special tokens
+                said.add(rollout.text + decode([rollout.stop_reason]))
+            turn = Turn(
+                parent=parent,
+                ids=array("i", ids[parent.length if parent else 0 :]),
+                logprobs=array("d", rollout.logprobs),
+                spans=rollout.weight_versions,
+                finish_reason=rollout.finish_reason,
+                line=line,
+                length=len(ids),
+                ids_digest=_digest(memoryview(array("i", ids))),
+                spellings={len(text + one): _text_digest(text + one) for one in said},
+            )
+            self._add(turn, continued)
+
+    def trajectories(self) -> list[Trajectory]:
+        parents = {turn.parent for turn in self.turns}
+        return [_trajectory(turn) for turn in self.turns if turn not in parents]
+
+    def _add(self, new: Turn, continued: bool) -> None:
+        turns = self.turns
+        if continued:  # it takes the place of the part that was recorded before
+            parents = {turn.parent for turn in turns}
+            for old in (turn for turn in turns if _is_start_of(turn, new)):
+                if len(old.ids) == len(new.ids):
+                    return
+                if old not in parents:
+                    turns, self.tokens = (
+                        [t for t in turns if t is not old],
+                        self.tokens - len(old.ids),
+                    )
+                    break
+        self.turns, self.tokens = [*turns, new], self.tokens + len(new.ids)
+
+
+def _is_start_of(old: Turn, new: Turn) -> bool:
+    return (
+        old.parent is new.parent
+        and old.ids == new.ids[: len(old.ids)]
+        and old.logprobs == new.logprobs[: len(old.logprobs)]
+    )
+
+
+def _trajectory(last: Turn) -> Trajectory:
+    ids: list[int] = []
+    mask: list[bool] = []
+    logprobs: list[float] = []
+    spans: list[Span] = []
+    for turn in last.path():
+        given = len(turn.ids) - len(turn.logprobs)
+        by = len(ids) + given
+        spans += (replace(span, start=span.start + by, end=span.end + by) for span in turn.spans)
+        ids += turn.ids
+        mask += [False] * given + [True] * len(turn.logprobs)
+        logprobs += [*[0.0] * given, *turn.logprobs]
+    return Trajectory(
+        token_ids=ids,
+        mask=mask,
+        logprobs=logprobs,
+        weight_versions=spans,
+        finish_reason=last.finish_reason,
+        policy=last.line[0],
+        logprobs_mode=last.line[1],
+    )
+
+
+def _text_digest(text: str) -> bytes:
+    return _digest(text.encode(errors="surrogatepass"))
+
+
+def _digest(data: bytes | memoryview) -> bytes:
+    return hashlib.sha256(data).digest()[:16]

@@ -1,0 +1,99 @@
+"""The router's record of work: a call has a job per prompt, and a job has a unit per sample."""
+
+import hashlib
+import secrets
+from array import array
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from deployments.backends.base import Generation, Sample, Sampling, Scoring
+from deployments.messages import TextRules, Work
+from rollgraph._options import Options, ScoreOptions
+from rollgraph.errors import RollgraphError
+from rollgraph.types import FinishReason, Rollout
+from weights.adapter import VersionKey
+
+
+class Caller(Protocol):
+    stream: bool
+
+    def gained(self, unit: "Unit", gained: Rollout) -> None: ...
+
+    def finished(self, job: "Job") -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class Unit:
+    job: "Job"
+    number: int
+    stream: int
+    rollout: Rollout
+    held_text: str = ""
+    given: bool = False  # the caller brought some of its tokens
+    # While it is on a replica. Each placement has a new ticket, so a late report finds nothing.
+    ticket: int | None = None
+    session: str = ""
+    version: int = 0
+    ending: FinishReason | None = None  # it has been recalled, to end for this reason
+
+
+@dataclass(eq=False, kw_only=True)
+class Job:
+    caller: Caller
+    index: int
+    prompt: list[int]
+    options: Options | ScoreOptions
+    version: VersionKey
+    targets: frozenset[str]  # a replica with one of these tags can honour all of it
+    resume_targets: frozenset[str]  # and with one of these, go on from the middle
+    sampling: Sampling | None = None  # None for a scoring
+    start: int = 1  # of a scoring
+    repeat: int = 0
+    continued: bool = False  # the caller brought rollouts
+    text: str | None = None  # of the prompt, in a session
+    prefers: str | None = None  # the replica that has its session's cache
+    accepted_at: float | None = None  # until its first token
+    units: list[Unit] = field(default_factory=list)
+    waiting: list[Unit] = field(default_factory=list)
+    unfinished: int = 0
+    completed: int = 0  # ended with `stop` or `length`
+    order: int = 0  # of acceptance
+    strikes: int = 0  # replicas lost while they ran it
+    failure: RollgraphError | None = None  # no replica could be found for it
+
+    @property
+    def has_enough(self) -> bool:
+        first = self.options.first if isinstance(self.options, Options) else None
+        return first is not None and self.completed >= first
+
+    def add_units(self, rollouts: list[Rollout]) -> None:
+        seed = self.options.seed if isinstance(self.options, Options) else None
+        entropy = secrets.token_hex(16) if seed is None else seed
+        family = hashlib.blake2b(array("i", self.prompt), digest_size=8)
+        family.update(f"{len(self.prompt)} {entropy} {self.repeat} ".encode())
+        for number, rollout in enumerate(rollouts):
+            member = family.copy()
+            member.update(str(number).encode())
+            unit = Unit(self, number, int.from_bytes(member.digest()), rollout)
+            self.units.append(unit)
+            if rollout.finish_reason is None:
+                self.waiting.append(unit)
+                self.unfinished += 1
+            self.completed += rollout.finish_reason in ("stop", "length")
+
+    def work(self, units: dict[int, Unit]) -> Work:
+        """What to send a replica for `units`, by ticket. Each goes on from its last token."""
+        options, salt = self.options, self.options.cache_salt
+        if self.sampling is None or not isinstance(options, Options):
+            [(ticket, unit)] = units.items()
+            start = self.start + len(unit.rollout.token_ids)
+            temperature, top = options.temperature, options.top_logprobs
+            return Work(Scoring(self.version, self.prompt, ticket, start, temperature, top, salt))
+        samples = [Sample(t, u.stream, list(u.rollout.token_ids)) for t, u in units.items()]
+        return Work(
+            Generation(self.version, self.prompt, self.sampling, samples, salt),
+            TextRules(options.stop, options.skip_special_tokens),
+            {ticket: len(unit.rollout.text) for ticket, unit in units.items() if unit.rollout.text},
+            self.caller.stream,
+            options.first and options.first - self.completed,
+        )

@@ -1,0 +1,139 @@
+"""The router's side of the weights actor: leases on versions, and the catalog."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from rollgraph._handles import Remote
+from rollgraph._transport import retrying
+from rollgraph.errors import RollgraphError
+from weights.actor import RouterState
+from weights.adapter import VersionKey
+from weights.registry import LEASE_S, Catalog
+
+RENEW_S = 10.0
+RELEASE_GAP_S = 0.25
+
+Holder = TypeVar("Holder", bound=Hashable)  # a job, as a rule
+Want = VersionKey | tuple[str, int | None]
+
+
+@dataclass(eq=False)
+class Lease:
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    keys: frozenset[VersionKey] = frozenset()
+    holders: int = 1
+
+
+class Leases:
+    def __init__(self, weights: Remote, rest_of_state: Callable[[], RouterState]) -> None:
+        self._weights, self._rest_of_state = weights, rest_of_state
+        self._held: set[Lease] = set()
+        self._by_job: dict[Hashable, Lease] = {}
+        self._released: list[str] = []
+        self._sessions: dict[str, bool] = {}  # changes that the actor has not heard
+        self._due = asyncio.Event()
+        self._syncing = asyncio.Lock()
+
+    async def resolve(
+        self,
+        wants: dict[Holder, Want],
+        takes: Callable[[Holder, VersionKey], bool] = lambda *_: True,
+    ) -> dict[Holder, VersionKey | RollgraphError]:
+        """Find each job's version. One that `takes` it holds it, and no other, until `release`."""
+        if not wants:
+            return {}
+        # A VersionKey equals the plain pair, and means something else.
+        distinct = list({(type(want), want): want for want in wants.values()}.values())
+        lease = Lease()
+        request = asyncio.ensure_future(self._request(lease, distinct))
+        try:
+            answers = await asyncio.shield(request)
+            found = {(type(w), w): answer for w, answer in zip(distinct, answers, strict=True)}
+            result = {job: found[type(want), want] for job, want in wants.items()}
+            for job, answer in result.items():
+                if isinstance(answer, VersionKey) and takes(job, answer):
+                    self.release(job)
+                    self._by_job[job] = lease
+                    lease.holders += 1
+            return result
+        finally:  # even if the caller has left, and only once the actor has the lease
+            request.add_done_callback(lambda _: self._let_go(lease))
+
+    def release(self, job: Hashable) -> None:
+        if lease := self._by_job.pop(job, None):
+            self._let_go(lease)
+
+    def share(self, job: Hashable, holder: Hashable) -> None:
+        """Let `holder` hold a job's version too, until its own `release`."""
+        if lease := self._by_job.get(job):
+            lease.holders += 1
+            self._by_job[holder] = lease
+
+    def note_session(self, name: str, known: bool) -> None:
+        """The actor keeps the names, so that the next router can say which sessions were lost."""
+        self._sessions[name] = known
+        self.sync_soon()
+
+    def linger(self, job: Hashable) -> None:
+        """Keep a job's version for a while after its release, for a caller who will be back."""
+        if lease := self._by_job.get(job):
+            lease.holders += 1
+            asyncio.get_running_loop().call_later(LEASE_S, self._let_go, lease)
+
+    def sync_soon(self) -> None:
+        self._due.set()
+
+    async def sync(self) -> None:
+        async with self._syncing:  # in order, or an older state could overwrite a newer
+            state = self._rest_of_state()
+            state.held = {lease.id: lease.keys for lease in self._held}
+            state.released = list(self._released)
+            state.sessions, self._sessions = self._sessions, {}
+            try:
+                await self._weights.call("sync", state)
+            except BaseException:
+                self._sessions = state.sessions | self._sessions
+                raise
+            del self._released[: len(state.released)]
+
+    async def keep_in_sync(self) -> None:
+        while True:
+            self._due.clear()
+            try:
+                await self.sync()
+            except RollgraphError:
+                self._due.set()
+            await asyncio.sleep(RELEASE_GAP_S)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._due.wait(), RENEW_S)
+
+    async def watch(
+        self, changed: Callable[[Catalog], None], sessions: Callable[[], list[str]]
+    ) -> None:
+        while True:
+            with contextlib.suppress(RollgraphError):
+                async for catalog in self._weights.stream("watch"):
+                    changed(catalog)
+            # The actor has restarted, and knows no leases and no sessions.
+            self._sessions |= dict.fromkeys(sessions(), True)
+            self.sync_soon()
+            await asyncio.sleep(0.2)
+
+    async def _request(
+        self, lease: Lease, wants: Sequence[Want]
+    ) -> list[VersionKey | RollgraphError]:
+        answers = list(await retrying(lambda: self._weights.call("lease", lease.id, wants)))
+        lease.keys = frozenset(key for key in answers if isinstance(key, VersionKey))
+        self._held.add(lease)
+        return answers
+
+    def _let_go(self, lease: Lease) -> None:
+        lease.holders -= 1
+        if not lease.holders:
+            self._held.discard(lease)
+            self._released.append(lease.id)
+            self.sync_soon()

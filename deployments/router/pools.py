@@ -1,0 +1,129 @@
+"""What the router knows of each pool: its state and the cause, and how large it should be."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from deployments.backends.abilities import Abilities
+from deployments.messages import ReplicaInfo
+from deployments.settings import PoolSettings
+from rollgraph._handles import Remote
+from rollgraph.errors import RollgraphError
+from weights.log import get_logger
+
+HOLDS_PER_REPLICA = 2  # Serve's `target_ongoing_requests` for a pool
+PLACEMENT_S = 60.0  # after this long, a replica that has not appeared is waiting for room
+
+PoolState = Literal["ready", "idle", "starting", "waiting", "failed"]
+
+logger = get_logger()
+
+
+def tag(pool: str, backend: str) -> str:
+    return f"{pool}/{backend}"
+
+
+class Pool:
+    def __init__(self, settings: PoolSettings, app: str) -> None:
+        self.settings = settings
+        self.replicas: dict[str, ReplicaInfo] = {}  # by session
+        self.reported: dict[str, Abilities] = {}  # by backend
+        self.approximate = settings.approximate
+        self._remote = Remote(settings.deployment, app)
+        self._holds: list[asyncio.Task[None]] = []
+        self._load_error: str | None = None
+        self._has_node = True
+        self._empty_since = time.monotonic()
+        self._logged: str | None = None
+
+    def note(self, session: str, info: ReplicaInfo) -> None:
+        self.replicas = {**self.replicas, session: info}  # replaced whole: other threads read it
+        if info.abilities and info.backend not in self.reported:
+            self.reported = {**self.reported, info.backend: info.abilities}
+        if info.dtype:  # its engine has loaded
+            self.approximate = info.approximate
+        if info.state in ("failed", "ready"):
+            self._load_error = info.error
+
+    def forget(self, session: str) -> None:
+        self.replicas = {s: info for s, info in self.replicas.items() if s != session}
+
+    def kinds(self) -> dict[str, Abilities]:
+        """By tag: the backends that its replicas run, or else those that they might."""
+        abilities = self.reported or self.settings.abilities
+        return {tag(self.settings.name, backend): a for backend, a in abilities.items()}
+
+    @property
+    def failure(self) -> str | None:
+        state, message = self.state()
+        return message if state == "failed" else None
+
+    @property
+    def scales_from_zero(self) -> bool:
+        return self.settings.min_replicas == 0 and not self.failure
+
+    def state(self) -> tuple[PoolState, str]:
+        name, states = f"pool {self.settings.name!r}", {i.state for i in self.replicas.values()}
+        if "ready" in states:
+            return "ready", f"{name} is ready"
+        if self._load_error and (states or self.settings.min_replicas):
+            return "failed", f"{name} cannot start: {self._load_error}"
+        if not states and not self.settings.min_replicas and not self._holds:
+            return "idle", f"{name} has no replicas, and will scale up for work"
+        if not states and not self._has_node:
+            return "waiting", f"{name} has no node to run on: none has {self._needs()}"
+        if not states and time.monotonic() - self._empty_since > PLACEMENT_S:
+            return "waiting", f"{name} has no node to run on: none has {self._needs()} free"
+        return "starting", f"{name} is starting"
+
+    def review(self, nodes: list[dict[str, Any]] | None) -> None:
+        """Called regularly, with the cluster's nodes if they were looked up."""
+        if nodes is not None:
+            self._has_node = any(node["Alive"] and self._fits(node) for node in nodes)
+        if self.replicas or not self._has_node or self.state()[0] == "idle":
+            self._empty_since = time.monotonic()
+        state, message = self.state()
+        if state in ("waiting", "failed") and message != self._logged:
+            logger.error("%s", message)
+        if state in ("waiting", "failed", "ready"):
+            self._logged = message
+
+    def ask_for(self, sequences: int) -> None:
+        """Show Serve's autoscaler the backlog, which it cannot see, as open calls to the pool."""
+        if self.settings.min_replicas == self.settings.max_replicas:
+            return
+        wanted = min(math.ceil(sequences / self.settings.max_sequences), self.settings.max_replicas)
+        holds = max(0, wanted * HOLDS_PER_REPLICA - 1)  # one short: its averages are inexact
+        while len(self._holds) < holds:
+            self._holds.append(asyncio.create_task(self._hold()))
+        while len(self._holds) > holds:
+            self._holds.pop().cancel()
+
+    async def _hold(self) -> None:
+        while True:
+            with contextlib.suppress(RollgraphError):
+                await self._remote.call("hold")
+                continue
+            await asyncio.sleep(0.5)
+
+    def _fits(self, node: Mapping[str, Any]) -> bool:
+        resources, labels = node["Resources"], node["Labels"]
+        return all(
+            resources.get(name, 0) >= amount for name, amount in self.settings.resources.items()
+        ) and all(_selects(rule, labels.get(k)) for k, rule in self.settings.label_selector.items())
+
+    def _needs(self) -> str:
+        needs = [f"{amount:g} {name}" for name, amount in self.settings.resources.items()]
+        needs += [f"the label {key}={rule}" for key, rule in self.settings.label_selector.items()]
+        return " and ".join(needs)
+
+
+def _selects(rule: str, value: str | None) -> bool:
+    """Ray's label selectors: `a`, `!a`, `in(a,b)` and `!in(a,b)`."""
+    values = rule.removeprefix("!")
+    if values.startswith("in("):
+        values = values[3:-1]
+    return (value in [v.strip() for v in values.split(",")]) != rule.startswith("!")

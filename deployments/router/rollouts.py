@@ -1,0 +1,253 @@
+"""The life of calls: admission, leases, deadlines, pauses and switches of version."""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from functools import partial
+
+from deployments.router.admission import Admission
+from deployments.router.calls import OpenCall
+from deployments.router.fleet import Fleet
+from deployments.router.history import History
+from deployments.router.jobs import Job
+from deployments.router.leases import Leases, Want
+from deployments.router.scheduler import Scheduler
+from deployments.router.sessions import Session, Sessions
+from deployments.settings import Limits
+from rollgraph import _wire
+from rollgraph._options import Options
+from rollgraph._streams import reader_died
+from rollgraph._transport import retrying
+from rollgraph.errors import InvalidRequest, Overloaded, RollgraphError, Unavailable
+from rollgraph.types import FinishReason, PauseMode, Score
+from weights.adapter import VersionKey
+
+RECALL_S = 2.0  # how long an ended job waits for its last tokens
+
+Refusals = dict[int, RollgraphError]
+
+
+class Rollouts:
+    def __init__(
+        self,
+        admission: Admission,
+        limits: Limits,
+        scheduler: Scheduler,
+        fleet: Fleet,
+        leases: Leases,
+        sessions: Sessions,
+    ) -> None:
+        self._sessions = sessions
+        self._in_session: dict[Job, Session] = {}
+        self.admission = admission
+        self._limits, self._scheduler, self._fleet, self._leases = limits, scheduler, fleet, leases
+        self._calls: dict[str, OpenCall] = {}
+        self._admitting = 0  # rollouts of calls that are being tokenized
+        self._following: set[Job] = set()  # with on_update="switch"
+        self._switching = asyncio.Lock()
+        self._maybe_behind = asyncio.Event()
+
+    async def generate(self, request: _wire.GenerateRequest) -> AsyncGenerator[_wire.Update, None]:
+        call = OpenCall(self._job_finished, request.stream, request.independent)
+        call.relayed, call.names = request.relayed, request.names
+        most = self._limits.max_n  # a larger n is refused by name, later
+        sizes = [p.options.n if p.options.n <= most else 0 for p in request.prompts]
+        updates = self._run(call, sizes, lambda: self._admit(request, call))
+        self._calls[request.call_id] = call
+        try:
+            async with contextlib.aclosing(updates):
+                async for update in updates:
+                    yield update
+        finally:
+            self._calls.pop(request.call_id, None)
+
+    async def score(self, request: _wire.ScoreRequest) -> list[Score]:
+        call = OpenCall(self._job_finished, stream=False, independent=False)
+
+        async def admit() -> tuple[list[Job], Refusals]:
+            jobs = await asyncio.to_thread(self.admission.scoring, request, call)
+            want = request.options.policy, request.options.version
+            return await self._lease(dict.fromkeys(jobs, want), independent=False)
+
+        async for _ in self._run(call, [1] * len(request.sequences), admit):
+            pass
+        return [score for _, score in sorted(call.scores.items())]
+
+    def abort(self, request: _wire.AbortRequest) -> None:
+        if call := self._calls.get(request.call_id):
+            self._end([call.jobs[i] for i in request.indices if i in call.jobs], "abort")
+
+    def abort_named(self, names: list[str] | None) -> int:
+        """End the calls with any of `names`, or all. Returns how many there were."""
+        wanted = set(names or ())
+        calls = [call for call in self._calls.values() if call.jobs]
+        calls = [call for call in calls if names is None or wanted.intersection(call.names)]
+        self._end([job for call in calls for job in call.jobs.values()], "abort")
+        return len(calls)
+
+    async def pause(self, policy: str | None, mode: PauseMode) -> None:
+        scheduler = self._scheduler
+        jobs = scheduler.pause(policy, mode)
+        self._fleet.dispatch()
+        await retrying(self._leases.sync)  # a restarted router learns of it from there
+
+        def is_active(job: Job) -> bool:
+            placed = any(unit.ticket is not None for unit in job.units)
+            return placed or bool(job.waiting and not scheduler.is_paused(job))
+
+        for job in jobs:
+            while is_active(job) and policy in scheduler.pauses:
+                await asyncio.sleep(0.01)
+
+    async def resume(self, policy: str | None) -> None:
+        await self._follow_latest()  # kept work goes on under what was published meanwhile
+        self._scheduler.resume(policy)
+        self._fleet.dispatch()
+        await retrying(self._leases.sync)
+
+    def notice_updates(self) -> None:
+        latest = self._fleet.latest
+        if any(latest.get(job.version.policy, 0) > job.version.number for job in self._following):
+            self._maybe_behind.set()
+
+    async def keep_following(self) -> None:
+        while await self._maybe_behind.wait():
+            self._maybe_behind.clear()
+            await self._follow_latest()
+
+    async def _run(
+        self,
+        call: OpenCall,
+        sizes: list[int],
+        admit: Callable[[], Awaitable[tuple[list[Job], Refusals]]],
+    ) -> AsyncGenerator[_wire.Update, None]:
+        """A call's whole life. However it ends, its work and its leases go with it."""
+        began = time.monotonic()
+        self._check_room(sizes, call.independent)
+        self._admitting += sum(sizes)
+        try:
+            jobs, refusals = await admit()
+        finally:
+            self._admitting -= sum(sizes)
+        call.accept(jobs, refusals)
+        timers = []
+        try:
+            deadlines: dict[float, list[Job]] = defaultdict(list)
+            for job in jobs:
+                if isinstance(job.options, Options) and job.options.deadline_s:
+                    deadlines[began + job.options.deadline_s].append(job)
+                if isinstance(job.options, Options) and job.options.on_update == "switch":
+                    self._following.add(job)
+                if isinstance(job.options, Options) and job.options.session:
+                    self._join_session(job, job.options.session)
+                job.accepted_at = began if job.sampling else None
+                self._scheduler.submit(job)
+            timers = [asyncio.create_task(self._expire(*due)) for due in deadlines.items()]
+            self.notice_updates()
+            self._fleet.dispatch()
+            while update := await call.next_update():
+                yield update
+        finally:
+            call.gone = True
+            for timer in timers:
+                timer.cancel()
+            for job in list(call.jobs.values()):
+                if call.relayed and reader_died():
+                    self._leases.linger(job)
+                self._scheduler.cut(job, "abort")
+            self._fleet.dispatch()
+
+    def _check_room(self, sizes: list[int], independent: bool) -> None:
+        limits, total = self._limits, sum(sizes)
+        if len(sizes) > limits.max_prompts and not independent:
+            raise InvalidRequest(
+                f"the call has {len(sizes)} prompts, over max_prompts, {limits.max_prompts}",
+                "prompts",
+            )
+        if total > limits.max_queued and not independent:
+            raise InvalidRequest(
+                f"prompts times n is {total} rollouts, over max_queued, {limits.max_queued}", "n"
+            )
+        if (ahead := self._scheduler.unfinished + self._admitting) + total > limits.max_queued:
+            raise Overloaded(f"{ahead} rollouts are unfinished; max_queued is {limits.max_queued}")
+
+    async def _admit(
+        self, request: _wire.GenerateRequest, call: OpenCall
+    ) -> tuple[list[Job], Refusals]:
+        jobs, refusals = await asyncio.to_thread(self.admission.generation, request, call)
+        prompts = {prompt.index: prompt for prompt in request.prompts}
+        wants: dict[Job, Want] = {}
+        for job in jobs:
+            before, options = prompts[job.index].accepted_version, prompts[job.index].options
+            if before is None or options.on_update == "switch":
+                wants[job] = options.policy, options.version
+            else:
+                wants[job] = VersionKey(options.policy, before)
+        jobs, unknown = await self._lease(wants, request.independent)
+        return jobs, refusals | unknown
+
+    async def _lease(self, wants: dict[Job, Want], independent: bool) -> tuple[list[Job], Refusals]:
+        jobs, refusals = [], {}
+        for job, answer in (await self._leases.resolve(wants)).items():
+            if isinstance(answer, VersionKey):
+                job.version = answer
+                jobs.append(job)
+            else:
+                refusals[job.index] = answer
+        if refusals and not independent:
+            for job in jobs:
+                self._leases.release(job)
+            index, error = next(iter(refusals.items()))
+            raise type(error)(f"prompts[{index}]: {error}", error.param) if jobs else error
+        return jobs, refusals
+
+    async def _expire(self, at: float, jobs: list[Job]) -> None:
+        await asyncio.sleep(at - time.monotonic())
+        self._end(jobs, "deadline")
+
+    def _end(self, jobs: list[Job], reason: FinishReason) -> None:
+        def cut() -> None:  # a slow or hung replica must not hold the caller up
+            for job in jobs:
+                self._scheduler.cut(job, reason)
+            self._fleet.dispatch()
+
+        for job in jobs:
+            self._scheduler.end(job, reason)
+        self._fleet.dispatch()
+        asyncio.get_running_loop().call_later(RECALL_S, cut)
+
+    def _join_session(self, job: Job, name: str) -> None:
+        self._in_session[job] = session = self._sessions.use(name, time.monotonic())
+        if job.options.version and job.version not in session.holds:
+            session.holds.add(job.version)
+            self._leases.share(job, (session, job.version))
+
+    def _job_finished(self, job: Job, delivered: bool) -> None:
+        if (session := self._in_session.pop(job, None)) and job.sampling and delivered:
+            write = partial(
+                History.record,
+                prompt=job.prompt,
+                text=job.text,
+                rollouts=[unit.rollout for unit in job.units],
+                line=(job.version.policy, job.sampling.logprobs_mode),
+                decode=self.admission.prompts.decode,
+                continued=job.continued,
+            )
+            self._sessions.record(session, time.monotonic(), write)
+        self._leases.release(job)
+        self._following.discard(job)
+
+    async def _follow_latest(self) -> None:
+        async with self._switching:
+            wants: dict[Job, Want] = {job: (job.version.policy, None) for job in self._following}
+
+            def is_newer(job: Job, key: VersionKey) -> bool:
+                return job in self._following and key.number > job.version.number
+
+            with contextlib.suppress(Unavailable):  # its next catalog brings us back here
+                for job, key in (await self._leases.resolve(wants, is_newer)).items():
+                    if isinstance(key, VersionKey) and is_newer(job, key):
+                        self._scheduler.switch(job, key)
+            self._fleet.dispatch()

@@ -1,0 +1,73 @@
+"""The config, as the deployments take it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from deployments.backends.abilities import Abilities
+from deployments.backends.base import Dtype
+from rollgraph.types import LogprobsMode
+
+ToolFormatName = Literal["auto", "qwen", "llama", "deepseek_v3", "deepseek_v31"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolSettings:
+    name: str
+    backend: str
+    model: str | None = None  # its own copy
+    approximate: bool | None = False  # None until a replica has seen its copy
+    engine: dict[str, Any] = field(default_factory=dict)
+    abilities: dict[str, Abilities]  # by backend: an `auto` pool may turn out to be any
+    max_sequences: int
+    min_replicas: int
+    max_replicas: int
+    resources: dict[str, float] = field(default_factory=dict)  # of one replica
+    label_selector: dict[str, str] = field(default_factory=dict)
+    cpus: int | None = None  # None: a share of the node's
+    dtype: Dtype = "auto"
+
+    @property
+    def deployment(self) -> str:
+        return f"pool-{self.name}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_body_mb: float
+    max_adapter_mb: float
+    max_prompts: int
+    max_n: int
+    max_queued: int
+    max_sessions: int
+    max_session_tokens: int
+    session_ttl_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraphSettings:
+    pools: list[PoolSettings]
+    limits: Limits
+    logprobs_mode: LogprobsMode
+    chat_template: str | None
+    chat_template_kwargs: dict[str, Any]
+    allow_approximate: bool
+    queue_timeout_s: float
+    hang_timeout_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class IngressSettings:
+    limits: Limits
+    run: str  # differs each time that the graph is deployed
+    base: Path  # of relative paths
+    adapter_roots: list[Path]
+    allowed_hosts: list[str]
+    key_digests: dict[str, bytes]  # by environment variable
+    dtype: Dtype
+    has_gpus: bool
+    logprobs_mode: LogprobsMode
+    return_sampling_mask: bool
+    tool_format: ToolFormatName
+    reasoning_content: bool
+    chat_template_kwargs: dict[str, Any]

@@ -1,0 +1,1 @@
+"""The config, and the graph that it describes."""

@@ -1,0 +1,132 @@
+"""The `args` of serve_config.yaml. docs/config.md describes each key."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+from pydantic import Field, ValidationError, field_validator, model_validator
+
+from deployments.backends import BACKENDS, EngineOptions
+from deployments.backends.base import Dtype
+from deployments.settings import ToolFormatName
+from rollgraph._options import Strict, invalid
+from rollgraph.types import LogprobsMode
+from weights.model_info import SetupError
+
+
+class PoolConfig(Strict):
+    name: str = Field("main", pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$")
+    backend: str = "auto"
+    model: str | None = Field(None, min_length=1)
+    replicas: int | None = Field(None, ge=1)
+    min_replicas: int | None = Field(None, ge=0)
+    max_replicas: int | None = Field(None, ge=1)
+    upscale_delay_s: float = Field(5, ge=0)
+    downscale_delay_s: float = Field(300, ge=0)
+    num_cpus: float | None = Field(None, ge=0)
+    num_gpus: float | None = Field(None, ge=0)
+    resources: dict[str, float] = Field(default_factory=dict)
+    label_selector: dict[str, str] = Field(default_factory=dict)
+    runtime_env: dict[str, Any] = Field(default_factory=dict)
+    max_sequences: int | None = Field(None, ge=1)
+    engine: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("backend")
+    @classmethod
+    def _known_backend(cls, backend: str) -> str:
+        if backend not in ("auto", *BACKENDS):
+            raise ValueError(f"must be auto or one of {', '.join(BACKENDS)}, not {backend!r}")
+        return backend
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.replicas and (self.min_replicas, self.max_replicas) != (None, None):
+            raise ValueError("set replicas, or min_replicas and max_replicas, not both")
+        if self.bounds[0] > self.bounds[1]:
+            raise ValueError("min_replicas is above max_replicas")
+        if self.engine and self.backend == "auto":
+            raise ValueError("engine options belong to one backend: name it in `backend`")
+        if self.devices > 1 and self.num_gpus not in (None, 0, self.devices):
+            raise ValueError(f"its parallel sizes call for num_gpus: {self.devices}")
+        return self
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        least = self.replicas or (1 if self.min_replicas is None else self.min_replicas)
+        return least, self.max_replicas or max(1, least)
+
+    def candidates(self) -> dict[str, EngineOptions]:
+        """The backends that a replica might run, each with its options."""
+        names = [name for name in BACKENDS if self.backend in ("auto", name)]
+        try:
+            return {name: BACKENDS[name].model_validate(self.engine) for name in names}
+        except ValidationError as error:
+            raise ValueError(f"engine.{invalid(error)}") from None
+
+    @property
+    def devices(self) -> int:
+        """Of one replica: more than one under vLLM's tensor or pipeline parallelism."""
+        return max(options.devices for options in self.candidates().values())
+
+    @property
+    def approximate(self) -> bool | None:
+        """None if that depends on its own copy of the model."""
+        if any(options.approximate for options in self.candidates().values()):
+            return True
+        return None if self.model else False
+
+
+class GraphConfig(Strict):
+    model: str = Field(min_length=1)
+    revision: str | None = None
+    trust_remote_code: bool = False
+    dtype: Dtype = "auto"
+    max_model_len: int | None = Field(None, ge=2)
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    tool_format: ToolFormatName = "auto"
+    reasoning_content: bool = False
+    logprobs_mode: LogprobsMode = "processed"
+    return_sampling_mask: bool = False
+    allow_approximate: bool = False
+    adapter: str | None = None
+    adapter_roots: list[str] = Field(["."])
+    weights_dir: str | None = Field(None, min_length=1)
+    allowed_hosts: list[str] = Field(default_factory=list)
+    state_dir: str = Field(".rollgraph", min_length=1)
+    keep_versions: int = Field(8, ge=1)
+    queue_timeout_s: float = Field(600, gt=0)
+    hang_timeout_s: float = Field(120, gt=0)
+    max_body_mb: float = Field(512, gt=0)
+    max_adapter_mb: float = Field(8192, gt=0)
+    max_prompts: int = Field(65_536, ge=1)
+    max_n: int = Field(4096, ge=1)
+    max_queued: int = Field(524_288, ge=1)
+    max_sessions: int = Field(65_536, ge=1)
+    max_session_tokens: int = Field(100_000_000, ge=1)
+    session_ttl_s: float = Field(3600, gt=0)
+    pools: list[PoolConfig] = Field([PoolConfig()], min_length=1)
+
+    @field_validator("pools")
+    @classmethod
+    def _distinct_names(cls, pools: list[PoolConfig]) -> list[PoolConfig]:
+        names = [pool.name for pool in pools]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two pools have the name {twice[0]!r}")
+        return pools
+
+    @model_validator(mode="after")
+    def _not_mixed_by_mistake(self) -> Self:
+        names = {pool.approximate: pool.name for pool in self.pools}
+        if True in names and False in names and not self.allow_approximate:
+            raise ValueError(
+                f"pool {names[True]!r} is approximate and pool {names[False]!r} is exact; "
+                "to mix them, set allow_approximate: true"
+            )
+        return self
+
+
+def load(args: Mapping[str, Any]) -> GraphConfig:
+    try:
+        return GraphConfig.model_validate(args)
+    except ValidationError as error:
+        raise SetupError(f"config: {invalid(error)}") from None

@@ -1,0 +1,99 @@
+"""The child process of `rollgraph.start`: a private Ray cluster that runs one graph.
+
+It reads its config from standard input, answers with its URL, and stops at the next line or when
+the input closes, which it does if the parent dies.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import site
+import socket
+import sys
+from pathlib import Path
+
+from weights.model_info import SetupError
+
+
+def private_env(home: Path) -> dict[str, str]:
+    """The environment of a Ray cluster that has its own token and contacts only loopback."""
+    # Ray asks cloud metadata addresses where it is, unless this file is in its HOME.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
+    return {
+        "HOME": str(home),
+        "XDG_CACHE_HOME": cache,  # downloaded models stay where they are
+        "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE") or str(site.getuserbase()),
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address is 127.0.0.1
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # workers use this interpreter as it is
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "off",  # `ray start` reports once even so
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "DO_NOT_TRACK": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+
+
+def free_port() -> int:
+    """Between the ports of Ray's workers and those that its agents get from the system."""
+    while True:
+        port = 20_000 + secrets.randbelow(12_000)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+
+
+def _check_free(host: str, port: int) -> None:
+    """Serve would try for a minute, and then not say why."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        raise SetupError(f"cannot listen on {host}, port {port}: {error.strerror}") from error
+
+
+def main() -> None:
+    order = json.loads(sys.stdin.readline())
+    answer = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # whatever else is printed goes to the log
+    folder = Path.cwd()
+    args = {"state_dir": str(folder / "state"), **order["args"]}
+    for key in ("model", "adapter", "state_dir", "weights_dir", "chat_template"):
+        if isinstance(args.get(key), str):
+            args[key] = os.path.expanduser(args[key])  # while HOME is the user's
+    if isinstance(roots := args.get("adapter_roots"), list):
+        args["adapter_roots"] = [os.path.expanduser(r) if isinstance(r, str) else r for r in roots]
+    os.environ.update(private_env(folder))
+    os.environ.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)  # the parent may be another cluster's job
+
+    # Only now: Ray reads the environment as it is imported.
+    import ray
+    from ray import serve
+
+    from graphs.config import load
+    from graphs.rollout import bind
+
+    try:
+        config = load(args)
+        host, port = order["host"], order["port"] or free_port()
+        _check_free(host, port)
+        ray.init("local", include_dashboard=False, _temp_dir=str(folder))
+        serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
+        target = serve.RunTarget(bind(config, Path(order["cwd"])), name="rollgraph")
+        serve.run_many([target], wait_for_applications_running=False)
+        near = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        url = f"http://[{near}]:{port}" if ":" in near else f"http://{near}:{port}"
+        print(json.dumps({"url": url}), file=answer)
+        sys.stdin.readline()
+    except SetupError as error:
+        print(json.dumps({"error": str(error)}), file=answer)
+    finally:
+        ray.shutdown()
+
+
+if __name__ == "__main__":
+    main()
