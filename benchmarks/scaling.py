@@ -1,0 +1,104 @@
+"""Time and memory at ten times the usual call size: python -m benchmarks.scaling
+
+The engine is a stand-in that answers at once, so this measures the graph alone.
+"""
+
+import os
+import random
+import statistics
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from benchmarks.tiny import save_tiny
+from deployments.backends.base import Generation, Token
+from graphs.local import free_port, private_env
+from rollgraph._processes import temp_root
+
+USUAL_PROMPTS, N, PROMPT_TOKENS, NEW_TOKENS = 1024, 16, 200, 4
+
+
+class Instant:
+    """Passes for a backend, and computes nothing."""
+
+    def __init__(self, real: Any) -> None:
+        self._real, self._tasks = real, []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+    def add(self, task: Generation) -> None:
+        self._tasks.append(task)
+
+    def step(self) -> list[Token]:
+        tasks, self._tasks = self._tasks, []
+        return [
+            Token(sample.id, 100, -1.0, finish=task.sampling.finish(100, count + 1))
+            for task in tasks
+            for sample in task.samples
+            for count in range(task.sampling.max_tokens)
+        ]
+
+
+def measure(client: Any, prompts: int) -> tuple[float, int]:
+    """Seconds for one call, and the router's largest resident memory during it."""
+    batch = [random.choices(range(40_000), k=PROMPT_TOKENS) for _ in range(prompts)]
+    router, done, peak = psutil.Process(client.status()["router"]["pid"]), threading.Event(), [0]
+
+    def watch() -> None:
+        while not done.wait(0.05):
+            peak[0] = max(peak[0], router.memory_info().rss)
+
+    threading.Thread(target=watch).start()
+    began = time.perf_counter()
+    try:
+        assert len(client.generate(batch, n=N, max_tokens=NEW_TOKENS)) == prompts
+        return time.perf_counter() - began, peak[0]
+    finally:
+        done.set()
+
+
+def main(home: Path) -> None:
+    os.environ.update(private_env(home))
+    # Only now: Ray reads the environment as it is imported.
+    import ray
+    from ray import serve
+
+    import rollgraph
+    from deployments.replica.deployment import Replica
+    from graphs.config import load
+    from graphs.rollout import bind
+
+    class InstantReplica(Replica):
+        def wrap_backend(self, backend: Any) -> Any:
+            return Instant(backend)
+
+    save_tiny(home / "model")
+    ray.init("local", include_dashboard=False, log_to_driver=False, _temp_dir=str(home))
+    try:
+        serve.start(http_options={"host": "127.0.0.1", "port": free_port()})
+        config = load({"model": "./model", "pools": [{"backend": "torch", "max_sequences": 1024}]})
+        serve.run(bind(config, home, InstantReplica), name="rollgraph")
+        with rollgraph.connect() as client:
+            idle = psutil.Process(client.status()["router"]["pid"]).memory_info().rss
+            runs = [[measure(client, USUAL_PROMPTS * k) for k in (1, 10)] for _ in range(3)]
+    finally:
+        ray.shutdown()
+    for column, factor in enumerate((1, 10)):
+        seconds, rollouts = (
+            statistics.median(r[column][0] for r in runs),
+            USUAL_PROMPTS * N * factor,
+        )
+        # From the first round: later ones reuse memory that the process has kept.
+        print(
+            f"{rollouts} rollouts: {seconds:.1f} s, router +{(runs[0][column][1] - idle) >> 20} MB"
+        )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(prefix="rg", dir=temp_root()) as folder:
+        main(Path(folder))

@@ -1,0 +1,83 @@
+"""`serve run serve_config.yaml` as a user runs it, but private, and on a free port."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+from graphs.local import free_port, private_env
+from rollgraph._processes import family, stop_family, temp_root
+
+ROOT = Path(__file__).parent.parent.resolve()
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    home: Path
+    env: dict[str, str]
+    process: subprocess.Popen[bytes]
+
+    def log(self) -> str:
+        return (self.home / "log").read_text(errors="replace")
+
+    def memory_gb(self) -> float:
+        """Summed PSS of every process, which counts shared pages such as the object store once."""
+        total = 0
+        for member in family(self.process.pid):
+            with contextlib.suppress(psutil.Error):
+                total += member.memory_full_info().pss
+        return total / 1e9
+
+    @contextlib.contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Stop every process for a while: even an idle Ray takes time from a peer."""
+        members = family(self.process.pid)
+
+        def send(number: int) -> None:
+            for member in members:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    member.send_signal(number)
+
+        try:
+            send(signal.SIGSTOP)
+            yield
+        finally:
+            send(signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def serve_run(http_options: dict[str, Any] | None = None, **args: Any) -> Iterator[Server]:
+    """`args` replace those of the config file."""
+    with tempfile.TemporaryDirectory(prefix="rg", dir=temp_root()) as folder:
+        home, config = Path(folder), yaml.safe_load((ROOT / "serve_config.yaml").read_text())
+        config["http_options"] |= {"port": (port := free_port()), **(http_options or {})}
+        config["applications"][0]["args"] |= args
+        (home / "serve_config.yaml").write_text(yaml.safe_dump(config))
+        env = {**os.environ, **private_env(home), "RAY_TMPDIR": folder}
+        env.pop("RAY_ADDRESS", None)
+        command = [str(Path(sys.executable).with_name("serve")), "run", "serve_config.yaml"]
+        with (home / "log").open("wb") as log:
+            process = subprocess.Popen(
+                command,
+                cwd=home,
+                env=env,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                # A shell that runs us in the background makes its children ignore Ctrl-C.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+        try:
+            yield Server(f"http://127.0.0.1:{port}", home, env, process)
+        finally:
+            stop_family(process, lambda: process.send_signal(signal.SIGINT))

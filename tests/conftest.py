@@ -1,0 +1,82 @@
+import atexit
+import os
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+
+import pytest
+
+from graphs.local import private_env
+from rollgraph._processes import temp_root
+
+# Before Ray is imported: a private HOME and token, and nothing but loopback.
+HOME = Path(tempfile.mkdtemp(prefix="rg", dir=temp_root()))
+atexit.register(shutil.rmtree, HOME, ignore_errors=True)
+os.environ.update(private_env(HOME), RAY_TMPDIR=str(HOME))
+(HOME / "ray").mkdir()  # `cluster_utils` writes its address there, and assumes the folder
+os.environ.pop("RAY_ADDRESS", None)
+os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)  # workers import tests.support
+
+from tests.support import engines, graphs, models  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    """The shared graphs start as late as they can: even idle, each slows every test after it."""
+
+    def stage(item):
+        needs = set(item.fixturenames) - ({"graph"} if "faulty" in item.fixturenames else set())
+        return "mixed" in needs, "graph" in needs, "cluster" in needs
+
+    items.sort(key=stage)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A small random Llama with SmolLM2's tokenizer."""
+    return models.Model(models.build(tmp_path_factory.mktemp("tiny"), "llama"))
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return models.Model(models.SMOL)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with graphs.Cluster(HOME) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def graph(cluster, tiny):
+    """Two torch replicas. Tests share it, so each publishes to a policy of its own."""
+    pools = [graphs.pool("cpu", replicas=2, max_sequences=16)]
+    with cluster.deploy(model=tiny.source, keep_versions=3, pools=pools) as graph:
+        graph.wait_for_replicas(2)
+        yield graph
+
+
+@pytest.fixture(scope="session")
+def mixed(cluster, tiny):
+    """A pool of each backend, named after it."""
+    engines.need("vllm", "mlx_lm")
+    options = {"vllm": {"max_lora_rank": 8, "max_loras": 3, "kv_cache_memory_bytes": 1 << 26}}
+    pools = [
+        graphs.pool(name, backend=name, max_sequences=16, engine=options.get(name, {}))
+        for name in engines.ALL
+    ]
+    with cluster.deploy(model=tiny.source, pools=pools) as graph:
+        graph.wait_for_replicas(3)
+        yield graph
+
+
+@pytest.fixture
+def policy():
+    return f"policy-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture(params=["handle", "http"])
+def client(request, graph):
+    with graph.connect(request.param) as client:
+        yield client

@@ -1,0 +1,212 @@
+"""One graph with a pool of each backend."""
+
+import re
+
+import psutil
+import pytest
+import ray
+
+from benchmarks.server import ROOT
+from deployments.backends import BACKENDS, best_for_this_node
+from deployments.backends.base import EngineSpec
+from deployments.backends.vllm.arguments import engine_arguments
+from graphs.config import load
+from graphs.rollout import _pool_options, _pool_settings
+from rollgraph import InvalidAdapter, InvalidRequest
+from tests.support import models
+from tests.support.engines import ALL, need
+from tests.support.faults import FaultyReplica
+from tests.support.graphs import eventually, pool
+from tests.support.models import TOLERANCE, assert_true_to, gap, ids
+from weights.base_model import describe
+from weights.model_info import SetupError
+
+need("vllm", "mlx_lm")
+
+
+def pools_of(groups):
+    spans = [span for group in groups for r in group.rollouts for span in r.weight_versions]
+    return {span.replica.partition("-")[0] for span in spans}
+
+
+def test_one_publish_is_served_by_all_three(mixed, tiny, policy):
+    mixed.client.publish(tiny.adapter(1), policy=policy)
+    groups = mixed.client.generate([ids(9, i) for i in range(24)], n=4, max_tokens=6, policy=policy)
+    assert pools_of(groups) == set(ALL)
+    for group in groups:
+        assert_true_to(tiny.adapter(1), group)
+
+
+def test_an_adapter_trained_with_mlx_lm_is_served_by_all_three(mixed, tiny, policy, tmp_path):
+    import mlx.core as mx
+
+    model = models.trained_with_mlx(tiny.source, tmp_path)
+    for source in (model, tmp_path):
+        mixed.client.publish(source, policy=policy)
+        for name in ALL:
+            [group] = mixed.client.generate([ids(9)], max_tokens=4, policy=policy, pool=name)
+            output, logprobs = group.rollouts[0].token_ids, group.rollouts[0].logprobs
+            logits = model(mx.array([ids(9) + output]))[0, 8:-1]
+            table = (logits - mx.logsumexp(logits, -1, keepdims=True)).tolist()
+            assert gap(logprobs, [row[t] for row, t in zip(table, output, strict=True)]) < TOLERANCE
+            assert gap(logprobs, models.logprobs(tiny.base, ids(9), output)) > 10 * TOLERANCE
+
+
+def test_a_request_goes_only_to_pools_that_honour_it(mixed):
+    prompts = [ids(5, i) for i in range(12)]
+    for options in ({"temperature": 3}, {"logprobs_mode": "raw", "top_k": 5}):
+        assert pools_of(mixed.client.generate(prompts, n=4, max_tokens=2, **options)) == {
+            "torch",
+            "mlx",
+        }
+    for options, named in [
+        ({"temperature": 0.001}, "temperature"),
+        ({"logit_bias": dict.fromkeys(range(2000), 1)}, "logit_bias"),
+        ({"stop_token_ids": list(range(200))}, "stop_token_ids"),
+        ({"on_update": "switch", "presence_penalty": 1}, "presence_penalty"),
+    ]:
+        with pytest.raises(InvalidRequest, match=f"pool 'vllm': .*{named}"):
+            mixed.client.generate(prompts, pool="vllm", **options)
+
+
+def test_an_adapter_that_one_pool_cannot_serve_is_refused(mixed, tiny, policy):
+    with pytest.raises(InvalidAdapter, match=r"pool 'vllm'.*rank 20, over its max_lora_rank, 8"):
+        mixed.client.publish(tiny.new_adapter(1, r=20), policy=policy)
+    with pytest.raises(InvalidAdapter, match="cannot adapt lm_head"):
+        mixed.client.publish(tiny.new_adapter(1, target_modules=["lm_head"]), policy=policy)
+
+
+@pytest.mark.parametrize("victim", ["engine", "replica"])
+def test_a_dead_vllm_is_replaced_and_leaves_no_process(mixed, tiny, policy, victim):
+    mixed.client.publish(tiny.adapter(1), policy=policy)
+    [before] = mixed.replicas("vllm")
+    replica = psutil.Process(before["pid"])
+    family = [replica, *replica.children(recursive=True)]
+    [engine] = [process for process in family if "EngineCor" in process.name()]
+    (engine if victim == "engine" else replica).kill()
+    eventually(lambda: [r for r in mixed.replicas("vllm") if r["id"] != before["id"]], 300)
+    assert not [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+    [group] = mixed.client.generate([ids(9)], max_tokens=4, policy=policy, pool="vllm")
+    assert_true_to(tiny.adapter(1), group)
+
+
+def test_the_real_model_on_all_three_and_verify(cluster, smol):
+    adapter = smol.new_adapter(1, std=0.01, r=16, lora_alpha=32)
+    pools = [pool(name, backend=name) for name in ALL]
+    with cluster.deploy(model=smol.source, max_model_len=512, pools=pools) as graph:
+        graph.wait_for_replicas(3)
+        graph.client.publish(adapter)
+        for name in ALL:
+            [group] = graph.client.generate(
+                ["The sea is"], max_tokens=6, temperature=0.8, pool=name
+            )
+            assert_true_to(adapter, group, 0.8, unlike=smol.base)
+        report = graph.client.verify()
+        assert {(r.backend, r.verdict) for r in report} == {(name, "ok") for name in ALL}
+        assert {r.digest for r in report} == {graph.client.versions()[0].digest}
+        assert all(0 < r.mean_gap <= r.max_gap < TOLERANCE for r in report)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_verify_tells_rounding_from_a_wrong_or_missing_adapter(cluster, tiny, dtype):
+    pools = [pool(name) for name in ("sound", "deaf", "garbled")]
+    with cluster.deploy(FaultyReplica, model=tiny.source, dtype=dtype, pools=pools) as graph:
+        graph.wait_for_replicas(3)
+        graph.client.publish(tiny.adapter(1))
+        with graph.connect("http") as client:
+            report = {r.pool: r for r in client.verify()}
+        verdicts = {name: r.verdict for name, r in report.items()}
+        assert verdicts == {"sound": "ok", "deaf": "adapter_missing", "garbled": "wrong_weights"}
+        assert (report["sound"].max_gap > TOLERANCE) == (dtype == "bfloat16")
+        assert all(r.ok and r.digest is None for r in graph.client.verify(version=0))
+
+
+def test_pools_with_their_own_copy_and_pools_with_no_nodes(cluster, tiny, tmp_path):
+    from transformers import AutoTokenizer
+
+    quantized = models.quantized_for_mlx(tiny.source, tmp_path / "q4", bits=4)
+    stranger = models.build(tmp_path / "stranger", "llama")
+    tokenizer = AutoTokenizer.from_pretrained(stranger)
+    tokenizer.add_tokens(["<another>"])
+    tokenizer.save_pretrained(stranger)
+    pools = [
+        pool("auto", backend="auto"),
+        pool("small", backend="mlx", model=quantized),
+        pool("stranger", model=stranger),
+        pool("typo", backend="vllm", engine={"block_sise": 32}),
+        pool("absent", backend="mlx", label_selector={"accelerator": "apple"}),
+    ]
+
+    def states(graph):
+        found = {p["name"]: p for p in graph.client.status()["pools"]}
+        return found if all(p["state"] != "starting" for p in found.values()) else None
+
+    with cluster.deploy(model=tiny.source, pools=pools) as graph:
+        found = eventually(lambda: states(graph), 300)
+        assert "allow_approximate" in found["small"]["message"]
+        assert "different tokenizer" in found["stranger"]["message"]
+        assert "block_sise: unknown key; did you mean 'block_size'" in found["typo"]["message"]
+        assert found["absent"]["state"] == "waiting"
+        assert [replica["backend"] for replica in graph.replicas()] == ["torch"]
+        assert pools_of(graph.client.generate([ids(4)], n=8, max_tokens=2)) == {"auto"}
+    with cluster.deploy(model=tiny.source, pools=pools[:2], allow_approximate=True) as graph:
+        graph.wait_for_replicas(2)
+        graph.client.publish(tiny.new_adapter(1, std=0.3))
+        report = {r.pool: (r.approximate, r.verdict) for r in graph.client.verify()}
+        assert report == {"auto": (False, "ok"), "small": (True, "ok")}
+
+
+def test_config_mistakes_about_engines():
+    for pools, message in [
+        ([pool("a"), pool("b", backend="mlx", engine={"max_kv_size": 64})], "allow_approximate"),
+        ([pool("a", backend="vllm", engine={"enable_lora": False})], "enable_lora: rollgraph sets"),
+        (
+            [pool("a", backend="vllm", num_gpus=1, engine={"tensor_parallel_size": 2})],
+            "num_gpus: 2",
+        ),
+        ([pool("a", backend="auto", engine={"threads": 1})], "name it in `backend`"),
+    ]:
+        with pytest.raises(SetupError, match=message):
+            load({"model": "m", "pools": pools})
+
+
+def test_parallel_sizes_reserve_gpus_and_reach_vllm(tiny, monkeypatch):
+    monkeypatch.setattr(ray, "cluster_resources", lambda: {"GPU": 8})
+    engine = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "max_loras": 2}
+    config = load({"model": "m", "pools": [{"backend": "vllm", "engine": engine}]})
+    [own] = config.pools
+    actor = _pool_options(own, _pool_settings(config, own, ROOT))["ray_actor_options"]
+    assert (actor["num_gpus"], actor["num_cpus"]) == (4, 4)
+    spec = EngineSpec(describe(tiny.source, tiny.source, None, None), gpus=4)
+    arguments = engine_arguments(spec, own.candidates()["vllm"])
+    assert arguments.items() >= {**engine, "distributed_executor_backend": "mp"}.items()
+    assert "enforce_eager" not in arguments
+
+
+def test_auto_picks_the_best_engine_for_the_node(monkeypatch):
+    assert [best_for_this_node(1, "auto"), best_for_this_node(1, "float32")] == ["vllm", "torch"]
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr("platform.machine", lambda: "arm64")
+    assert best_for_this_node(0, "auto") == "mlx"
+
+
+def test_the_docs_table_of_abilities_is_what_the_backends_declare():
+    def cell(value):
+        if isinstance(value, tuple):
+            return (
+                ", ".join(map(str, value))
+                if isinstance(value[0], str)
+                else "{} to {}".format(*value)
+            )
+        return (
+            {True: "yes", False: "no", None: "any"}[value]
+            if value in (True, False, None)
+            else str(value)
+        )
+
+    text = (ROOT / "docs" / "backends.md").read_text().partition("## Abilities")[2]
+    rows = re.findall(r"^\| `(\w+)`[^|]*\| (.+?) \| (.+?) \| (.+?) \|$", text, re.M)
+    declared = [vars(BACKENDS[name]().abilities("processed", gpus=1)) for name in ALL]
+    assert {row[0]: list(row[1:]) for row in rows} == {
+        key: [cell(abilities[key]) for abilities in declared] for key in declared[0]
+    }

@@ -1,0 +1,216 @@
+"""The router's scheduler under any order of events, with simulated replicas."""
+
+import itertools
+from collections import Counter
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from deployments.backends.base import Sampling
+from deployments.messages import Orders, Progress
+from deployments.router.jobs import Job
+from deployments.router.scheduler import Scheduler, Seat
+from rollgraph import Rollout
+from rollgraph._options import Options
+from weights.adapter import VersionKey
+
+POLICIES = st.sampled_from(["a", "b"])
+EVERYWHERE = frozenset({"fast", "slow"})
+
+
+class Caller:
+    stream = True
+
+    def __init__(self):
+        self.tokens, self.ends, self.done = {}, Counter(), Counter()
+
+    def gained(self, unit, gained):
+        assert not self.ends[unit], "something came after a rollout's end"
+        self.tokens.setdefault(unit, []).extend(gained.token_ids)
+        self.ends[unit] += bool(gained.finish_reason)
+
+    def finished(self, job):
+        self.done[job] += 1
+
+
+def make_job(caller, policy="a", length=3, tags=EVERYWHERE, resumable=True, **options):
+    job = Job(
+        caller=caller,
+        index=0,
+        prompt=[1],
+        options=Options(policy=policy, **options),
+        version=VersionKey(policy, 1),
+        targets=tags,
+        resume_targets=tags if resumable else frozenset(),
+        sampling=Sampling(max_tokens=length),
+    )
+    job.add_units([Rollout() for _ in range(job.options.n)])
+    return job
+
+
+class Replica:
+    """Its token at position t under version v is 100 * v + t, so gaps and repeats show."""
+
+    def __init__(self, scheduler, name, tag="fast", capacity=4):
+        self.scheduler, self.live = scheduler, {}
+        self.seat = scheduler.seats[name] = Seat(name, name, capacity, frozenset({tag}))
+
+    def step(self):
+        orders, self.seat.orders = self.seat.orders, Orders()
+        for work in orders.work:
+            self.live |= {s.id: (work.task, len(s.token_ids)) for s in work.task.samples}
+        reports = [Progress(id, returned=True) for id in orders.recall if self.live.pop(id, None)]
+        for id, (task, count) in list(self.live.items()):
+            finish = task.sampling.finish(0, count + 1)
+            token = 100 * task.version.number + count
+            reports.append(
+                Progress(id, Rollout(token_ids=[token], logprobs=[0.0], finish_reason=finish))
+            )
+            self.live[id] = task, count + 1
+            if finish:
+                del self.live[id]
+        self.scheduler.report(self.seat, reports)
+
+
+class Router(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.scheduler, self.callers = Scheduler(), [Caller(), Caller()]
+        self.jobs, self.replicas, self.names = [], [], map(str, itertools.count())
+
+    @rule(
+        caller=st.integers(0, 1),
+        policy=POLICIES,
+        n=st.integers(1, 6),
+        length=st.integers(1, 5),
+        priority=st.integers(0, 1),
+        first=st.sampled_from([None, 1]),
+        resumable=st.booleans(),
+        tags=st.sampled_from([EVERYWHERE, frozenset({"slow"})]),
+    )
+    def submit(self, caller, **options):
+        self.jobs.append(make_job(self.callers[caller], **options))
+        self.scheduler.submit(self.jobs[-1])
+
+    @rule(tag=st.sampled_from(["fast", "slow"]), capacity=st.integers(1, 4))
+    def attach(self, tag, capacity):
+        self.replicas.append(Replica(self.scheduler, next(self.names), tag, capacity))
+
+    @rule()
+    def assign(self):
+        before = {unit for seat in self.scheduler.seats.values() for unit in seat.units.values()}
+        self.scheduler.assign()
+        for seat in self.scheduler.seats.values():
+            assert len(seat.units) < 2 * seat.capacity
+            assert len(seat.units) >= seat.capacity or not any(
+                map(seat.accepts, self.scheduler.queue.units)
+            )
+            for unit in set(seat.units.values()) - before:
+                assert seat.tags & unit.job.targets
+                assert not self.scheduler.is_paused(unit.job)
+
+    @precondition(lambda self: self.replicas)
+    @rule(data=st.data(), dies=st.sampled_from([False, False, True]))
+    def step_or_die(self, data, dies):
+        replica = data.draw(st.sampled_from(self.replicas))
+        if dies:
+            self.scheduler.vacate(replica.seat, "killed")
+            self.replicas.remove(replica)
+        replica.step()  # a dead one's last report comes late
+        if dies:
+            del self.scheduler.seats[replica.seat.session]
+
+    @precondition(lambda self: self.scheduler.jobs)
+    @rule(data=st.data(), what=st.sampled_from(["end", "cut", "switch"]))
+    def interrupt(self, data, what):
+        job = data.draw(st.sampled_from(list(self.scheduler.jobs)))
+        newer = job.version._replace(number=job.version.number + 1)
+        getattr(self.scheduler, what)(job, newer if what == "switch" else "abort")
+
+    @rule(policy=st.none() | POLICIES, mode=st.sampled_from([None, "abort", "wait", "keep"]))
+    def pause_or_resume(self, policy, mode):
+        self.scheduler.pause(policy, mode) if mode else self.scheduler.resume(policy)
+
+    @invariant()
+    def each_unfinished_rollout_is_in_exactly_one_place(self):
+        scheduler = self.scheduler
+        places = [unit for seat in scheduler.seats.values() for unit in seat.units.values()]
+        places += [unit for job in (*scheduler.queue, *scheduler.parked) for unit in job.waiting]
+        unfinished = [u for job in self.jobs for u in job.units if not u.rollout.finish_reason]
+        assert Counter(places) == Counter(unfinished)
+        assert scheduler.unfinished == len(unfinished)
+        assert scheduler.queue.units.total() == sum(len(job.waiting) for job in scheduler.queue)
+
+    def teardown(self):
+        self.scheduler.resume(None)
+        self.attach("slow", 4)
+        for _ in range(30 * len(self.jobs) + 1):
+            self.scheduler.assign()
+            for replica in self.replicas:
+                replica.step()
+        assert not (self.scheduler.jobs or self.scheduler.unfinished or self.scheduler._running)
+        for job in self.jobs:
+            assert job.caller.done[job] == 1
+            for unit in job.units:
+                rollout = unit.rollout
+                assert job.caller.tokens[unit] == rollout.token_ids
+                spans = rollout.weight_versions
+                assert rollout.token_ids == [
+                    100 * s.version + t for s in spans for t in range(s.start, s.end)
+                ]
+                assert [token % 100 for token in rollout.token_ids] == list(
+                    range(len(rollout.token_ids))
+                )
+                assert (rollout.finish_reason == "length") == (
+                    len(rollout.token_ids) == job.sampling.max_tokens
+                )
+                assert (rollout.finish_reason == "error") == bool(rollout.error)
+
+
+TestRouter = Router.TestCase
+TestRouter.settings = settings(max_examples=300, derandomize=True, deadline=None)
+
+
+def test_policies_of_equal_priority_share_a_replica():
+    scheduler = Scheduler()
+    for policy, count in [("a", 50), ("b", 5)]:
+        for _ in range(count):
+            scheduler.submit(make_job(Caller(), policy))
+    replica = Replica(scheduler, "r", capacity=8)
+    scheduler.assign()
+    assert Counter(unit.job.version.policy for unit in replica.seat.units.values()) == {
+        "a": 4,
+        "b": 4,
+    }
+
+
+def test_a_slow_and_a_fast_replica_finish_together():
+    scheduler, caller = Scheduler(), Caller()
+    for _ in range(100):
+        scheduler.submit(make_job(caller, n=4, length=5))
+    fast, slow = Replica(scheduler, "fast"), Replica(scheduler, "slow")
+    for tick in itertools.count():
+        scheduler.assign()
+        for replica in (fast, slow)[: 2 if tick % 4 == 0 else 1]:
+            replica.step()
+        if not scheduler.jobs:
+            break
+    assert tick <= 100 * 5 / 1.25 + 4 * 5  # the bound, plus one group on the slow one
+
+
+def test_an_option_that_cannot_be_continued_starts_again_if_nothing_was_delivered():
+    for stream, reason, length in [(False, "length", 3), (True, "error", 1)]:
+        scheduler, caller = Scheduler(), Caller()
+        caller.stream = stream
+        scheduler.submit(job := make_job(caller, resumable=False))
+        first, second = Replica(scheduler, "first"), Replica(scheduler, "second")
+        scheduler.assign()
+        first.step()
+        scheduler.vacate(first.seat, "killed")
+        for _ in range(3):
+            scheduler.assign()
+            second.step()
+        [unit] = job.units
+        assert (unit.rollout.finish_reason, len(unit.rollout.token_ids)) == (reason, length)
+        assert len(unit.rollout.weight_versions) == 1

@@ -1,0 +1,176 @@
+"""The torch backend, called directly."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from deployments.backends.base import Sample, Sampling
+from deployments.backends.pytorch import attention, sampler
+from deployments.backends.pytorch.model import FAMILIES
+from tests.support import models
+from tests.support.engines import Engine
+from tests.support.models import LLAMA3_ROPE, TOLERANCE, assert_true_to, gap, ids
+from weights.adapter import VersionKey
+from weights.model_info import SetupError
+
+SLOT_GB = 2 * 2 * 2 * 32 * 4 / 2**30  # one token of the tiny model's cache
+WINDOWED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+ATTENTION_ONLY = {"target_modules": ("q_proj", "v_proj", "o_proj")}
+CASES = [
+    *((family, {}) for family in FAMILIES if family != "qwen3_moe"),
+    ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    ("mistral", {"sliding_window": 6}),
+    ("qwen2", {"use_sliding_window": True, **WINDOWED}),
+    ("gemma3_text", {"final_logit_softcapping": 5.0, **WINDOWED}),
+    ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    ("granite", {"logits_scaling": 2.0, "attention_multiplier": 0.1}),
+    ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True, "mlp_bias": True}),
+]
+
+
+@pytest.mark.parametrize(("family", "changes"), CASES, ids=[f"{f}{len(c) or ''}" for f, c in CASES])
+def test_family_matches_transformers(tmp_path, family, changes):
+    model = models.Model(models.build(tmp_path, family, **changes))
+    adapter = model.new_adapter(1, **(ATTENTION_ONLY if family == "qwen3_moe" else {}))
+    Engine(model.source, max_batch_tokens=16).assert_matches(model, adapter)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("gemma2", {}, "'gemma2'"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+    ],
+)
+def test_other_models_are_refused_by_name(tmp_path, family, changes, named):
+    with pytest.raises(SetupError, match=named):
+        Engine(models.build(tmp_path, family, **changes))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"use_rslora": True},
+        {"rank_pattern": {"k_proj": 2, "up_proj": 7}, "alpha_pattern": {"layers.1.mlp.up_proj": 3}},
+        {"target_modules": ["v_proj", "up_proj"], "layers_to_transform": [1]},
+        {"target_modules": r".*\.(q|o)_proj", "exclude_modules": ["layers.0.self_attn.q_proj"]},
+        {"target_modules": ["lm_head", "k_proj"]},
+    ],
+    ids=lambda config: "+".join(config),
+)
+def test_adapter_is_served_as_peft_serves_it(tiny, config):
+    adapter, engine = tiny.new_adapter(3, **config), Engine(tiny.source)
+    base, group = engine.add(ids(9)), engine.add(ids(20), n=2, version=engine.load(adapter))
+    engine.run()
+    assert_true_to(adapter, group, unlike=tiny.base)
+    assert_true_to(tiny.base, base)
+
+
+@pytest.mark.parametrize("fused_kernel", [False, True])
+def test_versions_and_lengths_mix_in_one_batch(tiny, monkeypatch, fused_kernel):
+    if fused_kernel:  # the path that CUDA and MPS take
+        monkeypatch.setattr(attention, "MAX_SCORES", 0)
+    engine, rng = Engine(tiny.source, max_batch_tokens=50), random.Random(0)
+    weights = [tiny.base, tiny.adapter(1), tiny.adapter(2)]
+    assert [engine.load(adapter) for adapter in weights[1:]] == [1, 2]
+    groups = []
+    for i in range(12):
+        prompt = ids(rng.choice([1, 3, 12, 70, 300]), i)
+        groups.append(engine.add(prompt, rng.randint(1, 6), i % 3, max_tokens=rng.randint(1, 30)))
+        engine.step()  # so that each joins a running batch
+    assert engine.run()["cache_tokens_used"] == 0
+    for i, group in enumerate(groups):
+        assert_true_to(weights[i % 3], group)
+
+
+def test_a_group_is_prefilled_once_and_prefixes_are_reused(tiny):
+    engine = Engine(tiny.source)
+    first = engine.add(ids(64), n=8, max_tokens=20)
+    assert engine.run()["computed_tokens"] == 64 + 8 * 19
+    turn = engine.add(ids(64) + first.rollouts[3].token_ids + ids(5, 1))
+    assert engine.run()["cached_tokens"] == 80  # with the earlier output, in whole blocks
+    together = [engine.add(ids(48, 7) + ids(4, i)) for i in range(3)]
+    assert engine.run()["cached_tokens"] == 80 + 2 * 48
+    for group in (turn, *together):
+        assert_true_to(tiny.base, group)
+
+
+def test_the_prefix_cache_is_per_version(tiny):
+    engine = Engine(tiny.source)
+    for adapter in (tiny.adapter(1), tiny.adapter(2)):
+        group = engine.add(ids(64), version=engine.load(adapter))
+        assert engine.run()["cached_tokens"] == 0
+        assert_true_to(adapter, group)
+    engine.backend.unload_adapter(VersionKey("default", 1))
+    assert len(engine.backend._scheduler.cache._blocks) == 4
+
+
+def test_work_beyond_the_cache_budget_waits_and_comes_out_the_same(tiny):
+    def run(**options):
+        engine = Engine(tiny.source, context=128, **options)
+        groups = [engine.add(ids(30, i), n=4, stream=10 * i, max_tokens=60) for i in range(4)]
+        scored = engine.score(ids(100))
+        return groups, scored, engine.run()
+
+    groups, scored, stats = run(cache_gb=150 * SLOT_GB, max_batch_tokens=16)
+    roomy, _, roomy_stats = run()
+    assert stats["cache_tokens"] == 150
+    assert stats["preemptions"] > 0 == roomy_stats["preemptions"] == stats["cache_tokens_used"]
+    assert gap(scored.logprobs, models.logprobs(tiny.base, ids(100)[:1], ids(100)[1:])) < TOLERANCE
+    for group, other in zip(groups, roomy, strict=True):
+        assert_true_to(tiny.base, group)
+        assert [r.token_ids for r in group.rollouts] == [r.token_ids for r in other.rollouts]
+
+
+def test_a_cache_too_small_for_the_context_is_refused(tiny):
+    with pytest.raises(SetupError, match=r"holds 100 tokens.*max_model_len is 2048.*cache_gb"):
+        Engine(tiny.source, cache_gb=100 * SLOT_GB)
+
+
+def test_a_continuation_goes_on_as_if_undisturbed(tiny):
+    engine = Engine(tiny.source)
+    options = {"max_tokens": 10, "frequency_penalty": -1.5, "repetition_penalty": 0.8, "stream": 5}
+    [whole] = engine.add(ids(20), **options).rollouts
+    engine.run()
+    [rest] = engine.add(ids(20), so_far=whole.token_ids[:6], **options).rollouts
+    engine.run()
+    assert rest.token_ids == whole.token_ids[6:]
+    assert gap(rest.logprobs, whole.logprobs[6:]) < TOLERANCE
+
+
+def test_an_overflowing_adapter_fails_only_its_own_rollouts(tiny):
+    engine = Engine(tiny.source)
+    bad = engine.add(ids(30), n=2, version=engine.load(tiny.new_adapter(1, std=1e37)))
+    good = engine.add(ids(20), n=2)
+    engine.run()
+    assert [rollout.error for rollout in bad.rollouts] == [
+        "the model's logits are NaN or infinite"
+    ] * 2
+    assert_true_to(tiny.base, good)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_types_stay_close(tiny, dtype):
+    engine = Engine(tiny.source, dtype=dtype)
+    group = engine.add(ids(50), n=4, version=engine.load(tiny.adapter(1)), max_tokens=16)
+    engine.run()
+    for rollout in group.rollouts:
+        assert (
+            gap(rollout.logprobs, models.logprobs(tiny.adapter(1), ids(50), rollout.token_ids))
+            < 0.4
+        )
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 0.5, "top_p": 0.8}, {"top_k": 5}])
+def test_draws_follow_the_distribution(options):
+    count, row = 20_000, torch.full((700,), -30.0)  # not a whole number of blocks
+    row[[0, 1, 255, 256, 300, 511, 512, 699]] = torch.linspace(0, 2, 8)
+    sampling = Sampling(max_tokens=10**6, **options)
+    draws = [sampler.Draw(Sample(0, i % 100), sampling, [], i // 100) for i in range(count)]
+    seen = Counter(token.token_id for token in sampler.sample(row.expand(count, -1), draws))
+    expected = models.distribution(row.double(), [], [], **options).exp() * count
+    assert all(expected[token] > 1 for token in seen)
+    chi_square = sum((seen[t] - e) ** 2 / e for t, e in enumerate(expected.tolist()) if e > 1)
+    assert chi_square < 24  # the 99.9th percentile at 7 degrees of freedom
