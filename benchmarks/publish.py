@@ -1,12 +1,17 @@
-"""From new weights to the first token under them: python -m benchmarks.publish"""
+"""What publishing costs, in latency and in throughput: python -m benchmarks.publish"""
 
 import argparse
+import contextlib
 import itertools
 import json
+import random
 import statistics
 import tempfile
 import threading
 import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import httpx
@@ -15,10 +20,12 @@ from huggingface_hub import snapshot_download
 from peft import PeftModel
 
 import rollgraph
-from benchmarks.server import serve_run
-from benchmarks.workload import MODEL, adapted_model, base_model
+from benchmarks import contest
+from benchmarks.server import Server
+from benchmarks.workload import MODEL, adapted_model, base_model, random_ids
 
 PROMPT = list(range(1000, 1016))
+PUBLISH_EVERY_S = 2
 
 
 def publish_and_sample(client: rollgraph.Client, model: Any) -> None:
@@ -43,7 +50,7 @@ def token_gaps(url: str, client: rollgraph.Client, model: Any, publishes: int) -
             time.sleep(0.5)
             client.publish(model)
 
-    body = {"prompt": PROMPT, "max_tokens": 300, "ignore_eos": True, "stream": True}
+    body = {"prompt": PROMPT, "max_tokens": 150, "ignore_eos": True, "stream": True}
     times, publisher = [], threading.Thread(target=publish)
     with httpx.stream("POST", f"{url}/v1/completions", json=body, timeout=60) as reply:
         publisher.start()
@@ -55,26 +62,71 @@ def token_gaps(url: str, client: rollgraph.Client, model: Any, publishes: int) -
     return [later - earlier for earlier, later in itertools.pairwise(times)]
 
 
+def publish_into_vllm(server: Server, model: Any) -> None:
+    contest.load_into_vllm(server, model, name := uuid.uuid4().hex)
+    body = {"model": name, "prompt": PROMPT, "max_tokens": 1, "logprobs": 0}
+    httpx.post(
+        f"{server.url}/v1/completions", json=body, timeout=60, verify=False
+    ).raise_for_status()
+
+
+def first_tokens(graph: Server, client: rollgraph.Client, model: Any, rounds: int) -> None:
+    with contest.tuned_vllm() as vllm:
+        peers: dict[str, tuple[Callable[[], None], list[Server]]] = {
+            "publish": (lambda: publish_and_sample(client, model), [vllm]),
+            "save, load into vllm serve": (lambda: publish_into_vllm(vllm, model), [graph]),
+            "save, reload in transformers": (lambda: save_and_reload(model), [graph, vllm]),
+        }
+        times: dict[str, list[float]] = {name: [] for name in peers}
+        for _, (name, (peer, others)) in itertools.product(range(rounds + 1), peers.items()):
+            with contextlib.ExitStack() as frozen:
+                for other in others:
+                    frozen.enter_context(other.frozen())
+                time.sleep(1)
+                began = time.perf_counter()
+                peer()
+                times[name].append(time.perf_counter() - began)
+    for name, (first, *rest) in times.items():
+        median = statistics.median(rest)
+        print(f"{name}, then a token: median {median * 1e3:.0f} ms (at first, {first * 1e3:.0f})")
+
+
+def steady_rate(client: rollgraph.Client, model: Any, publishing: bool) -> float:
+    """Tokens a second over 16 groups, 8 at a time. Each is sent as another ends."""
+    done, rng = threading.Event(), random.Random()
+
+    def publish() -> None:
+        due = time.monotonic()
+        while publishing and not done.wait((due := due + PUBLISH_EVERY_S) - time.monotonic()):
+            client.publish(model)
+
+    def group(max_tokens: int) -> int:
+        [reply] = client.generate(
+            [random_ids(rng, 64)], n=8, max_tokens=max_tokens, ignore_eos=True
+        )
+        return sum(len(rollout.token_ids) for rollout in reply.rollouts)
+
+    with ThreadPoolExecutor(1) as trainer, ThreadPoolExecutor(8) as callers:
+        began, publisher = time.perf_counter(), trainer.submit(publish)
+        try:  # uneven lengths, so that new requests keep coming
+            tokens = sum(callers.map(group, [*range(8, 72, 8), *range(64, 0, -8)]))
+            return tokens / (time.perf_counter() - began)
+        finally:
+            done.set()
+            publisher.result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=9)
     rounds = parser.parse_args().rounds
 
     model = adapted_model(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
-    with serve_run(dtype="bfloat16") as server, rollgraph.connect(server.url) as client:
-        peers = {
-            "publish, then a token": lambda: publish_and_sample(client, model),
-            "save, reload, then a token": lambda: save_and_reload(model),
-        }
-        times: dict[str, list[float]] = {name: [] for name in peers}
-        for _, (name, peer) in itertools.product(range(rounds + 1), peers.items()):
-            time.sleep(0.5)
-            began = time.perf_counter()
-            peer()
-            times[name].append(time.perf_counter() - began)
-        for name, (first, *rest) in times.items():
-            median = statistics.median(rest)
-            print(f"{name}: median {median * 1e3:.0f} ms (the first time, {first * 1e3:.0f} ms)")
+    with contest.private(), contest.graph() as server, rollgraph.connect(server.url) as client:
+        first_tokens(server, client, model, rounds)
+        rates = [[steady_rate(client, model, flag) for flag in (False, True)] for _ in range(3)]
+        calm, busy = map(statistics.median, zip(*rates, strict=True))
+        print(f"{calm:.0f} tok/s, and {busy:.0f} while publishing: {busy / calm:.2f}")
         for publishes in (0, 5):
             gaps = token_gaps(server.url, client, model, publishes)
             print(
@@ -82,7 +134,9 @@ def main() -> None:
                 f"{statistics.median(gaps) * 1e3:.0f} ms, longest {max(gaps) * 1e3:.0f} ms"
             )
         [report] = client.verify()
-        print(f"bfloat16 logprob gap: mean {report.mean_gap:.3f}, largest {report.max_gap:.3f}")
+        print(
+            f"{report.dtype} logprob gap: mean {report.mean_gap:.2g}, largest {report.max_gap:.2g}"
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Time and memory at ten times the usual call size: python -m benchmarks.scaling
+"""What the graph itself costs, by call and by request: python -m benchmarks.scaling
 
 The engine is a stand-in that answers at once, so this measures the graph alone.
 """
@@ -9,9 +9,11 @@ import statistics
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import httpx
 import psutil
 
 from benchmarks.tiny import save_tiny
@@ -20,6 +22,7 @@ from graphs.local import free_port, private_env
 from rollgraph._processes import temp_root
 
 USUAL_PROMPTS, N, PROMPT_TOKENS, NEW_TOKENS = 1024, 16, 200, 4
+REQUESTS = 512
 
 
 class Instant:
@@ -44,8 +47,8 @@ class Instant:
         ]
 
 
-def measure(client: Any, prompts: int) -> tuple[float, int]:
-    """Seconds for one call, and the router's largest resident memory during it."""
+def measure(client: Any, prompts: int) -> tuple[float, int, float]:
+    """Seconds for one call, the router's largest resident memory, and its seconds of CPU."""
     batch = [random.choices(range(40_000), k=PROMPT_TOKENS) for _ in range(prompts)]
     router, done, peak = psutil.Process(client.status()["router"]["pid"]), threading.Event(), [0]
 
@@ -54,12 +57,27 @@ def measure(client: Any, prompts: int) -> tuple[float, int]:
             peak[0] = max(peak[0], router.memory_info().rss)
 
     threading.Thread(target=watch).start()
-    began = time.perf_counter()
+    began, used_s = time.perf_counter(), cpu_s(router.pid)
     try:
         assert len(client.generate(batch, n=N, max_tokens=NEW_TOKENS)) == prompts
-        return time.perf_counter() - began, peak[0]
+        return time.perf_counter() - began, peak[0], cpu_s(router.pid) - used_s
     finally:
         done.set()
+
+
+def cpu_s(*pids: int) -> float:
+    return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
+
+
+def request_cost_ms(url: str) -> float:
+    """CPU time of all the graph's processes, for each of many requests, 64 at a time."""
+    body = {"prompt": list(range(32)), "max_tokens": NEW_TOKENS, "logprobs": 0}
+    pids = [child.pid for child in psutil.Process().children(recursive=True)]
+    with httpx.Client(timeout=60) as http, ThreadPoolExecutor(64) as threads:
+        before = cpu_s(*pids)
+        for reply in threads.map(lambda _: http.post(url, json=body), range(REQUESTS)):
+            reply.raise_for_status()
+    return (cpu_s(*pids) - before) / REQUESTS * 1e3
 
 
 def main(home: Path) -> None:
@@ -80,22 +98,24 @@ def main(home: Path) -> None:
     save_tiny(home / "model")
     ray.init("local", include_dashboard=False, log_to_driver=False, _temp_dir=str(home))
     try:
-        serve.start(http_options={"host": "127.0.0.1", "port": free_port()})
+        serve.start(http_options={"host": "127.0.0.1", "port": (port := free_port())})
         config = load({"model": "./model", "pools": [{"backend": "torch", "max_sequences": 1024}]})
         serve.run(bind(config, home, InstantReplica), name="rollgraph")
         with rollgraph.connect() as client:
             idle = psutil.Process(client.status()["router"]["pid"]).memory_info().rss
             runs = [[measure(client, USUAL_PROMPTS * k) for k in (1, 10)] for _ in range(3)]
+            costs = [request_cost_ms(f"http://127.0.0.1:{port}/v1/completions") for _ in range(3)]
     finally:
         ray.shutdown()
+    print(f"{statistics.median(costs):.1f} ms of CPU for each HTTP request")
     for column, factor in enumerate((1, 10)):
-        seconds, rollouts = (
-            statistics.median(r[column][0] for r in runs),
-            USUAL_PROMPTS * N * factor,
-        )
+        rollouts = USUAL_PROMPTS * N * factor
+        seconds, _, router_s = map(statistics.median, zip(*(r[column] for r in runs), strict=True))
         # From the first round: later ones reuse memory that the process has kept.
+        growth_mb = (runs[0][column][1] - idle) >> 20
         print(
-            f"{rollouts} rollouts: {seconds:.1f} s, router +{(runs[0][column][1] - idle) >> 20} MB"
+            f"{rollouts} rollouts: {rollouts / seconds:.0f} a second, and "
+            f"{rollouts / router_s:.0f} a second of the router's CPU; router +{growth_mb} MB"
         )
 
 

@@ -1,4 +1,4 @@
-"""`serve run serve_config.yaml` as a user runs it, but private, and on a free port."""
+"""`serve run serve_config.yaml` and `vllm serve` as a user runs them, but private."""
 
 import contextlib
 import os
@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,3 +82,31 @@ def serve_run(http_options: dict[str, Any] | None = None, **args: Any) -> Iterat
             yield Server(f"http://127.0.0.1:{port}", home, env, process)
         finally:
             stop_family(process, lambda: process.send_signal(signal.SIGINT))
+
+
+@contextlib.contextmanager
+def vllm_serve(model: str, *flags: str, env: dict[str, str] | None = None) -> Iterator[Server]:
+    """`vllm serve` with LoRA, set up for the CPU and for RL, once it is ready."""
+    port = free_port()
+    command = [str(Path(sys.executable).with_name("vllm")), "serve", model, *flags]
+    command += ["--host=127.0.0.1", f"--port={port}", "--enable-lora", "--enforce-eager"]
+    command += [
+        "--block-size=32",
+        "--no-enable-chunked-prefill",
+        "--distributed-executor-backend=uni",
+    ]
+    with tempfile.TemporaryDirectory(prefix="rg", dir=temp_root()) as folder:
+        home = Path(folder)
+        env = {**os.environ, **private_env(home), "PYTHONPATH": str(ROOT), **(env or {})}
+        env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+        with (home / "log").open("wb") as log:
+            process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+        try:
+            server = Server(f"http://127.0.0.1:{port}", home, env, process)
+            while "Application startup complete" not in server.log():
+                if process.poll() is not None:
+                    raise RuntimeError(f"vllm serve ended:\n{server.log()}")
+                time.sleep(0.5)
+            yield server
+        finally:
+            stop_family(process, process.terminate)

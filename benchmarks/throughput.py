@@ -1,90 +1,119 @@
-"""Output tokens a second, prefill included: python -m benchmarks.throughput"""
+"""Output tokens a second, prefill included: python -m benchmarks.throughput --prompts FILE"""
 
 import argparse
 import contextlib
-import multiprocessing
-import os
 import statistics
-import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
-from benchmarks import peers
-from benchmarks.server import serve_run
-from benchmarks.workload import Batch, batches
-from graphs.local import private_env
+from matplotlib.figure import Figure
 
-SETTLE_S = 2  # for a thawed cluster to catch up with its timers
+from benchmarks import contest, peers, workload
+from benchmarks.server import Server
+from benchmarks.workload import DTYPE_NAME, MODEL, Workload
 
-# In a peer's own process.
-_open = contextlib.ExitStack()
-_generate: peers.Generate
+SETTLE_S = 3  # for a thawed server to catch up with its timers
+GRAPH, VLLM, TRANSFORMERS = "the graph", "vllm serve", "transformers + peft"
+ENGINE, PRODUCTS = "the engine alone", "matrix products alone"
+TITLES = {"a": "equal lengths", "b": "a GRPO step", "c": "agents", "d": "separate requests"}
 
-
-def _start(peer: Callable[..., Any], *args: Any) -> None:
-    global _generate
-    _generate = _open.enter_context(peer(*args))
-    _generate([list(range(100, 116))])
+Rates = dict[str, dict[str, list[float]]]  # by workload, then by peer
 
 
-def _rate(batch: Batch) -> float:
-    began = time.perf_counter()
-    return _generate(batch) / (time.perf_counter() - began)
+def measure(
+    workloads: dict[str, Workload], backend: str, replicas: int, rounds: int, everyone: str
+) -> Rates:
+    """Peers take turns, in an order that reverses each round. Only the one at work is thawed."""
+    rates: Rates = {name: defaultdict(list) for name in workloads}
+    with contest.private() as stack:
+        servers: dict[str, Server] = {GRAPH: stack.enter_context(contest.graph(backend, replicas))}
+        runs = {GRAPH: contest.launch(stack, peers.over_http, servers[GRAPH].url, MODEL)}
+        if backend == "torch":
+            servers[VLLM] = stack.enter_context(contest.tuned_vllm())
+            runs[VLLM] = contest.launch(stack, peers.over_http, servers[VLLM].url, contest.ADAPTER)
+        if everyone:
+            engine = peers.torch_alone if backend == "torch" else peers.vllm_alone
+            runs[ENGINE] = contest.launch(stack, engine)
+        if everyone and backend == "torch":
+            runs[PRODUCTS] = contest.launch(stack, peers.products_alone)
+            runs[TRANSFORMERS] = contest.launch(stack, peers.transformers_peft)
+        for turn, (name, work) in enumerate([*workloads.items()] * rounds):
+            entered = [peer for peer in runs if peer in servers or name in everyone]
+            entered = [peer for peer in entered if peer != PRODUCTS or name in "ad"]
+            for peer in entered[:: -1 if turn // len(workloads) % 2 else 1]:
+                with contextlib.ExitStack() as frozen:
+                    for other in servers.keys() - {peer}:
+                        frozen.enter_context(servers[other].frozen())
+                    time.sleep(SETTLE_S if peer in servers else 0)
+                    tokens, seconds = runs[peer](work, turn)
+                rates[name][peer].append(tokens / seconds)
+                memory = f", {servers[peer].memory_gb():.1f} GB" if peer in servers else ""
+                print(f"({name}) {peer}: {tokens} tokens in {seconds:.1f} s{memory}", flush=True)
+    return rates
 
 
-def _stop() -> None:
-    _open.close()
+def print_table(rates: Rates) -> None:
+    print(
+        f"\n| Workload | Peer | tok/s in {DTYPE_NAME} | Range | The graph / this |\n"
+        + "|---" * 5
+        + "|"
+    )
+    for name, by_peer in rates.items():
+        for peer, own in by_peer.items():
+            median, spread = statistics.median(own), f"{min(own):.0f}-{max(own):.0f}"
+            ratio = statistics.median(by_peer[GRAPH]) / median
+            print(f"| ({name}) {TITLES[name]} | {peer} | {median:.0f} | {spread} | {ratio:.2f} |")
 
 
-def launch(stack: contextlib.ExitStack, *peer: Any) -> Callable[[Batch], float]:
-    """Start a peer in a process of its own, and warm it up."""
-    process = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
-    process.submit(_start, *peer).result()
-    stack.callback(process.submit, _stop)
-    return lambda batch: process.submit(_rate, batch).result()
+def plot(rates: Rates, file: Path) -> None:
+    heights = [len(by_peer) + 0.5 for by_peer in rates.values()]
+    figure = Figure(figsize=(7, 0.7 + 0.36 * sum(heights)), layout="constrained")
+    panels = figure.subplots(len(rates), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
+    for panel, (name, by_peer) in zip(panels, rates.items(), strict=True):
+        medians = [statistics.median(own) for own in by_peer.values()]
+        colours = ["#2563eb" if peer == GRAPH else "#a8b0bd" for peer in by_peer]
+        panel.bar_label(panel.barh(list(by_peer), medians, color=colours), fmt="%.0f", padding=3)
+        panel.set_title(f"({name}) {TITLES[name]}", loc="left", fontsize=10)
+        panel.invert_yaxis()
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[-1].set_xlabel(f"output tokens a second (median; {DTYPE_NAME}, CPU)")
+    figure.savefig(file, dpi=110)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--prompts", type=Path, help="JSON Lines with a `prompt` or a `question`")
+    parser.add_argument(
+        "--prompts", type=Path, help="for (b): JSON Lines of `question` and `answer`"
+    )
+    parser.add_argument("--workloads", default="abcd")
+    parser.add_argument(
+        "--everyone", default="a", help="workloads for the peers that are no servers"
+    )
     parser.add_argument("--backend", choices=["torch", "vllm"], default="torch")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--transformers-rounds", type=int, default=3, help="it is slow")
+    parser.add_argument("--replicas", type=int, default=contest.CORES)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--plot", type=Path, default=Path("throughput.png"))
     args = parser.parse_args()
 
-    work, on_torch = batches(args.prompts), args.backend == "torch"
-    rounds = [(next(work), next(work)) for _ in range(args.rounds)]
-    rates: dict[str, list[float]] = defaultdict(list)
-    memory_gb = 0.0
-    with contextlib.ExitStack() as stack:
-        os.environ.update(private_env(Path(stack.enter_context(tempfile.TemporaryDirectory()))))
-        pools = [{"backend": args.backend, "num_gpus": 0}]
-        server = stack.enter_context(serve_run(dtype="bfloat16", pools=pools))
-        engine = launch(stack, peers.torch_alone if on_torch else peers.vllm_alone)
-        baseline = launch(stack, peers.transformers_peft) if on_torch else None
-        graph = launch(stack, peers.graph, server.url)
-        for number, (batch, another) in enumerate(rounds):
-            time.sleep(SETTLE_S)
-            rates["the graph"].append(graph(batch))
-            memory_gb = max(memory_gb, server.memory_gb())
-            if on_torch:
-                rates["the engine, beside the idle graph"].append(engine(another))
-            with server.frozen():
-                rates["the engine, alone"].append(engine(batch))
-                if baseline and number < args.transformers_rounds:
-                    rates["transformers + peft"].append(baseline(batch))
-            print({name: round(own[-1]) for name, own in rates.items()}, flush=True)
-
-    first = statistics.median(rates["the graph"])
-    print("\n| Peer | tok/s | Range | The graph / this |\n|---|---|---|---|")
-    for name, own in rates.items():
-        median, spread = statistics.median(own), f"{min(own):.0f}-{max(own):.0f}"
-        print(f"| {name} | {median:.0f} | {spread} | {first / median:.2f} |")
-    print(f"\nThe graph's memory: {memory_gb:.2f} GB")
+    known: dict[str, Workload] = {
+        "a": workload.equal_lengths,
+        "c": workload.agents,
+        "d": workload.separate_requests,
+    }
+    if args.prompts:
+        known["b"] = workload.grpo_step(args.prompts)
+    if not args.workloads or set(args.workloads) - known.keys():
+        parser.error("--workloads takes letters from a to d, and b needs --prompts")
+    rates = measure(
+        {n: known[n] for n in args.workloads},
+        args.backend,
+        args.replicas,
+        args.rounds,
+        args.everyone,
+    )
+    print_table(rates)
+    plot(rates, args.plot)
 
 
 if __name__ == "__main__":

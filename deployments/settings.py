@@ -51,7 +51,9 @@ class GraphSettings:
     logprobs_mode: LogprobsMode
     chat_template: str | None
     chat_template_kwargs: dict[str, Any]
+    trust_remote_code: bool
     allow_approximate: bool
+    move_stragglers: bool
     queue_timeout_s: float
     hang_timeout_s: float
 

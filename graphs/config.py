@@ -94,6 +94,7 @@ class GraphConfig(Strict):
     allowed_hosts: list[str] = Field(default_factory=list)
     state_dir: str = Field(".rollgraph", min_length=1)
     keep_versions: int = Field(8, ge=1)
+    move_stragglers: bool = True
     queue_timeout_s: float = Field(600, gt=0)
     hang_timeout_s: float = Field(120, gt=0)
     max_body_mb: float = Field(512, gt=0)

@@ -52,7 +52,9 @@ def bind(config: GraphConfig, base: Path, replica: type[Replica] = Replica) -> A
         logprobs_mode=config.logprobs_mode,
         chat_template=template if not template or "{" in template else str(_path(base, template)),
         chat_template_kwargs=config.chat_template_kwargs,
+        trust_remote_code=config.trust_remote_code,
         allow_approximate=config.allow_approximate,
+        move_stragglers=config.move_stragglers,
         queue_timeout_s=config.queue_timeout_s,
         hang_timeout_s=config.hang_timeout_s,
     )

@@ -13,7 +13,7 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from rollgraph._streams import Opening
+from rollgraph._streams import Opening, Poller
 from rollgraph._wire import Disconnected, Rep, Req, Route
 from rollgraph.errors import RollgraphError, Unavailable
 
@@ -44,6 +44,7 @@ class Remote:
     def __init__(self, deployment: str, app: str) -> None:
         self._deployment, self._app = deployment, app
         self._methods: dict[str, DeploymentHandle[Any]] = {}
+        self._poller = Poller(functools.partial(self.call, "poll"))
 
     async def call(self, method: str, *args: Any) -> Any:
         return await self._reply(self._send(await self._handle(method), args))
@@ -66,9 +67,9 @@ class Remote:
         opening: Opening | None = Opening(method, args, self._pulse)
         try:
             while not ended:
-                (items, ended), opening = await self.call("poll", id, opening), None
+                (items, ended), opening = await self._poller.next(id, opening), None
                 for item in items:
-                    if isinstance(item, RollgraphError):
+                    if isinstance(item, Exception):
                         raise item
                     yield item
         finally:

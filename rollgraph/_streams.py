@@ -2,13 +2,15 @@
 
 Ray's own streams will not do. A generator that ends blocks its whole actor until its reader has
 acknowledged it, so one frozen trainer or replica would stop the router. Nor does Ray cancel a
-stream whose reader was killed.
+stream whose reader was killed. And one poll serves many streams, so that busy ones share calls.
 """
 
 import asyncio
 import contextlib
+import copy
+import logging
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextvars import Context, ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +22,13 @@ from rollgraph._wire import Disconnected
 from rollgraph.errors import RollgraphError
 
 PULSE_S = 1.0
+MAX_ASKS = 256  # in one poll
+GATHER_S, MAX_GATHER_S = 0.0005, 0.02  # before a poll, for each stream that is waiting
+
+Asks = dict[str, "Opening | None"]
+"""Streams whose next item is wanted, by id."""
+News = tuple[list[Any], bool]
+"""A stream's next item, if there is one, and whether it has ended."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,7 @@ class _Stream:
     pulse: "ray.ObjectRef[None]"
     unread: asyncio.Queue[Any] = field(default_factory=lambda: asyncio.Queue(1))
     pump: asyncio.Task[None] = field(init=False)
+    stirred: asyncio.Event = field(default_factory=asyncio.Event)  # that of its latest poll
     reader_died: bool = False
 
 
@@ -55,23 +65,18 @@ class Streaming:
         self._watchers: dict[ray.ObjectRef[None], asyncio.Task[None]] = {}
         self._hung_up: deque[str] = deque(maxlen=4096)  # a goodbye may overtake its opening
 
-    async def poll(self, id: str, opening: Opening | None) -> tuple[list[Any], bool]:
-        """The next item, if there is one, and whether the stream has ended."""
-        if opening and id not in self._hung_up:
-            self._open_stream(id, opening)
-        if (stream := self._streams.get(id)) is None:
-            return [Disconnected("a part of the graph restarted during the call")], True
-        reading = asyncio.ensure_future(stream.unread.get())
-        try:
-            await asyncio.wait([reading, stream.pump], return_when=asyncio.FIRST_COMPLETED)
-            items = [reading.result()] if reading.done() else []
-        finally:
-            reading.cancel()
-        if ended := stream.pump.done() and stream.unread.empty():
-            self._streams.pop(id, None)
-            if not stream.pump.cancelled():
-                stream.pump.result()
-        return items, ended
+    async def poll(self, asks: Asks) -> dict[str, News]:
+        """Waits until any of the streams has news."""
+        stirred = asyncio.Event()
+        for id, opening in asks.items():
+            if opening and id not in self._hung_up:
+                self._open_stream(id, opening)
+            if id in self._streams:
+                self._streams[id].stirred = stirred
+        while not (found := {id: news for id in asks if (news := self._take(id))}):
+            await stirred.wait()
+            stirred.clear()
+        return found
 
     async def hang_up(self, id: str) -> None:
         if stream := self._streams.pop(id, None):
@@ -79,10 +84,19 @@ class Streaming:
         else:
             self._hung_up.append(id)
 
+    def _take(self, id: str) -> News | None:
+        if (stream := self._streams.get(id)) is None:
+            return [Disconnected("a part of the graph restarted during the call")], True
+        items = [] if stream.unread.empty() else [stream.unread.get_nowait()]
+        if ended := stream.pump.done():
+            del self._streams[id]
+        return (items, ended) if items or ended else None
+
     def _open_stream(self, id: str, opening: Opening) -> None:
         self._streams[id] = stream = _Stream(opening.pulse)
         items = getattr(self, opening.method)(*opening.args)
         stream.pump = asyncio.create_task(_pump(items, stream), context=Context())
+        stream.pump.add_done_callback(lambda _: stream.stirred.set())
         if opening.pulse not in self._watchers:
             self._watchers[opening.pulse] = asyncio.create_task(self._watch(opening.pulse))
 
@@ -107,5 +121,58 @@ async def _pump(items: AsyncGenerator[Any, None], stream: _Stream) -> None:
         async with contextlib.aclosing(items):
             async for item in items:
                 await stream.unread.put(item)
+                stream.stirred.set()
     except RollgraphError as error:
         await stream.unread.put(error)
+    except Exception as error:  # a bug, which must not end the other streams of its poll
+        logging.getLogger("rollgraph").exception("a stream failed")
+        await stream.unread.put(RollgraphError(f"rollgraph failed: {error!r}"))
+
+
+class Poller:
+    """The reading side, for all of one process's streams from one deployment."""
+
+    def __init__(self, poll: Callable[[Asks], Awaitable[dict[str, News]]]) -> None:
+        self._poll = poll
+        self._waiting: dict[str, asyncio.Future[News]] = {}
+        self._gathered: Asks = {}
+        self._tasks: dict[asyncio.Task[None], Asks] = {}
+
+    async def next(self, id: str, opening: Opening | None) -> News:
+        self._waiting[id] = future = asyncio.get_running_loop().create_future()
+        self._ask(id, opening)
+        try:
+            return await future
+        finally:
+            del self._waiting[id]
+            for task, asks in self._tasks.items() if future.cancelled() else ():
+                if asks is self._gathered:
+                    asks.pop(id, None)
+                if self._waiting.keys().isdisjoint(asks):
+                    task.cancel()
+
+    def _ask(self, id: str, opening: Opening | None) -> None:
+        if not 0 < len(self._gathered) < MAX_ASKS:
+            self._gathered = {}
+            # Outside this request: if that is cancelled, Serve cancels the calls that it made.
+            task = asyncio.create_task(self._send(self._gathered), context=Context())
+            self._tasks[task] = self._gathered
+            task.add_done_callback(self._tasks.pop)
+        self._gathered[id] = opening
+
+    async def _send(self, asks: Asks) -> None:
+        found: dict[str, News]
+        await asyncio.sleep(min(MAX_GATHER_S, GATHER_S * (len(self._waiting) - 1)))
+        if asks is self._gathered:
+            self._gathered = {}
+        try:
+            found = await self._poll(asks)
+        except Exception as error:
+            found = {id: ([copy.copy(error)], True) for id in asks}
+        for id in asks:
+            if (future := self._waiting.get(id)) is None or future.done():
+                continue
+            if id in found:
+                future.set_result(found[id])
+            else:
+                self._ask(id, None)

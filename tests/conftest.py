@@ -9,6 +9,7 @@ import pytest
 
 from graphs.local import private_env
 from rollgraph._processes import temp_root
+from weights import imports
 
 # Before Ray is imported: a private HOME and token, and nothing but loopback.
 HOME = Path(tempfile.mkdtemp(prefix="rg", dir=temp_root()))
@@ -18,7 +19,8 @@ os.environ.update(private_env(HOME), RAY_TMPDIR=str(HOME))
 os.environ.pop("RAY_ADDRESS", None)
 os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)  # workers import tests.support
 
-from tests.support import engines, graphs, models  # noqa: E402
+with imports.for_good():
+    from tests.support import engines, graphs, models
 
 
 def pytest_collection_modifyitems(items):

@@ -24,6 +24,7 @@ LONG = {"max_tokens": 200, "ignore_eos": True, "seed": 0}
 @pytest.fixture(scope="module")
 def faulty(cluster, tiny):
     config = {"pools": [pool("cpu", replicas=2)], "hang_timeout_s": 8, "keep_versions": 1}
+    config["move_stragglers"] = False  # here, a second span must mean a failover
     with cluster.deploy(FaultyReplica, model=tiny.source, **config) as graph:
         yield graph
 
@@ -284,7 +285,10 @@ def test_nodes_join_and_die_and_the_trainers_files_are_gone(cluster, tiny, tmp_p
 def test_a_replica_that_is_scaled_away_hands_its_work_back(cluster, tiny):
     scaling = {"min_replicas": 1, "max_replicas": 2, "upscale_delay_s": 0, "downscale_delay_s": 1}
     with cluster.deploy(
-        FaultyReplica, model=tiny.source, pools=[pool("cpu", max_sequences=4, **scaling)]
+        FaultyReplica,
+        model=tiny.source,
+        pools=[pool("cpu", max_sequences=4, **scaling)],
+        move_stragglers=False,
     ) as graph:
         client = graph.client
         backlog = [client.submit(ids(5, i), n=4, **ENDLESS) for i in range(20)]

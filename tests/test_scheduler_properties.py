@@ -7,70 +7,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from deployments.backends.base import Sampling
-from deployments.messages import Orders, Progress
-from deployments.router.jobs import Job
-from deployments.router.scheduler import Scheduler, Seat
-from rollgraph import Rollout
-from rollgraph._options import Options
-from weights.adapter import VersionKey
+from deployments.router.scheduler import Scheduler
+from tests.support.scheduling import EVERYWHERE, Caller, Replica, make_job
 
 POLICIES = st.sampled_from(["a", "b"])
-EVERYWHERE = frozenset({"fast", "slow"})
-
-
-class Caller:
-    stream = True
-
-    def __init__(self):
-        self.tokens, self.ends, self.done = {}, Counter(), Counter()
-
-    def gained(self, unit, gained):
-        assert not self.ends[unit], "something came after a rollout's end"
-        self.tokens.setdefault(unit, []).extend(gained.token_ids)
-        self.ends[unit] += bool(gained.finish_reason)
-
-    def finished(self, job):
-        self.done[job] += 1
-
-
-def make_job(caller, policy="a", length=3, tags=EVERYWHERE, resumable=True, **options):
-    job = Job(
-        caller=caller,
-        index=0,
-        prompt=[1],
-        options=Options(policy=policy, **options),
-        version=VersionKey(policy, 1),
-        targets=tags,
-        resume_targets=tags if resumable else frozenset(),
-        sampling=Sampling(max_tokens=length),
-    )
-    job.add_units([Rollout() for _ in range(job.options.n)])
-    return job
-
-
-class Replica:
-    """Its token at position t under version v is 100 * v + t, so gaps and repeats show."""
-
-    def __init__(self, scheduler, name, tag="fast", capacity=4):
-        self.scheduler, self.live = scheduler, {}
-        self.seat = scheduler.seats[name] = Seat(name, name, capacity, frozenset({tag}))
-
-    def step(self):
-        orders, self.seat.orders = self.seat.orders, Orders()
-        for work in orders.work:
-            self.live |= {s.id: (work.task, len(s.token_ids)) for s in work.task.samples}
-        reports = [Progress(id, returned=True) for id in orders.recall if self.live.pop(id, None)]
-        for id, (task, count) in list(self.live.items()):
-            finish = task.sampling.finish(0, count + 1)
-            token = 100 * task.version.number + count
-            reports.append(
-                Progress(id, Rollout(token_ids=[token], logprobs=[0.0], finish_reason=finish))
-            )
-            self.live[id] = task, count + 1
-            if finish:
-                del self.live[id]
-        self.scheduler.report(self.seat, reports)
 
 
 class Router(RuleBasedStateMachine):
@@ -128,6 +68,13 @@ class Router(RuleBasedStateMachine):
         newer = job.version._replace(number=job.version.number + 1)
         getattr(self.scheduler, what)(job, newer if what == "switch" else "abort")
 
+    @precondition(lambda self: any(replica.seat.units for replica in self.replicas))
+    @rule(data=st.data())
+    def move(self, data):
+        units = [unit for replica in self.replicas for unit in replica.seat.units.values()]
+        host = data.draw(st.sampled_from(self.replicas))
+        self.scheduler.move(data.draw(st.sampled_from(units)), host.seat)
+
     @rule(policy=st.none() | POLICIES, mode=st.sampled_from([None, "abort", "wait", "keep"]))
     def pause_or_resume(self, policy, mode):
         self.scheduler.pause(policy, mode) if mode else self.scheduler.resume(policy)
@@ -135,6 +82,9 @@ class Router(RuleBasedStateMachine):
     @invariant()
     def each_unfinished_rollout_is_in_exactly_one_place(self):
         scheduler = self.scheduler
+        assert all(
+            s.tags & u.job.targets for s in scheduler.seats.values() for u in s.units.values()
+        )
         places = [unit for seat in scheduler.seats.values() for unit in seat.units.values()]
         places += [unit for job in (*scheduler.queue, *scheduler.parked) for unit in job.waiting]
         unfinished = [u for job in self.jobs for u in job.units if not u.rollout.finish_reason]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from deployments.backends.base import Sample, Sampling
-from deployments.backends.pytorch import attention, sampler
+from deployments.backends.pytorch import attention, bundles, sampler
 from deployments.backends.pytorch.model import FAMILIES
 from tests.support import models
 from tests.support.engines import Engine
@@ -68,10 +68,10 @@ def test_adapter_is_served_as_peft_serves_it(tiny, config):
     assert_true_to(tiny.base, base)
 
 
-@pytest.mark.parametrize("fused_kernel", [False, True])
-def test_versions_and_lengths_mix_in_one_batch(tiny, monkeypatch, fused_kernel):
-    if fused_kernel:  # the path that CUDA and MPS take
-        monkeypatch.setattr(attention, "MAX_SCORES", 0)
+@pytest.mark.parametrize("gathered", [False, True])
+def test_versions_and_lengths_mix_in_one_batch(tiny, monkeypatch, gathered):
+    if gathered:  # the path that CUDA, MPS and 16-bit types take
+        monkeypatch.setattr(attention, "reads_in_place", lambda cache: False)
     engine, rng = Engine(tiny.source, max_batch_tokens=50), random.Random(0)
     weights = [tiny.base, tiny.adapter(1), tiny.adapter(2)]
     assert [engine.load(adapter) for adapter in weights[1:]] == [1, 2]
@@ -94,6 +94,62 @@ def test_a_group_is_prefilled_once_and_prefixes_are_reused(tiny):
     together = [engine.add(ids(48, 7) + ids(4, i)) for i in range(3)]
     assert engine.run()["cached_tokens"] == 80 + 2 * 48
     for group in (turn, *together):
+        assert_true_to(tiny.base, group)
+
+
+@pytest.mark.parametrize("changes", [{}, {"sliding_window": 20}], ids=["full", "windowed"])
+def test_groups_under_one_prefix_read_it_once(tmp_path, monkeypatch, changes):
+    model = models.Model(models.build(tmp_path, "mistral", **{"sliding_window": None, **changes}))
+    engine, steps = Engine(model.source), []
+    monkeypatch.setattr(attention, "split", lambda c: steps.append(bundles.split(c)) or steps[-1])
+    groups = [engine.add(ids(64) + ids(30, i + 1), n=4, stream=10 * i) for i in range(3)]
+    engine.run()
+    shapes = Counter((len(b.rows), len(b.slots)) for batch in steps[-1] for b in batch)
+    assert shapes == {(12, 64): 1, (4, 30): 3, (1, 7): 12}
+    for group in groups:
+        assert_true_to(model.base, group)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0},
+        {"temperature": 0.8, "top_k": 2},
+        {"logit_bias": dict.fromkeys([5, 6, 7], 30), "frequency_penalty": 0.3},
+        {
+            "logit_bias": {5: 30, 6: 30, 9: 28},
+            "min_tokens": 25,
+            "end_token_ids": {9},
+            "early_token_ids": {9},
+        },
+    ],
+    ids=["greedy", "top_k", "penalty", "stop"],
+)
+def test_drafts_change_no_token_and_no_logprob(tiny, options):
+    def run(**settings):
+        engine, rollouts = Engine(tiny.source, **settings), []
+        for version in (0, engine.load(tiny.new_adapter(1, std=0.01))):  # the first is a source
+            rollouts += engine.add(ids(20), n=4, version=version, max_tokens=50, **options).rollouts
+            stats = engine.run()
+        return rollouts, stats
+
+    (drafted, stats), (plain, plain_stats) = run(), run(max_draft_sequences=0)
+    assert stats["drafted_tokens"] > stats["accepted_tokens"] > 10
+    assert plain_stats["drafted_tokens"] == stats["cache_tokens_used"] == 0
+    for one, other in zip(drafted, plain, strict=True):
+        assert (one.token_ids, one.finish_reason) == (other.token_ids, other.finish_reason)
+        assert gap(one.logprobs, other.logprobs) < TOLERANCE
+
+
+def test_wrong_guesses_never_reach_the_prefix_cache(tiny):
+    engine = Engine(tiny.source, context=128, cache_gb=150 * SLOT_GB)
+    bias = dict.fromkeys([5, 6, 7], 30)
+    first = engine.add(ids(20), n=4, max_tokens=60, logit_bias=bias)
+    stats = engine.run()
+    assert stats["drafted_tokens"] > stats["accepted_tokens"] > 0 < stats["preemptions"]
+    turns = [engine.add(ids(20) + rollout.token_ids) for rollout in first.rollouts[::-1]]
+    assert engine.run()["cached_tokens"] > stats["cached_tokens"] + 64
+    for group in turns:
         assert_true_to(tiny.base, group)
 
 

@@ -25,6 +25,7 @@ from rollgraph.errors import (
     VersionConflict,
 )
 from rollgraph.types import Version
+from weights import imports
 from weights.adapter import Adapter, VersionKey, to_buffer
 from weights.log import get_logger
 from weights.model_info import ModelInfo, SetupError
@@ -285,8 +286,9 @@ class WeightsActor(Streaming):
 
     def _open(self) -> None:
         # Imported here: whoever imports this module for its types need not load torch.
-        from weights.base_model import describe
-        from weights.lora import LoraChecker
+        with imports.for_good():
+            from weights.base_model import describe
+            from weights.lora import LoraChecker
 
         s = self._settings
         self._model = describe(s.model, s.source, s.revision, s.max_model_len, s.trust_remote_code)

@@ -26,6 +26,7 @@ class Collector:
 def _of_the_graph(status: Json) -> Iterator[Metric]:
     totals, first = status["totals"], status["totals"]["first_token"]
     yield CounterMetricFamily("rollgraph_tokens", "Sampled tokens", totals["tokens"])
+    yield CounterMetricFamily("rollgraph_moves", "Stragglers moved", totals["moves"])
     yield CounterMetricFamily(
         "rollgraph_retries", "Rollouts moved off a lost replica", totals["retries"]
     )

@@ -28,13 +28,14 @@ from rollgraph import _wire
 from rollgraph._handles import Remote
 from rollgraph._transport import retrying
 from rollgraph.errors import RollgraphError
+from weights import imports
 from weights.actor import describe_model
 from weights.adapter import VersionKey, from_buffer
 from weights.log import get_logger
 from weights.model_info import SetupError
 
 REPORT_GAP_S = 0.03  # a Serve call costs far more than a token, so reports are coalesced
-BUSY_REPORT_S = 2.0  # a crash loses at most this much unstreamed generation
+BUSY_REPORT_S = 1.5  # with the ledger's QUIET_S: the most generation that a crash loses
 IDLE_REPORT_S = 5.0
 HOLD_S = 2.0
 
@@ -106,7 +107,7 @@ class Replica:
         name = best_for_this_node(gpus, pool.dtype) if pool.backend == "auto" else pool.backend
         options = BACKENDS[name].model_validate(pool.engine)
         self._info = replace(self._info, backend=name, abilities=options.abilities(mode, gpus))
-        create = await asyncio.to_thread(options.engine)
+        create = await asyncio.to_thread(imports.for_good()(options.engine))
         shared, _ = await describe_model(self._weights)
         model = await asyncio.to_thread(local_model, shared, pool.model)
         # Nothing says how close a copy with other weights files is.

@@ -11,6 +11,8 @@ from deployments.replica.text import TextStream
 from rollgraph._wire import extend_optional
 from weights.adapter import VersionKey
 
+QUIET_S = 0.5
+
 
 @dataclass
 class _Entry:
@@ -19,6 +21,7 @@ class _Entry:
     count: int = 0
     skip_chars: int = 0
     finished: list[int] = field(default_factory=list)  # shared by the samples of one work
+    reported: bool = False
 
 
 class Ledger:
@@ -81,9 +84,19 @@ class Ledger:
         return ids
 
     def take(self) -> list[Progress]:
-        unsent, self._unsent, self.urgent = self._unsent, {}, False
-        now = time.monotonic()
-        for progress, entry, since in unsent.values():
+        """What is worth sending. One rollout's end does not report all the others' few tokens."""
+        now, taken, self.urgent = time.monotonic(), [], False
+        for id, (progress, entry, since) in list(self._unsent.items()):
+            if (
+                id in self._live
+                and entry.reported
+                and not entry.work.stream
+                and now - since < QUIET_S
+            ):
+                continue
+            del self._unsent[id]
+            taken.append(progress)
+            entry.reported = True
             progress.age_s = now - since
             if entry.text:
                 text, held = entry.text.take()
@@ -91,7 +104,7 @@ class Ledger:
                     text, held = text + held, ""
                 progress.gained.text, progress.held_text = text[entry.skip_chars :], held
                 entry.skip_chars = max(0, entry.skip_chars - len(text))
-        return [progress for progress, _, _ in unsent.values()]
+        return taken
 
     def _progress(self, id: int) -> Progress:
         if id not in self._unsent:

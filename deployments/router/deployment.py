@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import importlib
 import os
 import time
@@ -27,13 +28,14 @@ from rollgraph._streams import Streaming
 from rollgraph._transport import retrying
 from rollgraph.errors import RollgraphError, Unavailable
 from rollgraph.types import Group, Score, Trajectory, Verification
+from weights import imports
 from weights.actor import Refusal, RouterState, describe_model
 from weights.log import get_logger
 from weights.model_info import ModelInfo, SetupError
 from weights.registry import Catalog
 
 REVIEW_S = 1.0
-TOKENIZERS = "transformers.models.auto.tokenization_auto"
+YOUNG_OBJECTS = 50_000  # between collections: a large call makes millions, and few cycles
 
 logger = get_logger()
 
@@ -42,6 +44,7 @@ class Router(Streaming):
     async def __init__(self, settings: GraphSettings, *_bound: object) -> None:  # type: ignore[misc]
         """The other deployments are bound only so that Serve starts them with this one."""
         Streaming.__init__(self)
+        gc.set_threshold(YOUNG_OBJECTS)
         self._settings = settings
         self._app = serve.get_replica_context().app_name
         self._weights = Remote(_wire.WEIGHTS, self._app)
@@ -141,7 +144,7 @@ class Router(Streaming):
             "queued": scheduler.unfinished - running,
             "paused": [{"policy": p, "mode": pause.mode} for p, pause in scheduler.pauses.items()],
             "sessions": len(self._sessions),
-            "totals": self._fleet.meter.totals(),
+            "totals": self._fleet.meter.totals() | {"moves": scheduler.moves},
             "router": {"pid": os.getpid()},
         }
 
@@ -204,7 +207,7 @@ class Router(Streaming):
         settings, fleet, sessions = self._settings, self._fleet, self._sessions
         try:
             # Slow, and done while the weights actor reads the model.
-            await asyncio.to_thread(importlib.import_module, TOKENIZERS)
+            await asyncio.to_thread(_import_tokenizers, settings.trust_remote_code)
             model, self._scheduler.pauses = await describe_model(self._weights)
             admission = await asyncio.to_thread(Admission, model, settings, fleet.pools, sessions)
             lost = await retrying(lambda: self._weights.call("sessions"))
@@ -248,6 +251,12 @@ class Router(Streaming):
 
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(done)
+
+
+@imports.for_good()
+def _import_tokenizers(with_own_code: bool) -> None:
+    with contextlib.nullcontext() if with_own_code else imports.without_torch():
+        importlib.import_module("transformers.models.auto.tokenization_auto")
 
 
 class Unstartable:

@@ -14,6 +14,7 @@ from deployments.router.meter import Meter
 from deployments.router.pools import Pool, tag
 from deployments.router.queue import Lane
 from deployments.router.scheduler import Scheduler, Seat
+from deployments.router.stragglers import Stragglers
 from deployments.settings import GraphSettings
 from rollgraph._wire import Disconnected
 from rollgraph.errors import Unavailable
@@ -39,6 +40,7 @@ class Fleet:
         self.fingerprint: str | None = None  # of the base weights, once the router knows it
         self.meter = Meter()
         self._settings, self._scheduler = settings, scheduler
+        self._stragglers = Stragglers(scheduler)
         self._links: dict[str, _Link] = {}
         self._catalog: Catalog | None = None
         self._stranded_since: dict[Lane, float] = {}
@@ -70,6 +72,7 @@ class Fleet:
             info = replace(info, state="failed", error=refusal)
         link.pool.note(report.session, info)
         self.meter.note(seat, report.progress)
+        self._stragglers.note(seat, report.progress, link.heard_at)
         self._scheduler.report(seat, report.progress)
         if info.state == "ready":
             seat.tags = frozenset((tag(info.pool, info.backend), info.id))
@@ -108,11 +111,14 @@ class Fleet:
         return all(results)
 
     async def review(self) -> None:
-        """Called regularly: drops silent replicas, sizes the pools, and fails stranded work."""
+        """Called regularly: sees to silent replicas, stragglers, pool sizes and stranded work."""
         timeout_s, now = self._settings.hang_timeout_s, time.monotonic()
         for session, link in list(self._links.items()):
             if link.seat.tags and now - link.heard_at > timeout_s:
                 self._detach(session, f"it was silent for {timeout_s:g} s")
+        if self._settings.move_stragglers:
+            self._stragglers.review()
+            self.dispatch()
         for pool in self.pools.values():
             lanes, tags = self._scheduler.queue.units, pool.kinds().keys()
             queued = sum(count for lane, count in lanes.items() if lane.targets & tags)

@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from array import array
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 from deployments.backends.base import Generation, Sample, Sampling, Scoring
@@ -35,6 +36,9 @@ class Unit:
     session: str = ""
     version: int = 0
     ending: FinishReason | None = None  # it has been recalled, to end for this reason
+    bound_for: str | None = None  # it has been recalled, to go on at the seat of this session
+    heard_at: float | None = None
+    moved_at: int = -1  # its length when it was last moved as a straggler
 
 
 @dataclass(eq=False, kw_only=True)
@@ -52,6 +56,8 @@ class Job:
     continued: bool = False  # the caller brought rollouts
     text: str | None = None  # of the prompt, in a session
     prefers: str | None = None  # the replica that has its session's cache
+    needs_scout: bool = False  # one sample runs ahead, to show how long the others will be
+    begun: bool = False  # more than a scout has been placed
     accepted_at: float | None = None  # until its first token
     units: list[Unit] = field(default_factory=list)
     waiting: list[Unit] = field(default_factory=list)
@@ -60,6 +66,15 @@ class Job:
     order: int = 0  # of acceptance
     strikes: int = 0  # replicas lost while they ran it
     failure: RollgraphError | None = None  # no replica could be found for it
+
+    @cached_property
+    def key(self) -> int:
+        return hash((self.options.policy, *self.prompt))
+
+    @property
+    def can_end_early(self) -> bool:
+        stop = isinstance(self.options, Options) and self.options.stop
+        return bool(self.sampling and (self.sampling.end_token_ids or stop))
 
     @property
     def has_enough(self) -> bool:

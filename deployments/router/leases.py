@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import uuid
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -19,13 +19,15 @@ RELEASE_GAP_S = 0.25
 
 Holder = TypeVar("Holder", bound=Hashable)  # a job, as a rule
 Want = VersionKey | tuple[str, int | None]
+Wants = tuple[tuple[type, Want], ...]
+Answers = list[VersionKey | RollgraphError]
 
 
 @dataclass(eq=False)
 class Lease:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     keys: frozenset[VersionKey] = frozenset()
-    holders: int = 1
+    holders: int = 0
 
 
 class Leases:
@@ -35,6 +37,8 @@ class Leases:
         self._by_job: dict[Hashable, Lease] = {}
         self._released: list[str] = []
         self._sessions: dict[str, bool] = {}  # changes that the actor has not heard
+        self._unsent: dict[Wants, tuple[Lease, asyncio.Task[Answers]]] = {}
+        self._asking = asyncio.Lock()
         self._due = asyncio.Event()
         self._syncing = asyncio.Lock()
 
@@ -47,12 +51,15 @@ class Leases:
         if not wants:
             return {}
         # A VersionKey equals the plain pair, and means something else.
-        distinct = list({(type(want), want): want for want in wants.values()}.values())
-        lease = Lease()
-        request = asyncio.ensure_future(self._request(lease, distinct))
+        distinct = tuple(dict.fromkeys((type(want), want) for want in wants.values()))
+        if distinct not in self._unsent:
+            lease = Lease()
+            self._unsent[distinct] = lease, asyncio.create_task(self._request(lease, distinct))
+        lease, request = self._unsent[distinct]
+        lease.holders += 1
         try:
             answers = await asyncio.shield(request)
-            found = {(type(w), w): answer for w, answer in zip(distinct, answers, strict=True)}
+            found = dict(zip(distinct, answers, strict=True))
             result = {job: found[type(want), want] for job, want in wants.items()}
             for job, answer in result.items():
                 if isinstance(answer, VersionKey) and takes(job, answer):
@@ -123,10 +130,12 @@ class Leases:
             self.sync_soon()
             await asyncio.sleep(0.2)
 
-    async def _request(
-        self, lease: Lease, wants: Sequence[Want]
-    ) -> list[VersionKey | RollgraphError]:
-        answers = list(await retrying(lambda: self._weights.call("lease", lease.id, wants)))
+    async def _request(self, lease: Lease, distinct: Wants) -> Answers:
+        """Calls share a request only until it is sent, so none misses an earlier publish."""
+        wants = [want for _, want in distinct]
+        async with self._asking:
+            del self._unsent[distinct]
+            answers = list(await retrying(lambda: self._weights.call("lease", lease.id, wants)))
         lease.keys = frozenset(key for key in answers if isinstance(key, VersionKey))
         self._held.add(lease)
         return answers

@@ -1,5 +1,6 @@
-"""The queue: by priority, then fairly among policies, then among calls in turn."""
+"""The queue: by priority, then fairly among policies, then among calls in turn, then by rank."""
 
+import heapq
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -7,6 +8,9 @@ from typing import NamedTuple
 from deployments.router.jobs import Caller, Job
 
 SUSPECT_STRIKES = 2
+
+Rank = Callable[[Job], tuple[float, ...]]
+"""Lower goes first, and no two jobs tie. A job's rank may rise while it waits."""
 
 
 class Lane(NamedTuple):
@@ -18,9 +22,31 @@ class Lane(NamedTuple):
     suspect: bool
 
 
-class FairQueue:
+class _Line:
+    """One call's jobs in one lane. The heap also has entries that are out of date."""
+
     def __init__(self) -> None:
-        self._lanes: OrderedDict[Lane, OrderedDict[Caller, OrderedDict[Job, None]]] = OrderedDict()
+        self.ranks: dict[Job, tuple[float, ...]] = {}
+        self._heap: list[tuple[tuple[float, ...], Job]] = []
+
+    def put(self, job: Job, rank: tuple[float, ...]) -> None:
+        self.ranks[job] = rank
+        heapq.heappush(self._heap, (rank, job))
+
+    def first(self, rank: Rank) -> Job:
+        while True:
+            then, job = self._heap[0]
+            if self.ranks.get(job) == then == (now := rank(job)):
+                return job
+            heapq.heappop(self._heap)
+            if self.ranks.get(job) == then:
+                self.put(job, now)
+
+
+class FairQueue:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._lanes: OrderedDict[Lane, OrderedDict[Caller, _Line]] = OrderedDict()
         self._places: dict[Job, tuple[Lane, int]] = {}
         self.units: Counter[Lane] = Counter()
 
@@ -30,15 +56,13 @@ class FairQueue:
     def __iter__(self) -> Iterator[Job]:
         return iter(list(self._places))
 
-    def put(self, job: Job, *, front: bool = False) -> None:
-        """Add `job`, or take note that its waiting units or its lane have changed."""
+    def put(self, job: Job) -> None:
+        """Add `job`, or take note that its waiting units, its lane or its rank have changed."""
         self.remove(job)
         suspect = job.strikes >= SUSPECT_STRIKES
         lane = Lane(job.options.priority, job.version.policy, job.targets, suspect)
-        jobs = self._lanes.setdefault(lane, OrderedDict()).setdefault(job.caller, OrderedDict())
-        jobs[job] = None
-        if front:
-            jobs.move_to_end(job, last=False)
+        calls = self._lanes.setdefault(lane, OrderedDict())
+        calls.setdefault(job.caller, _Line()).put(job, self._rank(job))
         self._places[job] = lane, len(job.waiting)
         self.units[lane] += len(job.waiting)
 
@@ -47,9 +71,9 @@ class FairQueue:
             return
         lane, count = self._places.pop(job)
         calls = self._lanes[lane]
-        del calls[job.caller][job]
+        del calls[job.caller].ranks[job]
         self.units[lane] -= count
-        if not calls[job.caller]:
+        if not calls[job.caller].ranks:
             del calls[job.caller]
         if not calls:
             del self._lanes[lane], self.units[lane]
@@ -60,12 +84,11 @@ class FairQueue:
         if not lanes:
             return None
         lane = min(lanes, key=lambda lane: (lane.priority, running[lane.policy]))
-        caller, jobs = next(iter(self._lanes[lane].items()))
+        caller, line = next(iter(self._lanes[lane].items()))
         self._lanes.move_to_end(lane)
         self._lanes[lane].move_to_end(caller)
-        job = next(iter(jobs))
-        self.remove(job)
+        self.remove(job := line.first(self._rank))
         return job
 
     def jobs_in(self, lane: Lane) -> list[Job]:
-        return [job for jobs in self._lanes[lane].values() for job in jobs]
+        return [job for line in self._lanes[lane].values() for job in line.ranks]

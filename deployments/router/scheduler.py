@@ -14,12 +14,19 @@ from dataclasses import dataclass, field
 
 from deployments.messages import Orders, Progress
 from deployments.router.jobs import Job, Unit
+from deployments.router.lengths import Lengths
+from deployments.router.prefixes import Prefixes
 from deployments.router.queue import SUSPECT_STRIKES, FairQueue, Lane
+from rollgraph._options import Options
 from rollgraph._wire import extend
 from rollgraph.types import FinishReason, PauseMode, Rollout, Span
 from weights.adapter import VersionKey
 
 MAX_STRIKES = 4
+SCOUTED_WAVES = 8  # enough known groups to end a step with short ones
+SCOUTED_TOKENS = 256  # under this budget, order saves less than a scout's second prefill costs
+LEAD = 1.25  # times its fair share: how full a replica may get for the sake of its cache
+PRIVATE_LEAD = 8  # sequences more, for a prefix that nobody else wants
 
 
 @dataclass(eq=False)
@@ -32,6 +39,10 @@ class Seat:
     tags: frozenset[str] = frozenset()  # none until it is ready
     units: dict[int, Unit] = field(default_factory=dict)  # by ticket
     orders: Orders = field(default_factory=Orders)  # not yet sent
+
+    @property
+    def fill(self) -> float:
+        return len(self.units) / self.capacity
 
     def accepts(self, lane: Lane) -> bool:
         # Suspects never share a replica, so the next crash shows which one is guilty.
@@ -49,11 +60,13 @@ class Pause:
 class Scheduler:
     def __init__(self) -> None:
         self.seats: dict[str, Seat] = {}
-        self.queue = FairQueue()
+        self.lengths, self._prefixes = Lengths(), Prefixes()
+        self.queue = FairQueue(self._rank)
+        self._capacity = 0  # of the ready seats, as last counted
         self.jobs: dict[Job, None] = {}
         self.parked: dict[Job, None] = {}  # waiting for `resume`
         self.pauses: dict[str | None, Pause] = {}  # None is the whole graph
-        self.unfinished = 0
+        self.unfinished = self.moves = 0
         self._running: Counter[str] = Counter()
         self._counter = itertools.count(time.time_ns())  # distinct from an earlier router's
 
@@ -61,6 +74,7 @@ class Scheduler:
         job.order = next(self._counter)
         self.jobs[job] = None
         self.unfinished += job.unfinished
+        job.needs_scout = self._worth_a_scout(job)
         if not job.unfinished:
             self._close(job)
         for unit in list(job.waiting):
@@ -73,30 +87,33 @@ class Scheduler:
         """Fill the seats, the emptiest first. None gets more than one group beyond its capacity."""
         if not self.queue:
             return
-        ready = [seat for seat in self.seats.values() if seat.tags]
-        heap = [(len(seat.units) / seat.capacity, place) for place, seat in enumerate(ready)]
+        ready = self._count_ready()
+        heap = [(seat.fill, place) for place, seat in enumerate(ready) if seat.fill < 1]
         heapq.heapify(heap)
-        while heap and heap[0][0] < 1 and self.queue:
-            place = heapq.heappop(heap)[1]
+        while heap and self.queue:
+            fill, place = heapq.heappop(heap)
             seat, groups = ready[place], len(self.queue)
-            if (job := self.queue.pop(seat.accepts, self._running)) is None:
-                continue
-            size = len(job.waiting)
-            if (home := self._home(job, ready)) and home is not seat:
-                self._place(job, home, min(size, home.capacity))
-                heap = [
-                    (len(ready[p].units) / ready[p].capacity, p)
-                    for p in (place, *(p for _, p in heap))
-                ]
-                heapq.heapify(heap)
-                continue
-            if (
-                not home and not seat.units and groups < len(ready)
-            ):  # split a group rather than let others idle
-                idle = sum(not s.units and not s.tags.isdisjoint(job.targets) for s in ready)
-                size = math.ceil(size / math.ceil(idle / groups))
-            self._place(job, seat, min(size, seat.capacity))
-            heapq.heappush(heap, (len(seat.units) / seat.capacity, place))
+            if fill == seat.fill:  # else it has been given work for the sake of its cache
+                if (job := self.queue.pop(seat.accepts, self._running)) is None:
+                    continue
+                size = whole = 1 if job.needs_scout else len(job.waiting)
+                if not seat.units and groups < len(ready):  # split rather than let others idle
+                    idle = sum(not s.units and not s.tags.isdisjoint(job.targets) for s in ready)
+                    size = math.ceil(size / math.ceil(idle / groups))
+                if home := self._home(job, seat, ready, by_prefix=size == whole):
+                    size = whole
+                job.begun, job.needs_scout = job.begun or not job.needs_scout, False
+                units = job.waiting[: min(size, (home or seat).capacity)]
+                self._place(job, units, home or seat)
+            if seat.fill < 1:
+                heapq.heappush(heap, (seat.fill, place))
+
+    def move(self, unit: Unit, seat: Seat) -> None:
+        """Take a running unit back, to go on at `seat`."""
+        assert unit.ticket is not None
+        unit.bound_for, unit.moved_at = seat.session, len(unit.rollout.token_ids)
+        self.seats[unit.session].orders.recall.append(unit.ticket)
+        self.moves += 1
 
     def report(self, seat: Seat, reports: Iterable[Progress]) -> None:
         touched: dict[Job, None] = {}
@@ -109,16 +126,21 @@ class Scheduler:
                 end = start + len(gained.token_ids)
                 gained.weight_versions = [Span(unit.version, start, end, seat.replica)]
             unit.held_text = progress.held_text
+            if gained.finish_reason in ("stop", "length"):
+                self._learn(unit, gained)
+            host = self.seats.get(unit.bound_for or "")
             if gained.finish_reason or progress.returned:
                 self._unplace(unit)
                 touched[job] = None
             self._gain(unit, gained)
             if progress.returned:
                 self._take_back(unit)
+                if host and unit in job.waiting and self._welcomes(host, job):
+                    self._place(job, [unit], host)
         for job in touched:
             if job.has_enough:
                 self.end(job, "abort")
-            self._enqueue(job, front=True)
+            self._enqueue(job)
 
     def vacate(self, seat: Seat, cause: str | None = None) -> None:
         """Take all of a seat's work back. With a `cause`, that work may have killed it."""
@@ -127,13 +149,13 @@ class Scheduler:
         for unit in units:
             self._unplace(unit)
             self._take_back(unit)
-        for job in reversed(dict.fromkeys(unit.job for unit in units)):
+        for job in dict.fromkeys(unit.job for unit in units):
             job.strikes += cause is not None
             if job.strikes >= MAX_STRIKES:
                 self.cut(
                     job, "error", f"{job.strikes} replicas were lost running it; last: {cause}"
                 )
-            self._enqueue(job, front=True)
+            self._enqueue(job)
 
     def end(self, job: Job, reason: FinishReason) -> None:
         """End a job early, once its replicas have handed back their last tokens."""
@@ -174,37 +196,81 @@ class Scheduler:
         pauses = (self.pauses.get(None), self.pauses.get(job.version.policy))
         return any(p and (p.mode != "wait" or job.order > p.order) for p in pauses)
 
-    def _home(self, job: Job, ready: list[Seat]) -> Seat | None:
-        """The seat that has the job's cache, if it has room too."""
-        if job.prefers is None or job.strikes:
-            return None
-        seat = next((seat for seat in ready if seat.replica == job.prefers), None)
-        fits = seat and len(seat.units) < seat.capacity and not seat.tags.isdisjoint(job.targets)
-        return seat if fits else None
+    def _count_ready(self) -> list[Seat]:
+        ready = [seat for seat in self.seats.values() if seat.tags]
+        self._capacity = sum(seat.capacity for seat in ready)
+        return ready
 
-    def _enqueue(self, job: Job, front: bool = False) -> None:
+    def _rank(self, job: Job) -> tuple[float, ...]:
+        """What has begun goes on, then come scouts, then the groups that are likely to run long."""
+        if job.begun:
+            return 0, 0, job.order
+        return 1 if job.needs_scout else 2, -self.lengths.at_worst(job), job.order
+
+    def _worth_a_scout(self, job: Job) -> bool:
+        options, size = job.options, len(job.waiting)
+        if not (job.sampling and isinstance(options, Options)) or size < 4 or job.continued:
+            return False
+        if job.sampling.max_tokens < max(SCOUTED_TOKENS, len(job.prompt)):
+            return False
+        if self.lengths.knows(job) or options.first or options.deadline_s:
+            return False
+        if not self.queue:
+            self._count_ready()
+        return self._capacity < self.unfinished <= min(size, SCOUTED_WAVES) * self._capacity
+
+    def _home(self, job: Job, emptiest: Seat, ready: list[Seat], by_prefix: bool) -> Seat | None:
+        """A seat that has the job's cache, if it has room too."""
+        if job.strikes or len(ready) == 1:
+            return None
+        homes = [seat for seat in ready if seat.replica == job.prefers] if job.prefers else []
+        if not homes and by_prefix and (prefix := self._prefixes.longest(job)):
+            if emptiest.session in prefix.sessions:
+                return None
+            share = LEAD * self.unfinished / self._capacity
+            lead = PRIVATE_LEAD if prefix.uses == len(job.waiting) == 1 else 0
+            known = (self.seats[session] for session in prefix.sessions & self.seats.keys())
+            homes = [seat for seat in known if len(seat.units) < share * seat.capacity + lead]
+        homes = [seat for seat in homes if seat.fill < 1 and seat.tags & job.targets]
+        return min(homes, key=lambda seat: (seat.fill, seat.session), default=None)
+
+    def _welcomes(self, host: Seat, job: Job) -> bool:
+        """Whether a move can still be made, now that its unit is back."""
+        suited = host.tags & job.targets and len(host.units) + 1 <= 1.5 * host.capacity
+        return bool(suited) and not (job.strikes or self.is_paused(job))
+
+    def _learn(self, unit: Unit, last: Rollout) -> None:
+        job, before = unit.job, unit.rollout.token_ids
+        self.lengths.note(job, len(before) + len(last.token_ids))
+        if job.sampling and len(job.units) == 1 and len(self.seats) > 1:  # it may be a turn
+            self._prefixes.note(job, job.prompt + before + last.token_ids, unit.session)
+
+    def _enqueue(self, job: Job) -> None:
         self.parked.pop(job, None)
         if job.waiting and not self.is_paused(job):
-            self.queue.put(job, front=front)
+            self.queue.put(job)
             return
         self.queue.remove(job)
         if job.waiting:
             self.parked[job] = None
 
-    def _place(self, job: Job, seat: Seat, count: int) -> None:
-        units = {next(self._counter): unit for unit in job.waiting[:count]}
-        del job.waiting[:count]
+    def _place(self, job: Job, chosen: list[Unit], seat: Seat) -> None:
+        units = {next(self._counter): unit for unit in chosen}
         for ticket, unit in units.items():
             unit.ticket, unit.session, unit.version = ticket, seat.session, job.version.number
+        job.waiting = [unit for unit in job.waiting if unit.ticket is None]
         seat.units.update(units)
         seat.orders.work.append(job.work(units))
         self._running[job.version.policy] += len(units)
-        self._enqueue(job, front=True)
+        if len(self.seats) > 1:
+            self._prefixes.note(job, job.prompt, seat.session)
+        self._enqueue(job)
 
     def _unplace(self, unit: Unit) -> None:
         assert unit.ticket is not None
         del self.seats[unit.session].units[unit.ticket]
-        unit.ticket, policy = None, unit.job.version.policy
+        unit.ticket = unit.bound_for = unit.heard_at = None
+        policy = unit.job.version.policy
         self._running[policy] -= 1
         if not self._running[policy]:
             del self._running[policy]
@@ -220,6 +286,7 @@ class Scheduler:
             self._finish(unit, unit.ending, None)
         else:
             unit.job.waiting.append(unit)
+            unit.job.begun = True
             self._prepare_to_continue(unit)
 
     def _prepare_to_continue(self, unit: Unit) -> None:

@@ -19,7 +19,7 @@ class FaultyReplica(Replica):
 
 
 class _Faulty:
-    """A pool named `deaf` ignores adapters, and one named `garbled` misreads them."""
+    """A pool named `deaf` ignores adapters, `garbled` misreads them, and `slow` is slow."""
 
     def __init__(self, backend, pool):
         self._backend, self._pool, self._trigger = backend, pool, None
@@ -38,7 +38,7 @@ class _Faulty:
         self._backend.add(task)
 
     def step(self):
-        time.sleep(3600 if self._trigger == HANGS else STEP_S)
+        time.sleep(3600 if self._trigger == HANGS else STEP_S * (20 if self._pool == "slow" else 1))
         if self._trigger == KILLS:
             os.kill(os.getpid(), signal.SIGKILL)
         if self._trigger == RAISES:

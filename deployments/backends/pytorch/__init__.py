@@ -20,6 +20,7 @@ class Options(Strict):
     device: str | None = None
     cache_gb: float | None = Field(None, gt=0)
     max_batch_tokens: int = Field(1024, ge=1)
+    max_draft_sequences: int = Field(8, ge=0)
     threads: int | None = Field(None, ge=1)
 
     @property

@@ -1,6 +1,9 @@
 """Choices that depend on the hardware: device, number type, cache size and memory tuning."""
 
+import contextlib
 import ctypes
+import math
+import mmap
 import platform
 
 import torch
@@ -55,6 +58,16 @@ def cache_slots(cache_gb: float | None, slot_bytes: int, context: int, device: t
             f"or set engine.cache_gb to {context * slot_bytes / GB * 1.01:.3g} or more"
         )
     return slots
+
+
+def reserve(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """For the cache. Huge pages spare a CPU most page faults; unused ones cost nothing."""
+    if device.type != "cpu" or not hasattr(mmap, "MADV_HUGEPAGE"):
+        return torch.empty(shape, dtype=dtype, device=device)
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel without them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
 def keep_freed_memory() -> None:

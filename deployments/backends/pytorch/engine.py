@@ -1,4 +1,6 @@
-"""The engine. One step is: schedule, run the model, sample."""
+"""The engine. One step is: schedule, draft, run the model, sample."""
+
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -7,6 +9,7 @@ from deployments.backends.base import EngineSpec, Fault, Generation, Scoring, Ta
 from deployments.backends.grammar import Cursor, Grammars
 from deployments.backends.pytorch import Options, device, sampler
 from deployments.backends.pytorch.cache import SlotCache
+from deployments.backends.pytorch.drafts import Drafts
 from deployments.backends.pytorch.model import Model
 from deployments.backends.pytorch.sampler import Draw
 from deployments.backends.pytorch.scheduler import Chunk, Scheduler, Sequence
@@ -23,10 +26,11 @@ class TorchBackend:
         slot = (2, model.kv_heads, model.head_width)
         slot_bytes = model.layers * 2 * model.kv_heads * model.head_width * dtype.itemsize
         slots = device.cache_slots(options.cache_gb, slot_bytes, spec.model.max_model_len, where)
-        self._kv = torch.empty((model.layers, slots, *slot), dtype=dtype, device=where)
+        self._kv = device.reserve((model.layers, slots, *slot), dtype, where)
         self._scheduler = Scheduler(SlotCache(slots), spec.max_sequences, options.max_batch_tokens)
         self._grammars = Grammars(spec.model)
         self._cursors: dict[int, Cursor] = {}  # by sample
+        self._drafts, self._draft_sequences = Drafts(), options.max_draft_sequences
         device.keep_freed_memory()
 
     def load_adapter(self, version: VersionKey, adapter: Adapter) -> None:
@@ -42,7 +46,8 @@ class TorchBackend:
         self._scheduler.add(task)
 
     def abort(self, ids: set[int]) -> None:
-        self._scheduler.remove(ids)
+        for sequence in self._scheduler.remove(ids):
+            self._drafts.remember(sequence)
         for id in ids:
             self._cursors.pop(id, None)
 
@@ -51,6 +56,7 @@ class TorchBackend:
         chunks = sorted(self._scheduler.schedule(), key=lambda chunk: chunk.sequence.task.version)
         if not chunks:
             return []
+        self._draft(chunks)
         wanted = [range(max(c.start, c.sequence.first_needed), c.end) for c in chunks]
         logits = self._model.forward(chunks, wanted, self._kv)
         results = self._score(chunks, wanted, logits) + self._sample(chunks, wanted, logits)
@@ -73,11 +79,27 @@ class TorchBackend:
             "prompt_tokens": scheduler.prompt_tokens,
             "cached_tokens": scheduler.cached_tokens,
             "computed_tokens": scheduler.computed_tokens,
+            "drafted_tokens": scheduler.drafted_tokens,
+            "accepted_tokens": scheduler.accepted_tokens,
             "preemptions": scheduler.preemptions,
         }
 
     def close(self) -> None:
         """It owns nothing but memory."""
+
+    def _draft(self, chunks: list[Chunk]) -> None:
+        if sum(chunk.end - chunk.start for chunk in chunks) > self._draft_sequences:
+            return
+        rooms: dict[Sequence, int] = {}
+        for sequence in (chunk.sequence for chunk in chunks):
+            task, alone = sequence.task, len(sequence.samples) == 1
+            # A grammar's cursor cannot step back over a wrong guess.
+            if isinstance(task, Generation) and not task.sampling.grammar:
+                room = len(task.prompt) + task.sampling.max_tokens - len(sequence.tokens) - 1
+                if alone and not sequence.pending:
+                    rooms[sequence] = room
+        for sequence, guesses in zip(rooms, self._drafts.guess(list(rooms)), strict=True):
+            self._scheduler.draft(sequence, guesses[: rooms[sequence]])
 
     def _score(
         self, chunks: list[Chunk], wanted: list[range], logits: Tensor
@@ -103,16 +125,35 @@ class TorchBackend:
             sequence, task = chunk.sequence, chunk.sequence.task
             if rows and isinstance(task, Generation):
                 sequences.append(sequence)
-                sampled = len(sequence.tokens) - len(task.prompt)
-                for sample in sequence.samples:
-                    cursor = self._cursors.get(sample.id)
-                    draws.append(Draw(sample, task.sampling, sequence.tokens, sampled, cursor))
-                    sources.append(row)
+                for sample, (offset, position) in product(sequence.samples, enumerate(rows)):
+                    known = sequence.tokens[: position + 1] if sequence.drafted else sequence.tokens
+                    sampled, cursor = len(known) - len(task.prompt), self._cursors.get(sample.id)
+                    draws.append(Draw(sample, task.sampling, known, sampled, cursor))
+                    sources.append(row + offset)
             row += len(rows)
         if not draws:
             return []
-        results = sampler.sample(logits if sources == list(range(row)) else logits[sources], draws)
-        token_ids = (result.token_id if isinstance(result, Token) else 0 for result in results)
+        drawn = iter(
+            sampler.sample(logits if sources == list(range(row)) else logits[sources], draws)
+        )
+        results: list[Token | Fault] = []
         for sequence in sequences:
-            self._scheduler.advance(sequence, [next(token_ids) for _ in sequence.samples])
+            own = [next(drawn) for _ in range(len(sequence.samples) + sequence.drafted)]
+            if sequence.drafted:
+                right = _right_guesses(sequence.tokens[-sequence.drafted :], own)
+                self._scheduler.settle(sequence, right)
+                results += own[:right]
+                own = [own[right]]
+            results += own
+            self._scheduler.advance(
+                sequence, [r.token_id if isinstance(r, Token) else 0 for r in own]
+            )
         return results
+
+
+def _right_guesses(guesses: list[int], drawn: list[Token | Fault]) -> int:
+    """The draws after the first wrong guess followed a token that was never sampled."""
+    for count, (guess, result) in enumerate(zip(guesses, drawn, strict=False)):
+        if isinstance(result, Fault) or result.finish or result.token_id != guess:
+            return count
+    return len(guesses)

@@ -46,7 +46,7 @@ class Model:
         for tensor in model.parameters():  # let go of the mapped checkpoint, which may change
             tensor.data = tensor.data.clone() if tensor.is_cpu else tensor.data
         self.adapters: dict[VersionKey, Lora] = {}
-        heads = config.num_attention_heads
+        self._heads = heads = config.num_attention_heads
         self.layers: int = config.num_hidden_layers
         self.kv_heads: int = getattr(config, "num_key_value_heads", None) or heads
         self.head_width: int = getattr(config, "head_dim", None) or config.hidden_size // heads
@@ -73,12 +73,13 @@ class Model:
                 lora = self.adapters[version]
                 self._routing.body.append((slice(first_token, len(tokens)), lora))
                 self._routing.head.append((slice(first_kept, len(keep)), lora))
+        at = torch.tensor(positions, device=self._device)
         output = self._model(
             input_ids=torch.tensor([tokens], device=self._device),
-            position_ids=torch.tensor([positions], device=self._device),
+            position_ids=at[None],
             logits_to_keep=torch.tensor(keep or [0], device=self._device),
             use_cache=False,
-            plan=attention.Plan(chunks, cache),
+            plan=attention.Plan(chunks, at, self._heads, cache),
         )
         self._routing.body, self._routing.head = [], []
         logits: Tensor = output.logits[0, : len(keep)]

@@ -17,7 +17,7 @@ class Sequence:
     samples: list[Sample]
     tokens: list[int]
     slots: Slots = field(default_factory=lambda: NO_SLOTS)  # of the tokens computed so far
-    parent: "Sequence | None" = None  # the one it forked from, whose slots its siblings share
+    drafted: int = 0  # during a step: how many of its last tokens are guesses
     scored: int = 0  # of a scoring: how many logprobs have been given
 
     @property
@@ -30,7 +30,7 @@ class Sequence:
         """The first position whose logits are wanted. The cache can't stand in for it."""
         if isinstance(self.task, Scoring):
             return self.task.start - 1 + self.scored
-        return len(self.tokens) - 1
+        return len(self.tokens) - 1 - self.drafted
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.prompt_tokens = self.cached_tokens = self.computed_tokens = self.preemptions = 0
+        self.drafted_tokens = self.accepted_tokens = 0
         self._max_sequences = max_sequences
         self._max_batch_tokens = max_batch_tokens
 
@@ -64,13 +65,16 @@ class Scheduler:
             if sample.token_ids:
                 self.waiting.append(Sequence(task, [sample], task.prompt + sample.token_ids))
 
-    def remove(self, ids: set[int]) -> None:
+    def remove(self, ids: set[int]) -> list[Sequence]:
+        """Returns the running sequences that end with them."""
         for sequence in (*self.running, *self.waiting):
             sequence.samples = [sample for sample in sequence.samples if sample.id not in ids]
             if not sequence.samples:
                 self._vacate(sequence)
+        ended = [sequence for sequence in self.running if not sequence.samples]
         self.running = [sequence for sequence in self.running if sequence.samples]
         self.waiting = deque(sequence for sequence in self.waiting if sequence.samples)
+        return ended
 
     def schedule(self) -> list[Chunk]:
         """One token for each decoding sequence, and prefill up to `max_batch_tokens`."""
@@ -90,6 +94,22 @@ class Scheduler:
             budget -= count
         return chunks
 
+    def draft(self, sequence: Sequence, guesses: list[int]) -> None:
+        """Add guessed tokens to a scheduled sequence, for this step."""
+        if guesses := guesses[: self.cache.available]:
+            sequence.tokens += guesses
+            sequence.drafted = len(guesses)
+            self._extend(sequence, self.cache.take(len(guesses)))
+
+    def settle(self, sequence: Sequence, right: int) -> None:
+        """Keep a sequence's first `right` guesses, and drop the others."""
+        end = len(sequence.tokens) - sequence.drafted + right
+        self.cache.release(sequence.slots[end:])
+        del sequence.tokens[end:]
+        self.drafted_tokens += sequence.drafted
+        self.accepted_tokens += right
+        sequence.slots, sequence.drafted = sequence.slots[:end], 0
+
     def advance(self, sequence: Sequence, token_ids: list[int]) -> None:
         """Append each sample's new token, forking if there are several."""
         if len(sequence.samples) == 1:
@@ -99,7 +119,7 @@ class Scheduler:
         for sample, token in zip(sequence.samples, token_ids, strict=True):
             self.cache.share(sequence.slots)
             tokens = [*sequence.tokens, token]
-            children.append(Sequence(sequence.task, [sample], tokens, sequence.slots, sequence))
+            children.append(Sequence(sequence.task, [sample], tokens, sequence.slots))
         self.cache.release(sequence.slots)
         place = self.running.index(sequence)
         self.running[place : place + 1] = children
@@ -140,4 +160,4 @@ class Scheduler:
     def _vacate(self, sequence: Sequence) -> None:
         self.cache.remember(sequence.task, sequence.tokens, sequence.slots)
         self.cache.release(sequence.slots)
-        sequence.slots, sequence.parent = NO_SLOTS, None
+        sequence.slots = NO_SLOTS

@@ -1,0 +1,104 @@
+"""What the benchmarks against other engines share: the two servers, and a process for each peer."""
+
+import asyncio
+import contextlib
+import multiprocessing
+import os
+import random
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+import rollgraph
+from benchmarks.peers import CACHE_GB, MAX_SEQUENCES
+from benchmarks.server import Server, serve_run, vllm_serve
+from benchmarks.workload import DTYPE_NAME, MODEL, Complete, Request, Workload, adapted_model
+from graphs.local import private_env
+
+Measure = Callable[[Workload, int], tuple[int, float]]
+"""Runs a workload with the prompts of a seed. Returns the tokens and the seconds."""
+
+CORES = os.cpu_count() or 1
+ADAPTER = "adapter"  # its name on vLLM
+
+
+@contextlib.contextmanager
+def private() -> Iterator[contextlib.ExitStack]:
+    with tempfile.TemporaryDirectory() as home, contextlib.ExitStack() as stack:
+        os.environ.update(private_env(Path(home)))
+        yield stack
+
+
+@contextlib.contextmanager
+def graph(backend: str = "torch", replicas: int = CORES) -> Iterator[Server]:
+    """With the adapter published. Tuned: a replica for each core, so no thread waits for another."""
+    pool: dict[str, Any] = {"backend": backend, "num_gpus": 0, "replicas": replicas}
+    if backend == "torch":
+        pool |= {
+            "max_sequences": MAX_SEQUENCES // replicas,
+            "engine": {"cache_gb": CACHE_GB / replicas},
+        }
+    with serve_run(dtype=DTYPE_NAME, pools=[pool]) as server:
+        with rollgraph.connect(server.url) as client:
+            client.publish(adapted_model())
+            while sum(r["state"] == "ready" for r in client.status()["replicas"]) < replicas:
+                time.sleep(0.5)
+        yield server
+
+
+@contextlib.contextmanager
+def tuned_vllm() -> Iterator[Server]:
+    """With the adapter loaded, our allocator settings, and a faster LoRA than its own."""
+    flags = [f"--dtype={DTYPE_NAME}", f"--max-num-seqs={MAX_SEQUENCES}", "--max-lora-rank=16"]
+    flags += [f"--kv-cache-memory-bytes={CACHE_GB << 30}", "--max-num-batched-tokens=8192"]
+    flags += ["--worker-extension-cls=benchmarks.fast_cpu_lora.Extension"]
+    flags += ["--generation-config=vllm", "--disable-log-stats", "--disable-uvicorn-access-log"]
+    env = {"OMP_NUM_THREADS": str(CORES), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    env |= {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
+    with vllm_serve(MODEL, *flags, env=env) as server:
+        load_into_vllm(server, adapted_model(), ADAPTER)
+        yield server
+
+
+def load_into_vllm(server: Server, model: Any, name: str) -> None:
+    model.save_pretrained(server.home / name)
+    body = {"lora_name": name, "lora_path": str(server.home / name)}
+    url = f"{server.url}/v1/load_lora_adapter"
+    httpx.post(url, json=body, timeout=60, verify=False).raise_for_status()  # no time on TLS set-up
+
+
+def launch(
+    stack: contextlib.ExitStack, peer: Callable[..., Any], *args: Any, **options: Any
+) -> Measure:
+    """Start a peer in a process of its own, and warm it up."""
+    process = stack.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+    process.submit(_start, peer, *args, **options).result()
+    stack.callback(process.submit, _stop)
+    return lambda workload, seed: process.submit(_measure, workload, seed).result()
+
+
+# In a peer's own process.
+_open = contextlib.ExitStack()
+_complete: Complete
+
+
+def _start(peer: Callable[..., Any], *args: Any, **options: Any) -> None:
+    global _complete
+    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    _complete = _open.enter_context(peer(*args, **options))
+    loop.run_until_complete(_complete(Request([list(range(100, 116))], 8, 4)))
+
+
+def _measure(workload: Workload, seed: int) -> tuple[int, float]:
+    began = time.perf_counter()
+    tokens = asyncio.get_event_loop().run_until_complete(workload(_complete, random.Random(seed)))
+    return tokens, time.perf_counter() - began
+
+
+def _stop() -> None:
+    _open.close()

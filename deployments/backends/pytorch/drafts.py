@@ -1,0 +1,68 @@
+"""Guesses a sequence's next tokens from other rollouts of its prompt. No tensors.
+
+A step of few sequences waits for memory, so a few more rows cost little. Every token is still
+drawn from its true logits with its own noise, and a guess only says which logits to compute ahead.
+So drafts change neither the distribution, nor a seeded rollout, nor a logprob.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+
+from deployments.backends.base import Generation, Task
+from deployments.backends.pytorch.scheduler import Sequence
+
+# A longer match earns a longer guess: the tokens that match, and those that are guessed.
+MATCHES = ((12, 6), (6, 3), (3, 2), (2, 1))
+ROLLOUTS_PER_PROMPT = 16
+MAX_TOKENS = 1 << 23  # remembered in all
+
+
+class Drafts:
+    """Tokens are kept as characters, so that `str.rfind` does the searching."""
+
+    def __init__(self) -> None:
+        self._ended: OrderedDict[int, deque[str]] = OrderedDict()  # by prompt, oldest first
+        self._size = 0
+        self._live: dict[Sequence, tuple[int, str]] = {}
+
+    def remember(self, sequence: Sequence) -> None:
+        """Keep the output of a sequence that has ended, under whichever version."""
+        if isinstance(task := sequence.task, Generation):
+            texts = self._ended.setdefault(key := _key(task), deque())
+            self._ended.move_to_end(key)
+            texts.append(_text(sequence.tokens[max(0, len(task.prompt) - MATCHES[0][0]) :]))
+            self._size += len(texts[-1])
+            if len(texts) > ROLLOUTS_PER_PROMPT:
+                self._size -= len(texts.popleft())
+            while self._size > MAX_TOKENS:
+                self._size -= sum(map(len, self._ended.popitem(last=False)[1]))
+
+    def guess(self, sequences: list[Sequence]) -> list[list[int]]:
+        """For each, what followed its last tokens in itself, a sibling or an earlier rollout."""
+        known, self._live = self._live, {}
+        for sequence in sequences:
+            key, text = known.get(sequence) or (_key(sequence.task), "")
+            self._live[sequence] = key, text + _text(sequence.tokens[len(text) :])
+        guesses = []
+        for key, text in self._live.values():
+            siblings = [other for prompt, other in self._live.values() if prompt == key]
+            guesses.append(_following(text, [*siblings, *self._ended.get(key, ())]))
+        return guesses
+
+
+def _following(text: str, sources: list[str]) -> list[int]:
+    for matched, guessed in MATCHES:
+        ending = text[-matched:]
+        for source in reversed(sources):
+            if (found := source.rfind(ending, 0, -1)) >= 0:
+                start = found + len(ending)
+                return list(map(ord, source[start : start + guessed]))
+    return []
+
+
+def _key(task: Task) -> int:
+    return hash((task.salt, *task.prompt)) if isinstance(task, Generation) else 0
+
+
+def _text(tokens: Iterable[int]) -> str:
+    return "".join(map(chr, tokens))

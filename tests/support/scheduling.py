@@ -1,0 +1,77 @@
+"""Stand-ins round the router's real scheduler."""
+
+from collections import Counter
+
+from deployments.backends.base import Sampling
+from deployments.messages import Orders, Progress
+from deployments.router.jobs import Job
+from deployments.router.scheduler import Seat
+from rollgraph import Rollout
+from rollgraph._options import Options
+from weights.adapter import VersionKey
+
+EVERYWHERE = frozenset({"fast", "slow"})
+
+
+class Caller:
+    stream = True
+
+    def __init__(self):
+        self.tokens, self.ends, self.done = {}, Counter(), Counter()
+
+    def gained(self, unit, gained):
+        assert not self.ends[unit], "something came after a rollout's end"
+        self.tokens.setdefault(unit, []).extend(gained.token_ids)
+        self.ends[unit] += bool(gained.finish_reason)
+
+    def finished(self, job):
+        self.done[job] += 1
+
+
+def make_job(
+    caller,
+    policy="a",
+    length=3,
+    tags=EVERYWHERE,
+    resumable=True,
+    prompt=(1,),
+    ends=False,
+    **options,
+):
+    """If it `ends`, its rollouts stop after as many tokens as its prompt's first id says."""
+    job = Job(
+        caller=caller,
+        index=0,
+        prompt=list(prompt),
+        options=Options(policy=policy, **options),
+        version=VersionKey(policy, 1),
+        targets=tags,
+        resume_targets=tags if resumable else frozenset(),
+        sampling=Sampling(max_tokens=length, end_token_ids=frozenset(prompt[:1] if ends else ())),
+    )
+    job.add_units([Rollout() for _ in range(job.options.n)])
+    return job
+
+
+class Replica:
+    """Its token at position t under version v is 100 * v + t, so gaps and repeats show."""
+
+    def __init__(self, scheduler, name, tag="fast", capacity=4):
+        self.scheduler, self.live = scheduler, {}
+        self.seat = scheduler.seats[name] = Seat(name, name, capacity, frozenset({tag}))
+
+    def step(self):
+        orders, self.seat.orders = self.seat.orders, Orders()
+        for work in orders.work:
+            self.live |= {s.id: (work.task, len(s.token_ids)) for s in work.task.samples}
+        reports = [Progress(id, returned=True) for id in orders.recall if self.live.pop(id, None)]
+        for id, (task, count) in list(self.live.items()):
+            finish = task.sampling.finish(count + 1, count + 1)
+            token = 100 * task.version.number + count
+            reports.append(
+                Progress(id, Rollout(token_ids=[token], logprobs=[0.0], finish_reason=finish))
+            )
+            self.live[id] = task, count + 1
+            if finish:
+                del self.live[id]
+        self.scheduler.report(self.seat, reports)

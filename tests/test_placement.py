@@ -1,0 +1,97 @@
+"""Where and in what order the router starts work, and how it moves stragglers."""
+
+import random
+
+from benchmarks import simulation
+from deployments.router.scheduler import Scheduler
+from tests.support.faults import FaultyReplica
+from tests.support.graphs import eventually, pool
+from tests.support.models import assert_true_to, ids
+from tests.support.scheduling import Caller, Replica, make_job
+
+
+def fleet(count, capacity):
+    scheduler = Scheduler()
+    return scheduler, [Replica(scheduler, str(i), capacity=capacity) for i in range(count)]
+
+
+def place(scheduler, prompt, **options):
+    scheduler.submit(job := make_job(Caller(), prompt=prompt, **options))
+    scheduler.assign()
+    return job
+
+
+def drain(scheduler, replicas):
+    while scheduler.jobs:
+        scheduler.assign()
+        for replica in replicas:
+            replica.step()
+
+
+def test_a_popular_prefix_spreads_and_each_conversation_returns_to_its_cache():
+    scheduler, replicas = fleet(4, capacity=64)
+    jobs = [place(scheduler, ids(200) + ids(40, agent + 1)) for agent in range(32)]
+    assert all(6 <= len(replica.seat.units) <= 10 for replica in replicas)
+    drain(scheduler, replicas)
+    for job in random.Random(0).sample(jobs, len(jobs)):
+        [unit] = job.units
+        turn = place(scheduler, job.prompt + unit.rollout.token_ids + ids(30, 99))
+        assert turn.units[0].session == unit.session
+
+
+def test_a_cache_of_another_version_or_salt_attracts_nothing():
+    for other, same_place in [({}, True), ({"policy": "b"}, False), ({"cache_salt": "x"}, False)]:
+        scheduler, _ = fleet(2, capacity=8)
+        first, second = place(scheduler, ids(64)), place(scheduler, ids(64), **other)
+        assert (first.units[0].session == second.units[0].session) == same_place
+
+
+def starts(scheduler, replicas, lengths, n):
+    """The prompts of one call, in the order in which their last samples are placed."""
+    caller, order = Caller(), {}
+    jobs = [make_job(caller, prompt=[length], n=n, length=300, ends=True) for length in lengths]
+    for job in jobs:
+        scheduler.submit(job)
+    while scheduler.jobs:
+        scheduler.assign()
+        order |= {job.prompt[0]: None for job in jobs if not job.waiting}
+        for replica in replicas:
+            replica.step()
+    return list(order)
+
+
+def test_prompts_that_ran_long_start_first_the_next_time():
+    scheduler, replicas = fleet(1, capacity=2)
+    assert starts(scheduler, replicas, [3, 40, 9, 20], n=2) == [3, 40, 9, 20]
+    assert starts(scheduler, replicas, [3, 40, 9, 20, 5], n=2) == [5, 40, 20, 9, 3]  # 5 is unknown
+
+
+def test_scouts_show_which_new_prompts_run_long():
+    scheduler, replicas = fleet(1, capacity=8)
+    order = starts(scheduler, replicas, [30, 4, 5, 6, 7, 90], n=8)
+    assert order == [30, 90, 7, 6, 5, 4]
+
+
+def test_in_simulation_the_router_beats_the_usual_rules():
+    result = simulation.simulate(8, seed=0)
+    ours = result["rollgraph, prompts seen once"], result["rollgraph, new prompts"]
+    assert 1 < ours[0] < ours[1] < 0.85 * result["Least-loaded"] < 0.85 * result["Round-robin"]
+    assert 0 < result["Moves per rollout"] < 0.5
+
+
+def test_a_straggler_leaves_a_slow_replica_and_comes_out_the_same(cluster, tiny):
+    options = {"n": 2, "max_tokens": 300, "ignore_eos": True, "seed": 0, "frequency_penalty": 0.5}
+    with cluster.deploy(
+        FaultyReplica, model=tiny.source, pools=[pool("fast"), pool("slow")]
+    ) as graph:
+        graph.wait_for_replicas(2)
+        [calm] = graph.client.generate([ids(9)], pool="fast", **options)
+        eventually(graph.is_idle)
+        [group] = graph.client.generate([ids(9)], **options)
+        assert graph.client.status()["totals"]["moves"] == 1
+    paths = [[span.replica[:4] for span in r.weight_versions] for r in group.rollouts]
+    assert sorted(paths) == [["fast"], ["slow", "fast"]]
+    assert [(r.token_ids, r.text) for r in group.rollouts] == [
+        (r.token_ids, r.text) for r in calm.rollouts
+    ]
+    assert_true_to(tiny.base, group)
