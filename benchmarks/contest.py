@@ -36,7 +36,7 @@ def private() -> Iterator[contextlib.ExitStack]:
 
 @contextlib.contextmanager
 def graph(backend: str = "torch", replicas: int = CORES) -> Iterator[Server]:
-    """With the adapter published. Tuned: a replica for each core, so no thread waits for another."""
+    """With the adapter published. Tuned: a replica a core, so no thread waits for another."""
     pool: dict[str, Any] = {"backend": backend, "num_gpus": 0, "replicas": replicas}
     if backend == "torch":
         pool |= {
