@@ -1,12 +1,17 @@
 """What the router and a replica say to each other."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from deployments.backends.abilities import Abilities
 from deployments.backends.base import Task
 from rollgraph.types import Rollout
 from weights.registry import Catalog
+
+# In place of a base, which is the number of a version with full weights:
+ASLEEP = -1  # the engine has given up its memory
+LENT = -2  # a trainer is changing the weights in place
+SPOILED = -3  # and did not finish
 
 ReplicaState = Literal["starting", "ready", "draining", "dead", "failed"]
 """A `failed` replica could not load its engine; a `dead` one lost it, and Serve replaces it."""
@@ -28,6 +33,11 @@ class ReplicaInfo:
     versions: list[str] = field(default_factory=list)
     digests: dict[str, str] = field(default_factory=dict)  # of what it loaded, by version
     stats: dict[str, int] = field(default_factory=dict)
+    base: int = 0  # the version whose full weights it has
+    asleep: bool = False
+    last_rebase: tuple[int, str | None] = 0, None  # its number, and why it failed
+    shards: list[dict[str, Any]] = field(default_factory=list)  # `node` and `pid` of the others
+    bridge_file: str | None = None  # on its node, if it shares its weights
     last_reset: tuple[int, bool] = 0, True  # of its prefix cache: the number, and its success
 
 
@@ -44,6 +54,7 @@ class Work:
     sent_chars: dict[int, int] = field(default_factory=dict)  # text that the router has, by id
     stream: bool = False
     enough: int | None = None  # hand the rest back once this many have finished
+    base: int = 0
 
 
 @dataclass
@@ -54,9 +65,10 @@ class Orders:
     work: list[Work] = field(default_factory=list)
     recall: list[int] = field(default_factory=list)  # stop these, and hand them back
     reset: int = 0  # if not 0, empty the prefix cache and report this number
+    rebase: tuple[int, int] | None = None  # a number to report, and the base to load, or ASLEEP
 
     def __bool__(self) -> bool:
-        return bool(self.catalog or self.work or self.recall or self.reset)
+        return bool(self.catalog or self.work or self.recall or self.reset or self.rebase)
 
 
 @dataclass

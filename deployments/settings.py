@@ -5,10 +5,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 from deployments.backends.abilities import Abilities
-from deployments.backends.base import Dtype
+from deployments.backends.base import Dtype, Sharing
 from rollgraph.types import LogprobsMode
 
 ToolFormatName = Literal["auto", "qwen", "llama", "deepseek_v3", "deepseek_v31"]
+
+
+@dataclass(frozen=True)
+class SharingSettings:
+    mode: Sharing
+    file: str | None
+    base: Path  # of relative paths
+    run: str  # differs each time that the graph is deployed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,10 +30,12 @@ class PoolSettings:
     max_sequences: int
     min_replicas: int
     max_replicas: int
-    resources: dict[str, float] = field(default_factory=dict)  # of one replica
+    resources: dict[str, float] = field(default_factory=dict)  # of one replica, or of each shard
     label_selector: dict[str, str] = field(default_factory=dict)
     cpus: int | None = None  # None: a share of the node's
     dtype: Dtype = "auto"
+    shards: int = 1
+    sharing: SharingSettings | None = None
 
     @property
     def deployment(self) -> str:
@@ -57,6 +67,10 @@ class GraphSettings:
     queue_timeout_s: float
     hang_timeout_s: float
 
+    @property
+    def sharing(self) -> Sharing | None:
+        return next((pool.sharing.mode for pool in self.pools if pool.sharing), None)
+
 
 @dataclass(frozen=True, kw_only=True)
 class IngressSettings:
@@ -68,6 +82,7 @@ class IngressSettings:
     key_digests: dict[str, bytes]  # by environment variable
     dtype: Dtype
     has_gpus: bool
+    sharing: Sharing | None
     logprobs_mode: LogprobsMode
     return_sampling_mask: bool
     tool_format: ToolFormatName

@@ -1,12 +1,12 @@
 """The `args` of serve_config.yaml. docs/config.md describes each key."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from deployments.backends import BACKENDS, EngineOptions
-from deployments.backends.base import Dtype
+from deployments.backends.base import Dtype, Sharing
 from deployments.settings import ToolFormatName
 from rollgraph._options import Strict, invalid
 from rollgraph.types import LogprobsMode
@@ -29,6 +29,9 @@ class PoolConfig(Strict):
     runtime_env: dict[str, Any] = Field(default_factory=dict)
     max_sequences: int | None = Field(None, ge=1)
     engine: dict[str, Any] = Field(default_factory=dict)
+    shards: int = Field(1, ge=1)
+    shared_weights: Sharing | None = None
+    bridge_file: str | None = Field(None, min_length=1)
 
     @field_validator("backend")
     @classmethod
@@ -45,6 +48,14 @@ class PoolConfig(Strict):
             raise ValueError("min_replicas is above max_replicas")
         if self.engine and self.backend == "auto":
             raise ValueError("engine options belong to one backend: name it in `backend`")
+        if self.shards > 1 and self.backend != "mlx":
+            raise ValueError("shards needs backend: mlx; vLLM has engine.pipeline_parallel_size")
+        if self.shared_weights and (self.backend != "torch" or self.bounds != (1, 1) or self.model):
+            raise ValueError(
+                "shared_weights needs backend: torch, one replica and the graph's model"
+            )
+        if self.bridge_file and self.shared_weights != "unannounced":
+            raise ValueError("bridge_file goes with shared_weights: unannounced")
         if self.devices > 1 and self.num_gpus not in (None, 0, self.devices):
             raise ValueError(f"its parallel sizes call for num_gpus: {self.devices}")
         return self
@@ -75,6 +86,14 @@ class PoolConfig(Strict):
         return None if self.model else False
 
 
+class CollectiveConfig(Strict):
+    addresses: list[Annotated[str, Field(pattern=r"^[\w.:\[\]-]+:\d+$")]] = Field(
+        default_factory=list
+    )
+    lora_alpha: float = Field(32, gt=0)
+    device: str | None = Field(None, pattern=r"^(cpu|cuda(:\d+)?)$")
+
+
 class GraphConfig(Strict):
     model: str = Field(min_length=1)
     revision: str | None = None
@@ -91,6 +110,7 @@ class GraphConfig(Strict):
     adapter: str | None = None
     adapter_roots: list[str] = Field(["."])
     weights_dir: str | None = Field(None, min_length=1)
+    collective: CollectiveConfig = CollectiveConfig()
     allowed_hosts: list[str] = Field(default_factory=list)
     state_dir: str = Field(".rollgraph", min_length=1)
     keep_versions: int = Field(8, ge=1)
@@ -114,6 +134,21 @@ class GraphConfig(Strict):
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two pools have the name {twice[0]!r}")
         return pools
+
+    @model_validator(mode="after")
+    def _one_sharing_pool(self) -> Self:
+        modes = [pool.shared_weights for pool in self.pools if pool.shared_weights]
+        if len(modes) > 1:
+            raise ValueError("only one pool can have shared_weights")
+        others = (
+            len(self.pools) > 1 or self.adapter or self.weights_dir or self.collective.addresses
+        )
+        if "unannounced" in modes and others:
+            raise ValueError(
+                "shared_weights: unannounced makes no versions, so it cannot go with another pool, "
+                "adapter, weights_dir or collective"
+            )
+        return self
 
     @model_validator(mode="after")
     def _not_mixed_by_mistake(self) -> Self:

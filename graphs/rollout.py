@@ -15,10 +15,17 @@ from deployments.ingress.deployment import Ingress
 from deployments.replica.deployment import Replica
 from deployments.router.deployment import Router, Unstartable
 from deployments.router.pools import HOLDS_PER_REPLICA
-from deployments.settings import GraphSettings, IngressSettings, Limits, PoolSettings
+from deployments.settings import (
+    GraphSettings,
+    IngressSettings,
+    Limits,
+    PoolSettings,
+    SharingSettings,
+)
 from graphs.config import GraphConfig, PoolConfig, load
 from rollgraph import _wire
 from weights import actor
+from weights.interface import CollectiveSettings, Settings
 from weights.model_info import SetupError
 
 _COMMON: dict[str, Any] = {
@@ -83,6 +90,7 @@ def _ingress(
         key_digests=key_digests(),
         dtype=config.dtype,
         has_gpus=has_gpus,
+        sharing=next((p.shared_weights for p in config.pools if p.shared_weights), None),
         logprobs_mode=config.logprobs_mode,
         return_sampling_mask=config.return_sampling_mask,
         tool_format=config.tool_format,
@@ -98,8 +106,8 @@ def _limits(config: GraphConfig) -> Limits:
     return Limits(**{field.name: getattr(config, field.name) for field in fields(Limits)})
 
 
-def _weights_settings(config: GraphConfig, settings: GraphSettings, base: Path) -> actor.Settings:
-    return actor.Settings(
+def _weights_settings(config: GraphConfig, settings: GraphSettings, base: Path) -> Settings:
+    return Settings(
         model=config.model,
         source=_folder_or_hub_id(base, config.model),
         revision=config.revision,
@@ -111,6 +119,9 @@ def _weights_settings(config: GraphConfig, settings: GraphSettings, base: Path) 
         trust_remote_code=config.trust_remote_code,
         weights_dir=_path(base, config.weights_dir) if config.weights_dir else None,
         base=base,
+        own_copies=[pool.name for pool in settings.pools if pool.model],
+        unversioned=settings.sharing == "unannounced",
+        collective=CollectiveSettings(**config.collective.model_dump()),
         refusals={
             pool.name: pool.abilities[pool.backend].adapter_refusal
             for pool in settings.pools
@@ -141,6 +152,10 @@ def _pool_settings(config: GraphConfig, pool: PoolConfig, base: Path) -> PoolSet
         label_selector=pool.label_selector,
         cpus=None if pool.num_cpus is None else max(1, int(pool.num_cpus)),
         dtype=config.dtype,
+        shards=pool.shards,
+        sharing=SharingSettings(pool.shared_weights, pool.bridge_file, base, uuid.uuid4().hex)
+        if pool.shared_weights
+        else None,
     )
 
 
@@ -156,6 +171,11 @@ def _pool_options(pool: PoolConfig, settings: PoolSettings) -> dict[str, Any]:
             "runtime_env": pool.runtime_env,
         },
     }
+    if pool.shards > 1:  # all or none get their resources, on one node if it has room
+        options["placement_group_bundles"] = [settings.resources] * pool.shards
+        options["placement_group_strategy"] = "PACK"
+        if selector := options["ray_actor_options"].pop("label_selector"):
+            options["placement_group_bundle_label_selector"] = [selector]
     if settings.min_replicas == settings.max_replicas:
         return {**options, "num_replicas": settings.min_replicas}
     autoscaling = {

@@ -4,6 +4,7 @@ from rollgraph._async_client import AsyncClient
 from rollgraph._batch import Batch, to_tensors
 from rollgraph._client import Client
 from rollgraph._connect import connect, connect_async
+from rollgraph._shared import AsyncSharedWeights, SharedWeights
 from rollgraph._start import start
 from rollgraph._submit import AsyncGroupFuture, GroupFuture
 from rollgraph.errors import (
@@ -22,6 +23,7 @@ from rollgraph.types import Group, Prompt, Rollout, Score, Span, Trajectory, Ver
 __all__ = [
     "AsyncClient",
     "AsyncGroupFuture",
+    "AsyncSharedWeights",
     "Batch",
     "Client",
     "Group",
@@ -33,6 +35,7 @@ __all__ = [
     "RollgraphError",
     "Rollout",
     "Score",
+    "SharedWeights",
     "Span",
     "Trajectory",
     "Unauthorized",

@@ -32,15 +32,15 @@ _GATHER = (
 
 def export(adapter: Any, config: Any = None) -> Export:
     """The result is a copy: the caller may go on training at once."""
-    if isinstance(adapter, Mapping) and not _is_mlx_module(adapter):
+    if isinstance(adapter, Mapping) and not is_mlx_module(adapter):
         if config is None:
             raise InvalidAdapter("a state dict needs its LoraConfig: pass config=", "config")
-        return _plain(config), pack({name: _array(name, t) for name, t in adapter.items()})
+        return plain_config(config), pack({name: _array(name, t) for name, t in adapter.items()})
     if config is not None:
         raise InvalidAdapter("config goes only with a state dict", "config")
     if isinstance(adapter, str | os.PathLike):
         return _from_folder(Path(adapter).expanduser())
-    if _is_mlx_module(adapter):
+    if is_mlx_module(adapter):
         return _from_mlx_model(adapter)
     return _from_peft_model(adapter)
 
@@ -51,8 +51,8 @@ def _from_peft_model(model: Any) -> Export:
         model = model.module
     if not hasattr(model, "peft_config"):
         raise InvalidAdapter(
-            f"cannot publish a {given}: give a PeftModel, an MLX model with LoRA layers, "
-            "an adapter folder, or a state dict with its config"
+            f"cannot publish an object of type {given}: "
+            "give a torch or MLX model, a folder, or a state dict"
         )
     active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
     if len(active) != 1:
@@ -67,13 +67,13 @@ def _from_peft_model(model: Any) -> Export:
             raise InvalidAdapter(f"the model is sharded by FSDP: {_GATHER}")
         elif parameter.requires_grad:
             raise InvalidAdapter(f"{name} is trained, but only LoRA matrices can be published")
-    return _plain(model.peft_config[active[0]]), pack(tensors)
+    return plain_config(model.peft_config[active[0]]), pack(tensors)
 
 
 def _from_folder(folder: Path) -> Export:
     config_file, peft_file, mlx_file, npz_file = (folder / name for name in FILES)
     try:
-        config = _plain(json.loads(config_file.read_text("utf-8-sig")))
+        config = plain_config(json.loads(config_file.read_text("utf-8-sig")))
         if "lora_parameters" in config:
             if npz_file.exists() and not mlx_file.exists():
                 return _from_mlx_folder(config, _read_npz(npz_file))
@@ -147,17 +147,22 @@ def _from_mlx(tensors: Mapping[str, Array], scales: Mapping[str, float]) -> Expo
     return config, pack(renamed)
 
 
-def _is_mlx_module(adapter: Any) -> bool:
+def is_mlx_module(adapter: Any) -> bool:
     return "mlx.nn" in sys.modules and isinstance(adapter, sys.modules["mlx.nn"].Module)
 
 
-def _array(name: Any, tensor: Any) -> Array:
+def check_whole(name: Any, tensor: Any) -> None:
     if not isinstance(name, str):
         raise InvalidAdapter(f"a state dict's keys are strings, not {name!r}")
-    if type(tensor).__name__ in ("DTensor", "ShardedTensor") or hasattr(tensor, "ds_id"):
+    sharded = type(tensor).__name__ in ("DTensor", "ShardedTensor") or hasattr(tensor, "ds_id")
+    if sharded or "_flat_param" in name:
         raise InvalidAdapter(f"{name} is sharded: {_GATHER}")
     if getattr(tensor, "is_meta", False):
         raise InvalidAdapter(f"{name} is on the meta device, and has no values")
+
+
+def _array(name: Any, tensor: Any) -> Array:
+    check_whole(name, tensor)
     if hasattr(tensor, "detach") and tensor.is_floating_point():
         tensor = tensor.detach().cpu().float().numpy()
     if not isinstance(tensor, np.ndarray) or tensor.dtype.kind != "f":
@@ -165,7 +170,7 @@ def _array(name: Any, tensor: Any) -> Array:
     return tensor
 
 
-def _plain(config: Any) -> dict[str, Any]:
+def plain_config(config: Any) -> dict[str, Any]:
     """A LoraConfig or a mapping, as JSON would hold it."""
     config = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(config, Mapping):

@@ -7,9 +7,10 @@ import uuid
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Any, Self, get_args
 
-from rollgraph import _adapters, _prompts, _wire
+from rollgraph import _adapters, _checkpoints, _prompts, _wire
 from rollgraph._call import Call, scores
 from rollgraph._options import Options, ScoreOptions, Selection, parse
+from rollgraph._shared import AsyncSharedWeights
 from rollgraph._submit import AsyncGroupFuture, Submitter
 from rollgraph._transport import Transport, retrying
 from rollgraph._wire import PromptRequest, Rep, Req, Route
@@ -90,9 +91,12 @@ class AsyncClient:
         policy: str | None = None,
         model: str | None = None,
     ) -> int:
-        # Copied on this thread, before the first await lets a training step change the tensors.
-        exported = _adapters.export(adapter, config)
+        # Read on this thread, before the first await lets a training step change the tensors.
+        exported = _checkpoints.read(adapter, config) or _adapters.export(adapter, config)
         return await self._publish(exported, metadata, expect_latest, policy, model)
+
+    async def attach(self) -> AsyncSharedWeights:
+        return AsyncSharedWeights(self, await self._loan())
 
     async def versions(
         self, *, policy: str | None = None, model: str | None = None
@@ -126,12 +130,16 @@ class AsyncClient:
         await self._call(_wire.DELETE_POLICY, _wire.PolicyRequest(*self._line(model, name)))
 
     async def pause(self, mode: PauseMode = "abort", policy: str | None = None) -> None:
-        if mode not in get_args(PauseMode):
-            raise InvalidRequest(f"mode must be one of {get_args(PauseMode)}, not {mode!r}", "mode")
-        await self._call(_wire.PAUSE, _wire.PauseRequest(policy, mode))
+        await self._call(_wire.PAUSE, _wire.PauseRequest(policy, _mode(mode)))
 
     async def resume(self, policy: str | None = None) -> None:
         await self._call(_wire.PAUSE, _wire.PauseRequest(policy, None))
+
+    async def sleep(self, mode: PauseMode = "keep") -> None:
+        await self._call(_wire.SLEEP, _wire.SleepRequest(_mode(mode)))
+
+    async def wake(self) -> None:
+        await self._call(_wire.SLEEP, _wire.SleepRequest(None))
 
     async def tokenize(self, prompt: PromptInput, **options: Any) -> list[int]:
         _only(options, "tools", "chat_template_kwargs", "add_special_tokens", "session", "model")
@@ -176,7 +184,7 @@ class AsyncClient:
 
     async def _publish(
         self,
-        exported: _adapters.Export,
+        exported: _adapters.Export | _checkpoints.Checkpoint,
         metadata: Mapping[str, Any] | None,
         expect_latest: int | None,
         policy: str | None,
@@ -187,10 +195,13 @@ class AsyncClient:
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"metadata must be a JSON object: {error}", "metadata") from None
         expected = None if expect_latest is None else _integer(expect_latest, "expect_latest")
-        request = _wire.PublishRequest(
-            *self._line(model, policy), uuid.uuid4().hex, plain, expected, *exported
-        )
-        return await self._call(_wire.PUBLISH, request)
+        head = *self._line(model, policy), uuid.uuid4().hex, plain, expected
+        if isinstance(exported, _checkpoints.Checkpoint):
+            return await exported.send(self._call, _wire.NewVersionRequest(*head))
+        return await self._call(_wire.PUBLISH, _wire.PublishRequest(*head, *exported))
+
+    async def _loan(self) -> _wire.Loan:
+        return await self._call(_wire.LEND, _wire.LendRequest(None, None))
 
     async def _call(self, route: Route[Req, Rep], request: Req) -> Rep:
         self._check_open()
@@ -224,6 +235,12 @@ def _integer(value: Any, name: str) -> int:
         return operator.index(value)
     except TypeError:
         raise InvalidRequest(f"{name} must be an integer, not {value!r:.80}", name) from None
+
+
+def _mode(mode: PauseMode) -> PauseMode:
+    if mode not in get_args(PauseMode):
+        raise InvalidRequest(f"mode must be one of {get_args(PauseMode)}, not {mode!r}", "mode")
+    return mode
 
 
 def _session(name: Any) -> str:

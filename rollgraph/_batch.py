@@ -32,28 +32,32 @@ def to_tensors(
     import torch
 
     rows = [(place, *row) for place, item in enumerate(items) for row in _rows(item, place)]
-    shape = len(rows), max((len(ids) for _, ids, _, _ in rows), default=0)
+    shape = len(rows), max((len(ids) for _, ids, *_ in rows), default=0)
     input_ids, versions = np.full(shape, pad_token_id, np.int64), np.full(shape, -1, np.int64)
     attention_mask, logprobs = np.zeros(shape, np.int64), np.zeros(shape, np.float32)
-    for row, (_, ids, values, spans) in enumerate(rows):
+    mask = np.zeros(shape, bool)
+    for row, (_, ids, sampled, values, spans) in enumerate(rows):
         input_ids[row, : len(ids)], attention_mask[row, : len(ids)] = ids, 1
-        logprobs[row, : len(ids)] = values
+        mask[row, : len(ids)], logprobs[row, : len(ids)] = sampled, values
         for span in spans:
             versions[row, span.start : span.end] = span.version
     group = np.array([row[0] for row in rows], np.int64)
-    arrays = input_ids, attention_mask, versions >= 0, logprobs, versions, group
+    arrays = input_ids, attention_mask, mask, logprobs, versions, group
     return Batch(*(torch.from_numpy(array).to(device) for array in arrays))
 
 
-def _rows(item: object, place: int) -> Iterator[tuple[list[int], list[float], list[Span]]]:
+def _rows(
+    item: object, place: int
+) -> Iterator[tuple[list[int], list[bool], list[float], list[Span]]]:
     if isinstance(item, Trajectory):
-        yield item.token_ids, item.logprobs, item.weight_versions
+        yield item.token_ids, item.mask, item.logprobs, item.weight_versions
     elif isinstance(item, Group):
         prompt, by = item.prompt_token_ids, len(item.prompt_token_ids)
         for r in item.rollouts:
             spans = [
                 Span(s.version, s.start + by, s.end + by, s.replica) for s in r.weight_versions
             ]
-            yield prompt + r.token_ids, [0.0] * by + r.logprobs, spans
+            mask = [False] * by + [True] * len(r.token_ids)
+            yield prompt + r.token_ids, mask, [0.0] * by + r.logprobs, spans
     else:
         raise InvalidRequest(f"items[{place}] is neither a Group nor a Trajectory", "items")

@@ -7,8 +7,9 @@ import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from rollgraph import _adapters
+from rollgraph import _adapters, _checkpoints
 from rollgraph._async_client import AsyncClient, _in_order
+from rollgraph._shared import SharedWeights
 from rollgraph._submit import GroupFuture
 from rollgraph.errors import Unavailable
 from rollgraph.types import (
@@ -91,13 +92,17 @@ class Client:
         policy: str | None = None,
         model: str | None = None,
     ) -> int:
-        """Store `adapter` as the policy's next version, and return its number.
+        """Store an adapter or full weights as the policy's next version, and return its number.
 
         Every request made after this returns runs on that version or a later one.
         """
         # Read on the caller's thread, whose CUDA or MLX stream has the pending updates.
-        exported = _adapters.export(adapter, config)
+        exported = _checkpoints.read(adapter, config) or _adapters.export(adapter, config)
         return self._run(self._async._publish(exported, metadata, expect_latest, policy, model))
+
+    def attach(self) -> SharedWeights:
+        """Open the parameters of the replica with `shared_weights`, to train them in place."""
+        return SharedWeights(self._async, self._run(self._async._loan()), self._run)
 
     def versions(self, *, policy: str | None = None, model: str | None = None) -> list[Version]:
         """The stored versions, oldest first. Version 0, the base model, is not among them."""
@@ -129,6 +134,14 @@ class Client:
     def resume(self, policy: str | None = None) -> None:
         """Lift one policy's pause, or every pause."""
         self._run(self._async.resume(policy))
+
+    def sleep(self, mode: PauseMode = "keep") -> None:
+        """Pause the graph, and return once its replicas have given up their memory."""
+        self._run(self._async.sleep(mode))
+
+    def wake(self) -> None:
+        """End a sleep, and return once the replicas have the latest weights."""
+        self._run(self._async.wake())
 
     def tokenize(self, prompt: PromptInput, **options: Any) -> list[int]:
         """The ids that `generate` would use for `prompt`."""

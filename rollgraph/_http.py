@@ -8,7 +8,7 @@ from dataclasses import replace
 import httpx
 from pydantic_core import PydanticSerializationError
 
-from rollgraph._wire import Disconnected, Failure, PublishRequest, Rep, Req, Route
+from rollgraph._wire import Disconnected, Failure, PublishRequest, Rep, Req, Route, UploadRequest
 from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable
 
 API_KEY, ADMIN_KEY = "ROLLGRAPH_API_KEY", "ROLLGRAPH_ADMIN_KEY"  # environment variables
@@ -52,7 +52,7 @@ class HttpTransport:
     @contextlib.asynccontextmanager
     async def _post(self, route: Route[Req, Rep], request: Req) -> AsyncIterator[httpx.Response]:
         content: bytes | AsyncIterator[bytes]
-        if isinstance(request, PublishRequest):
+        if isinstance(request, PublishRequest | UploadRequest):
             head = _dump(route, replace(request, tensors=None))
             content, kind = _upload(head, memoryview(request.tensors)), "application/octet-stream"
         else:

@@ -139,7 +139,8 @@ class Poller:
         self._tasks: dict[asyncio.Task[None], Asks] = {}
 
     async def next(self, id: str, opening: Opening | None) -> News:
-        self._waiting[id] = future = asyncio.get_running_loop().create_future()
+        future: asyncio.Future[News] = asyncio.get_running_loop().create_future()
+        self._waiting[id] = future
         self._ask(id, opening)
         try:
             return await future

@@ -27,9 +27,7 @@ def pack(tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str] | None
     for name in sorted(tensors):
         start, end = end, end + 4 * tensors[name].size
         header[name] = {"dtype": "F32", "shape": tensors[name].shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-(8 + len(text)) % 64)  # aligns the data
-    head = len(text).to_bytes(8, "little") + text
+    head = header_bytes(header)
     buffer = np.empty(len(head) + end, np.uint8)
     buffer[: len(head)] = np.frombuffer(head, np.uint8)
     for name, tensor in tensors.items():
@@ -38,17 +36,29 @@ def pack(tensors: Mapping[str, NDArray[Any]], metadata: Mapping[str, str] | None
     return buffer
 
 
+def header_bytes(header: dict[str, Any]) -> bytes:
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-(8 + len(text)) % 64)  # aligns the data
+    return len(text).to_bytes(8, "little") + text
+
+
+def split(buffer: Buffer) -> tuple[dict[str, Any], dict[str, str], Buffer]:
+    """A file's entries, its metadata, and the data that the entries point into."""
+    size = int.from_bytes(buffer[:8].tobytes(), "little")
+    if size > len(buffer) - 8:
+        raise ValueError("its header is cut short")
+    header = json.loads(buffer[8 : 8 + size].tobytes())
+    metadata = header.pop("__metadata__", None) or {}
+    data = buffer[8 + size :]
+    if sum(e["data_offsets"][1] - e["data_offsets"][0] for e in header.values()) != len(data):
+        raise ValueError("its size is not the one in its header")
+    return header, metadata, data
+
+
 def unpack(buffer: Buffer) -> tuple[dict[str, Array], dict[str, str]]:
     """The tensors as float32 (views, where they are stored so), and the metadata."""
     try:
-        size = int.from_bytes(buffer[:8].tobytes(), "little")
-        if size > len(buffer) - 8:
-            raise ValueError("its header is cut short")
-        header = json.loads(buffer[8 : 8 + size].tobytes())
-        metadata = header.pop("__metadata__", None) or {}
-        data = buffer[8 + size :]
-        if sum(e["data_offsets"][1] - e["data_offsets"][0] for e in header.values()) != len(data):
-            raise ValueError("its size is not the one in its header")
+        header, metadata, data = split(buffer)
         return {name: _view(name, entry, data) for name, entry in header.items()}, metadata
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise InvalidAdapter(f"the weights are not a whole safetensors file: {error}") from None

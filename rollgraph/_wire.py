@@ -1,8 +1,9 @@
 """The messages between a client and the graph: pickled over Serve handles, JSON over HTTP."""
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import TypeAdapter
 
@@ -153,6 +154,64 @@ class PublishRequest(NewVersionRequest):
     tensors: Any = None  # a flat buffer; over HTTP it follows the JSON
 
 
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dtype: Literal["F32", "F16", "BF16"]
+    shape: tuple[int, ...]
+    digest: str  # the SHA-256 of its bytes
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * (4 if self.dtype == "F32" else 2)
+
+
+Piece = tuple[str, int, int]
+"""Part of a tensor: its name, and the start and the end in bytes."""
+
+
+@dataclass
+class OfferRequest(NewVersionRequest):
+    """Full weights. It is sent again after each round of uploads, until it makes a version."""
+
+    manifest: list[TensorInfo]
+    config: dict[str, Any] | None
+
+
+@dataclass
+class OfferReply:
+    version: int | None = None
+    missing: list[str] = field(default_factory=list)
+
+
+@dataclass
+class UploadRequest:
+    request_id: str
+    pieces: list[Piece]
+    tensors: Any = None  # their bytes, end to end; over HTTP they follow the JSON
+
+
+@dataclass
+class SleepRequest:
+    mode: PauseMode | None  # None wakes
+
+
+@dataclass
+class LendRequest:
+    """With a `mode`, hold generation for a step. Without, wait until the weights are the latest."""
+
+    replica: str | None
+    mode: Literal["wait", "abort"] | None
+    id: str = ""
+
+
+@dataclass
+class Loan:
+    replica: str
+    bridge_file: str
+    version: int | None
+
+
 @dataclass
 class RollbackRequest(NewVersionRequest):
     version: int
@@ -184,6 +243,8 @@ GENERATE = Route(ROUTER, "generate", GenerateRequest, Update)
 SCORE = Route(ROUTER, "score", ScoreRequest, list[Score])
 ABORT = Route(ROUTER, "abort", AbortRequest, type(None))
 PAUSE = Route(ROUTER, "pause", PauseRequest, type(None))
+SLEEP = Route(ROUTER, "sleep", SleepRequest, type(None))
+LEND = Route(ROUTER, "lend", LendRequest, Loan)
 TOKENIZE = Route(ROUTER, "tokenize", TokenizeRequest, list[int])
 DETOKENIZE = Route(ROUTER, "detokenize", DetokenizeRequest, str)
 TRAJECTORY = Route(ROUTER, "trajectory", str, list[Trajectory])
@@ -192,6 +253,8 @@ VERIFY = Route(ROUTER, "verify", Selection, list[Verification])
 HEALTH = Route(ROUTER, "health", type(None), dict[str, Any])
 STATUS = Route(ROUTER, "status", type(None), dict[str, Any])
 PUBLISH = Route(WEIGHTS, "publish", PublishRequest, int)
+OFFER = Route(WEIGHTS, "offer", OfferRequest, OfferReply)
+UPLOAD = Route(WEIGHTS, "upload", UploadRequest, type(None))
 ROLLBACK = Route(WEIGHTS, "rollback", RollbackRequest, int)
 VERSIONS = Route(WEIGHTS, "versions", PolicyRequest, list[Version])
 PIN = Route(WEIGHTS, "pin", PinRequest, type(None))
@@ -203,7 +266,7 @@ ROUTES: dict[str, Route[Any, Any]] = {
 # These run long, so they are streams, which end when their caller does.
 STREAMS = (GENERATE, SCORE)
 # These change weights or state, so over HTTP they need the admin key.
-CHANGES = (PAUSE, PUBLISH, ROLLBACK, PIN, DELETE_POLICY)
+CHANGES = (PAUSE, SLEEP, LEND, PUBLISH, OFFER, UPLOAD, ROLLBACK, PIN, DELETE_POLICY)
 
 
 def extend_optional(rollout: Rollout, name: str, items: list[Any]) -> None:

@@ -97,7 +97,7 @@ class Score:
     """The logprobs of a sequence's tokens, from the call's `start` on."""
 
     logprobs: list[float]
-    version: int
+    version: int | None
     top_token_ids: list[list[int]] | None = None
     top_logprobs: list[list[float]] | None = None
     ranks: list[int] | None = None
@@ -105,8 +105,10 @@ class Score:
 
 @dataclass(frozen=True, kw_only=True)
 class Version:
-    """A stored version. `digest` is the SHA-256 of its weights file.
+    """A stored version. `digest` is the SHA-256 of its weights file, or of its list of tensors.
 
+    `base` is the version of the default policy whose full weights it runs on: its own number, if it
+    has full weights. `base_digest` is that version's digest, or for 0 the checkpoint's.
     `error` says why it cannot be served, if it was found damaged.
     """
 
@@ -114,6 +116,8 @@ class Version:
     digest: str
     metadata: dict[str, Any]
     pinned: bool
+    base: int = 0
+    base_digest: str = ""
     error: str | None = None
 
 

@@ -1,4 +1,5 @@
 import atexit
+import contextlib
 import os
 import shutil
 import tempfile
@@ -20,7 +21,7 @@ os.environ.pop("RAY_ADDRESS", None)
 os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)  # workers import tests.support
 
 with imports.for_good():
-    from tests.support import engines, graphs, models
+    from tests.support import engines, graphs, models, trainers
 
 
 def pytest_collection_modifyitems(items):
@@ -82,3 +83,14 @@ def policy():
 def client(request, graph):
     with graph.connect(request.param) as client:
         yield client
+
+
+@pytest.fixture
+def new_trainer():
+    with contextlib.ExitStack() as stack:
+
+        def start():
+            stack.callback((trainer := trainers.Trainer()).kill)
+            return trainer
+
+        yield start

@@ -132,7 +132,7 @@ def test_fuzzing_finds_no_server_error_and_no_hang(guarded):
                     assert reply.status_code < 500, reply.text
                     if reply.status_code == 200:
                         served.add(case.path)
-                if case.path.endswith("/pause"):
+                if case.path.endswith(("/pause", "/sleep")):
                     guarded.client.resume()
 
             has_input = operation.body or operation.query

@@ -108,7 +108,7 @@ def test_other_things_are_refused_with_the_reason(tiny, stored):
     unfrozen.base_model.model.model.norm.weight.requires_grad_()
     ia3 = IA3Config(target_modules=["k_proj"], feedforward_modules=[])
     for args, named in [
-        ((tiny.base,), "cannot publish a LlamaForCausalLM"),
+        ((object(),), "cannot publish an object of type object"),
         ((unfrozen,), "norm.weight is trained"),
         ((get_peft_model(tiny.load(), ia3),), "ia3"),
         (({"a": torch.ones(1)},), "config="),

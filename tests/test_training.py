@@ -22,7 +22,7 @@ BLOCKS = [
     for page in sorted((ROOT / "docs").glob("*.md"))
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
 ]
-OWN_TESTS = ("GRPOTrainer(", "get_model_state_dict")
+OWN_TESTS = ("GRPOTrainer(", "get_model_state_dict", "client.attach()")
 
 
 def block(mark):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rollgraph._options import DEFAULT_POLICY
 from rollgraph._tensors import Array, Buffer, pack, unpack
 
 PEFT_PREFIX = "base_model.model."
@@ -18,6 +19,11 @@ class VersionKey(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.policy}@{self.number}"
+
+
+def base_key(number: int) -> VersionKey:
+    """Full weights are always the default policy's, so a number names a base."""
+    return VersionKey(DEFAULT_POLICY, number)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners import lora
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from rollgraph._checkpoints import WRAPPERS
 from rollgraph._tensors import Array
 from rollgraph.errors import InvalidAdapter
 from weights.adapter import PEFT_PREFIX, Adapter, LoraLayer
@@ -36,7 +37,6 @@ _ALLOWED: dict[str, tuple[Any, ...]] = {
     "bias": ("none",),
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal", "nora"),
 }
-_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _MATRIX = re.compile(r"(?P<module>.+)\.lora_(?P<side>[AB])(\.[^.]+)?\.weight")
 
 
@@ -116,7 +116,7 @@ def _match(
     """Give each matrix that the config calls for exactly one tensor, with none left over."""
     matrices, strays = {}, []
     for name, tensor in tensors.items():
-        bare = re.sub(r"^(module\.)+", "", _WRAPPER.sub("", name)).removeprefix(PEFT_PREFIX)
+        bare = WRAPPERS.sub("", WRAPPERS.sub("", name)).removeprefix(PEFT_PREFIX)
         match = _MATRIX.fullmatch(bare)
         if not match or match["module"] not in slots:
             strays.append(name)
@@ -133,14 +133,14 @@ def _match(
         matrices[module, side] = tensor
     if strays:
         raise InvalidAdapter(
-            f"not LoRA matrices of the modules that the config targets: {_some(strays)}. "
+            f"not LoRA matrices of the modules that the config targets: {some(strays)}. "
             f"Expected names such as {next(iter(slots))}.lora_A.weight, and no base weights"
         )
     if missing := [f"{m}.lora_{s}" for m in slots for s in "AB" if (m, s) not in matrices]:
-        raise InvalidAdapter(f"the config calls for tensors that are missing: {_some(missing)}")
+        raise InvalidAdapter(f"the config calls for tensors that are missing: {some(missing)}")
     return matrices
 
 
-def _some(names: list[str]) -> str:
+def some(names: list[str]) -> str:
     first, more = sorted(names)[:4], len(names) - 4
     return ", ".join(first) + (f" and {more} more" if more > 0 else "")

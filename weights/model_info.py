@@ -1,6 +1,7 @@
 """What every part of the graph must agree on about the base model."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from rollgraph.errors import UnknownVersion
 
@@ -22,6 +23,15 @@ class ModelInfo:
     tokenizer_json: str = field(repr=False)
     trust_remote_code: bool = False
     remote_model: bool = False  # the trusted code has the model's own class
+
+    def folder(self) -> Path:
+        """With the weights in it, which are downloaded if need be."""
+        if not self.revision:
+            return Path(self.source)
+        from huggingface_hub import snapshot_download
+
+        files = ["*.json", "model*.safetensors"]
+        return Path(snapshot_download(self.source, revision=self.revision, allow_patterns=files))
 
     def refuse_remote_model(self, backend: str) -> None:
         if self.remote_model:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from rollgraph._options import DEFAULT_POLICY
-from rollgraph.errors import UnknownVersion
-from weights.adapter import VersionKey
+from rollgraph.errors import InvalidAdapter, UnknownVersion
+from weights.adapter import VersionKey, base_key
 from weights.store import Policy, Record
 
 # Long enough for a router to restart and its callers to come back for their versions.
@@ -18,6 +18,7 @@ class Catalog:
 
     latest: dict[str, int]
     stored: frozenset[VersionKey]
+    base: int = 0  # the full weights that new calls run on
 
 
 class Registry:
@@ -35,6 +36,32 @@ class Registry:
     def latest(self, policy: str) -> int:
         listed = self.listed(policy)
         return listed[-1].key.number if listed else 0
+
+    @property
+    def base(self) -> int:
+        """The version whose full weights new calls run on."""
+        listed = self.listed(DEFAULT_POLICY)
+        return listed[-1].base if listed else 0
+
+    def base_of(self, key: VersionKey) -> int:
+        return self.record(key).base if key.number else 0
+
+    def check_base_may_change(self, policy: str) -> None:
+        if policy != DEFAULT_POLICY:
+            raise InvalidAdapter(
+                f"full weights under {policy!r} would break the policy {DEFAULT_POLICY!r}: "
+                "publish them to that one",
+                "policy",
+            )
+        if others := [name for name in self.catalog().latest if name != DEFAULT_POLICY]:
+            raise InvalidAdapter(
+                f"other base weights would break the policy {others[0]!r}: delete it first"
+            )
+
+    def full_versions(self) -> list[VersionKey]:
+        """The sound ones, newest first."""
+        records = reversed(self.listed(DEFAULT_POLICY))
+        return [record.key for record in records if record.is_full and not record.error]
 
     def newest(self) -> list[Record]:
         """Each policy's latest version, the most recently published last."""
@@ -57,6 +84,17 @@ class Registry:
 
     def resolve(self, policy: str, version: int | None) -> VersionKey:
         """The version that a new call gets."""
+        key = self.find(policy, version)
+        if self.base_of(key) != self.base:
+            raise UnknownVersion(
+                f"version {key} cannot be served: the replicas have moved on to the full weights "
+                f"of {base_key(self.base)}",
+                "version",
+            )
+        return key
+
+    def find(self, policy: str, version: int | None) -> VersionKey:
+        """A version that is stored and sound."""
         self.check_policy(policy)
         key = VersionKey(policy, self.latest(policy) if version is None else version)
         if key.number and key.number not in (stored := [r.key.number for r in self.listed(policy)]):
@@ -70,6 +108,8 @@ class Registry:
         """`key`, if a call that holds it already can go on."""
         if key.number and (error := self.record(key).error):
             raise UnknownVersion(f"version {key} cannot be served: {error}", "version")
+        if (base := base_key(self.base_of(key))).number and base != key:
+            self.servable(base)
         return key
 
     def record(self, key: VersionKey) -> Record:
@@ -104,6 +144,7 @@ class Registry:
             held.update(record.key for record in listed[-self._keep :])
             # A damaged version is left for its owner to look at, or to mend.
             held.update(record.key for record in listed if record.pinned or record.error)
+        held |= {base_key(self.record(key).base) for key in self._keys() if key in held}
         retired = [key for key in self._keys() if key not in held]
         for key in retired:
             del self.policies[key.policy].records[key.number]
@@ -111,7 +152,7 @@ class Registry:
 
     def catalog(self) -> Catalog:
         latest = {name: number for name in self.policies if (number := self.latest(name))}
-        return Catalog({DEFAULT_POLICY: 0, **latest}, frozenset(self._keys()))
+        return Catalog({DEFAULT_POLICY: 0, **latest}, frozenset(self._keys()), self.base)
 
     def _keys(self) -> list[VersionKey]:
         return [record.key for line in self.policies.values() for record in line.records.values()]

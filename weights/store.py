@@ -1,5 +1,6 @@
 """Versions on disk. A version's folder appears whole, by one rename, or not at all."""
 
+import contextlib
 import fcntl
 import hashlib
 import json
@@ -8,6 +9,7 @@ import re
 import shutil
 import time
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,8 @@ from typing import Any
 import numpy as np
 
 from rollgraph._tensors import Buffer
-from weights.adapter import VersionKey
+from weights.adapter import VersionKey, base_key
+from weights.checkpoint import Draft, Manifest
 from weights.model_info import SetupError
 
 FORMAT = 1
@@ -39,6 +42,12 @@ class Record:
     created: float = field(default_factory=time.time)
     pinned: bool = False
     error: str | None = None
+    base: int = 0  # the version whose full weights it runs on
+    base_digest: str = ""
+
+    @property
+    def is_full(self) -> bool:
+        return self.key == base_key(self.base)
 
 
 @dataclass
@@ -83,55 +92,49 @@ class Store:
                 policies[policy.name] = policy
         return policies
 
+    def scratch_folder(self) -> Path:
+        return self._scratch / uuid.uuid4().hex
+
     def write(self, record: Record, config: dict[str, Any], buffer: Buffer) -> None:
-        """Set the record's digest and store the version. It is durable when this returns."""
+        """Set the record's digest and store the adapter. It is durable when this returns."""
         record.digest = hashlib.sha256(buffer.data).hexdigest()
-        config_bytes = _json(config)
-        facts = {
-            "policy": record.key.policy,
-            "number": record.key.number,
-            "digest": record.digest,
-            "config_digest": hashlib.sha256(config_bytes).hexdigest(),
-            "base_fingerprint": self._fingerprint,
-            "request_id": record.request_id,
-            "metadata": record.metadata,
-            "created": record.created,
-        }
-        final, draft = self.folder(record.key), self._scratch / uuid.uuid4().hex
+        draft, config_bytes = self.scratch_folder(), _json(config)
         try:
-            if not (final.parent / POLICY_FILE).exists():
-                self.write_policy(Policy(record.key.policy))
             draft.mkdir()
             _write(draft / WEIGHTS_FILE, buffer.data)
             _write(draft / CONFIG_FILE, config_bytes)
-            _write(draft / RECORD_FILE, _json(facts))
-            _sync(draft)
-            draft.rename(final)
-            try:
-                _sync(final.parent)
-            except OSError:  # the caller is told that it failed, so it must not come back
-                final.rename(draft)
-                raise
+            self._commit(record, draft, config_bytes)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def read(self, record: Record) -> tuple[dict[str, Any], Buffer]:
-        folder = self.folder(record.key)
+    def write_full(self, record: Record, draft: Draft) -> None:
+        """The same, for full weights."""
+        record.base = record.key.number
+        record.digest = record.base_digest = draft.manifest.digest
         try:
-            facts = json.loads((folder / RECORD_FILE).read_bytes())
+            for file in draft.finish():
+                _sync(file)
+            self._commit(record, draft.folder, draft.manifest.config.encode())
+        finally:
+            shutil.rmtree(draft.folder, ignore_errors=True)
+
+    def read(self, record: Record) -> tuple[dict[str, Any], Buffer]:
+        with self._reading(record) as folder:
             config = (folder / CONFIG_FILE).read_bytes()
             buffer = np.fromfile(folder / WEIGHTS_FILE, np.uint8)
-            if facts["base_fingerprint"] != self._fingerprint:
-                raise Damaged(f"{folder} was made for other base model weights")
-            if (facts["policy"], facts["number"]) != record.key:
-                raise Damaged(f"{folder} holds {facts['policy']}@{facts['number']}")
+            self._check_facts(record, config, CONFIG_FILE)
             if hashlib.sha256(buffer.data).hexdigest() != record.digest:
                 raise Damaged(f"{folder / WEIGHTS_FILE} is damaged: its digest has changed")
-            if hashlib.sha256(config).hexdigest() != facts["config_digest"]:
-                raise Damaged(f"{folder / CONFIG_FILE} is damaged: its digest has changed")
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise Damaged(f"{folder} is damaged: {error!r}") from error
-        return json.loads(config), buffer
+            return json.loads(config), buffer
+
+    def read_manifest(self, record: Record) -> Manifest:
+        with self._reading(record) as folder:
+            manifest = Manifest.read(folder)
+            self._check_facts(record, manifest.config.encode(), "config.json")
+            if manifest.digest != record.digest:
+                raise Damaged(f"{folder} is damaged: its list of tensors has changed")
+            manifest.check_sizes(folder)
+            return manifest
 
     def write_policy(self, policy: Policy) -> None:
         folder = self.root / _slug(policy.name)
@@ -152,6 +155,48 @@ class Store:
         if self.folder(key).exists():
             self.folder(key).rename(doomed)
             shutil.rmtree(doomed)
+
+    def _commit(self, record: Record, draft: Path, config: bytes) -> None:
+        facts = {
+            "policy": record.key.policy,
+            "number": record.key.number,
+            "digest": record.digest,
+            "config_digest": hashlib.sha256(config).hexdigest(),
+            "base_fingerprint": self._fingerprint,
+            "base": record.base,
+            "base_digest": record.base_digest,
+            "request_id": record.request_id,
+            "metadata": record.metadata,
+            "created": record.created,
+        }
+        final = self.folder(record.key)
+        if not (final.parent / POLICY_FILE).exists():
+            self.write_policy(Policy(record.key.policy))
+        _write(draft / RECORD_FILE, _json(facts))
+        _sync(draft)
+        draft.rename(final)
+        try:
+            _sync(final.parent)
+        except OSError:  # the caller is told that it failed, so it must not come back
+            final.rename(draft)
+            raise
+
+    @contextlib.contextmanager
+    def _reading(self, record: Record) -> Iterator[Path]:
+        try:
+            yield self.folder(record.key)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise Damaged(f"{self.folder(record.key)} is damaged: {error!r}") from error
+
+    def _check_facts(self, record: Record, config: bytes, config_file: str) -> None:
+        folder = self.folder(record.key)
+        facts = json.loads((folder / RECORD_FILE).read_bytes())
+        if facts["base_fingerprint"] != self._fingerprint:
+            raise Damaged(f"{folder} was made for other base model weights")
+        if (facts["policy"], facts["number"]) != record.key:
+            raise Damaged(f"{folder} holds {facts['policy']}@{facts['number']}")
+        if hashlib.sha256(config).hexdigest() != facts["config_digest"]:
+            raise Damaged(f"{folder / config_file} is damaged: its digest has changed")
 
     def _restore_policy(self, folder: Path) -> Policy:
         try:
@@ -181,7 +226,8 @@ class Store:
                 dict(facts["metadata"]),
                 float(facts.get("created", 0)),
             )
-            self.read(record)
+            record.base, record.base_digest = int(facts["base"]), str(facts["base_digest"])
+            (self.read_manifest if record.is_full else self.read)(record)
         except Damaged as error:
             record.error = str(error)
         except (OSError, ValueError, KeyError, TypeError) as error:
@@ -235,8 +281,8 @@ def _write(path: Path, data: bytes | memoryview) -> None:
         os.fsync(file.fileno())
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

@@ -15,6 +15,8 @@ PROJECTIONS = [
     f"{name}_proj" for name in ("q", "k", "v", "o", "qkv", "gate", "up", "gate_up", "down")
 ]
 _PROJECTION = re.compile(rf"model\.layers\.\d+\.(self_attn|mlp)\.({'|'.join(PROJECTIONS)})")
+# Not kv_b_proj, which mlx-lm folds into the attention itself.
+_DEEPSEEK = re.compile(r".+\.(q_a_proj|q_b_proj|kv_a_proj_with_mqa|shared_experts\.\w+_proj)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,7 @@ class Abilities:
     max_mask_top_k: int | None = None  # if there is a limit, a sampling mask needs a top_k
     max_rank: int | None = None
     adapts_any_linear: bool = True  # or only the projections of attention and MLP blocks
+    adapts_deepseek: bool = True  # its latent projections and shared experts
 
     def check_sampling(self, sampling: Sampling) -> None:
         if sampling.equal_modes.isdisjoint(self.logprobs_modes):
@@ -72,7 +75,10 @@ class Abilities:
         for module, layer in adapter.items():
             if self.max_rank and len(layer.a) > self.max_rank:
                 return f"{module} has rank {len(layer.a)}, over its max_lora_rank, {self.max_rank}"
-            if not self.adapts_any_linear and not _PROJECTION.fullmatch(module):
+            known = _PROJECTION.fullmatch(module) or (
+                self.adapts_deepseek and _DEEPSEEK.fullmatch(module)
+            )
+            if not (self.adapts_any_linear or known):
                 return f"it cannot adapt {module}"
         return None
 

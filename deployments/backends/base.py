@@ -1,17 +1,42 @@
 """The protocol of a backend: tokens in, tokens out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import Literal, Protocol
+from pathlib import Path
+from typing import Any, Literal, Protocol
 
 from rollgraph.types import LogprobsMode
 from weights.adapter import Adapter, VersionKey
 from weights.model_info import ModelInfo, SetupError
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+Sharing = Literal["announced", "unannounced"]
+"""Whether a trainer that changes an engine's weights in place says when."""
 
 COLDEST = 1e-30  # any lower temperature, and logits overflow float32
 NOT_FINITE = "the model's logits are NaN or infinite"
+
+
+class Shards(Protocol):
+    """A replica's other processes, each with one object. Calls wait, and suit any thread."""
+
+    count: int
+
+    def start(self, create: Callable[[int], Any]) -> None:
+        """`create` makes each one's object from its rank, 1 to `count`."""
+
+    def call(self, method: str, *args: Any) -> None:
+        """On all at once."""
+
+    def relay(self, method: str, value: Any, *args: Any) -> Any:
+        """On each in turn, which gets the result of the one before as `value`."""
+
+    def load_weights(self) -> None:
+        """Call `load` on each, with its node's copy of the folder that the backend was given."""
+
+    def check(self) -> None:
+        """Raise if one has died."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +49,8 @@ class EngineSpec:
     max_sequences: int = 64
     cpus: int = 1
     gpus: float = 0
+    shards: Shards | None = None
+    sharing: Sharing | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,6 +176,15 @@ class Backend(Protocol):
     def unload_adapter(self, version: VersionKey) -> None:
         """Free a version that no task uses, and what was computed under it."""
 
+    def load_weights(self, folder: Path | None) -> None:
+        """Run on a checkpoint's weights, or on the configured ones; after `sleep` too.
+
+        There are no tasks. Adapters stay loaded, and cached prefixes go. If it raises, it is dead.
+        """
+
+    def sleep(self) -> None:
+        """Give up the memory of weights and cache, until `load_weights`. There are no tasks."""
+
     def add(self, task: Task) -> None:
         """Queue a task whose version is loaded, or is 0."""
 
@@ -167,6 +203,16 @@ class Backend(Protocol):
     def stats(self) -> dict[str, int]: ...
 
     def close(self) -> None: ...
+
+
+class SharingBackend(Backend, Protocol):
+    """Under `EngineSpec.sharing`. Its weights never move, and stay during a sleep."""
+
+    def describe_weights(self) -> dict[str, Any]:
+        """How another process opens them: see `rollgraph._bridge`."""
+
+    def wake(self) -> None:
+        """End a sleep with the weights as they are."""
 
 
 def require(module: str, *, extra: str) -> None:

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import os
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 
 from deployments.ingress.gateway import MB, Gateway
 from deployments.ingress.responses import Json
 from deployments.settings import IngressSettings
-from rollgraph import _adapters, _wire
+from rollgraph import _adapters, _checkpoints, _wire
 from rollgraph._options import DEFAULT_POLICY
 from rollgraph.errors import InvalidAdapter, InvalidRequest, UnknownVersion
 
@@ -31,6 +32,15 @@ async def publish_folder(
     return config
 
 
+async def publish_checkpoint(gateway: Gateway, path: str, param: str) -> int:
+    """The same for full weights. Returns the version."""
+    weights = await asyncio.to_thread(
+        lambda: _checkpoints.from_folder(*_confine(gateway.settings, path, param))
+    )
+    head = _wire.NewVersionRequest(None, DEFAULT_POLICY, uuid.uuid4().hex, {"source": path}, None)
+    return await weights.send(gateway.call, head)
+
+
 def available(settings: IngressSettings) -> list[str]:
     """The names of the adapter folders directly under a root."""
     found: set[str] = set()
@@ -41,25 +51,32 @@ def available(settings: IngressSettings) -> list[str]:
 
 
 def _read(settings: IngressSettings, path: str, param: str) -> _adapters.Export:
-    def inside(candidate: Path) -> Path:
-        real = Path(os.path.realpath(candidate))
-        if not any(real.is_relative_to(root) for root in settings.adapter_roots):
-            # Before any other check, so that nothing is learned of what lies outside.
-            raise InvalidRequest(
-                f"{param}: {path!r:.300} leads outside the setting adapter_roots",
-                param,
-            )
+    folder, checked = _confine(settings, path, param)
+    for file in (checked(folder / name) for name in _adapters.FILES):
+        if file.exists() and file.stat().st_size > settings.limits.max_adapter_mb * MB:
+            raise InvalidAdapter(f"{param}: {file.name} is over max_adapter_mb", param)
+    return _adapters.export(folder)
+
+
+def _confine(
+    settings: IngressSettings, path: str, param: str
+) -> tuple[Path, Callable[[Path], Path]]:
+    """The folder, and a check for each file that is read from it, since any may be a link."""
+
+    def checked(candidate: Path, is_folder: bool = False) -> Path:
+        try:
+            real = Path(os.path.realpath(candidate))
+            if not any(real.is_relative_to(root) for root in settings.adapter_roots):
+                # Before any other check, so that nothing is learned of what lies outside.
+                raise InvalidRequest(
+                    f"{param}: {path!r:.300} leads outside the setting adapter_roots", param
+                )
+            if is_folder and not real.is_dir():
+                raise UnknownVersion(f"{param}: there is no folder {path!r:.300}", param)
+            if not is_folder and real.exists() and not real.is_file():  # a pipe would block
+                raise InvalidAdapter(f"{param}: {real.name} is not a regular file", param)
+        except (OSError, ValueError) as error:
+            raise InvalidRequest(f"{param} cannot be read: {error!s:.300}", param) from None
         return real
 
-    try:
-        folder = inside(settings.base / path)
-        if not folder.is_dir():
-            raise UnknownVersion(f"{param}: there is no folder {path!r:.300}", param)
-        for file in (inside(folder / name) for name in _adapters.FILES):  # each may be a link
-            if file.exists() and not file.is_file():  # a pipe would block for ever
-                raise InvalidAdapter(f"{param}: {file.name} is not a regular file", param)
-            if file.exists() and file.stat().st_size > settings.limits.max_adapter_mb * MB:
-                raise InvalidAdapter(f"{param}: {file.name} is over max_adapter_mb", param)
-    except (OSError, ValueError) as error:
-        raise InvalidRequest(f"{param} cannot be read: {error!s:.300}", param) from None
-    return _adapters.export(folder)
+    return checked(settings.base / path, is_folder=True), checked

@@ -170,6 +170,7 @@ def _lora(gateway: Gateway) -> APIRouter:
 
 def _bridge(gateway: Gateway) -> APIRouter:
     api = APIRouter(prefix="/bridge")
+    shared = gateway.settings.sharing == "unannounced"  # the only mode that its trainer can use
 
     async def model_config() -> Json:
         return {"model": (await gateway.served()).model.name, "dtype": await gateway.dtype()}
@@ -179,8 +180,8 @@ def _bridge(gateway: Gateway) -> APIRouter:
         active = await gateway.active(or_named=True)
         return json_response(
             {
-                "enabled": False,
-                "shared_weights": False,
+                "enabled": shared,
+                "shared_weights": shared,
                 "update_count": active.published,
                 "last_update_time": active.record.created,
                 "model_name": (await gateway.served()).model.name,
@@ -190,7 +191,7 @@ def _bridge(gateway: Gateway) -> APIRouter:
 
     @api.get("/state_dict_info")
     async def state_dict_info() -> Response:
-        return json_response({**await model_config(), "shared_weights_enabled": False})
+        return json_response({**await model_config(), "shared_weights_enabled": shared})
 
     @api.get("/debug")
     async def debug() -> Response:
@@ -200,7 +201,7 @@ def _bridge(gateway: Gateway) -> APIRouter:
                 "engine_type": "rollgraph",
                 "vllm_version": PROTOCOL,
                 "patches_applied": False,
-                "shared_weights_env": "0",
+                "shared_weights_env": str(int(shared)),
                 "num_inference_nodes": len({replica["node"] for replica in replicas}),
                 "logdir": None,
                 "model_config": await model_config(),
@@ -224,12 +225,22 @@ def _bridge(gateway: Gateway) -> APIRouter:
         await gateway.call(_wire.PAUSE, _wire.PauseRequest(None, None))
         return json_response({"status": "resumed"})
 
+    @api.post("/sleep", dependencies=ADMIN)
+    async def bridge_sleep() -> Response:
+        await gateway.call(_wire.SLEEP, _wire.SleepRequest("keep"))
+        return json_response({"status": "sleeping"})
+
+    @api.post("/wake_up", dependencies=ADMIN)
+    async def bridge_wake_up() -> Response:
+        await gateway.call(_wire.SLEEP, _wire.SleepRequest(None))
+        return json_response({"status": "awake"})
+
     @api.get("/is_paused")
     async def bridge_is_paused() -> Response:
         return json_response({"paused": await gateway.is_paused()})
 
     @api.get("/is_sleeping")
     async def bridge_is_sleeping() -> Response:
-        return json_response({"sleeping": False})
+        return json_response({"sleeping": await gateway.is_asleep()})
 
     return api

@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from ray import serve
 from starlette.exceptions import HTTPException
 
-from deployments.ingress import atropos, mlxsmith, openai, rpc, vllm, watching
+from deployments.ingress import atropos, mlxsmith, nccl, openai, rpc, vllm, watching
 from deployments.ingress.access import Guard, is_known, key_digests
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import Json, error_body, json_response, status_of
@@ -33,7 +33,7 @@ class Ingress:
         # No documentation pages: they load their scripts from another site.
         app, gateway = FastAPI(title="rollgraph", docs_url=None, redoc_url=None), self._gateway
         app.add_middleware(Guard, settings=gateway.settings)
-        for protocol in (openai, vllm, atropos, mlxsmith, watching, rpc):
+        for protocol in (openai, vllm, atropos, nccl, mlxsmith, watching, rpc):
             app.include_router(protocol.routes(gateway))
         _answer_errors(app)
 

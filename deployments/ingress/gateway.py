@@ -16,7 +16,7 @@ from rollgraph._handles import HandleTransport
 from rollgraph._transport import retrying
 from rollgraph._wire import Rep, Req, Route
 from rollgraph.errors import InvalidAdapter, InvalidRequest
-from weights.actor import Active
+from weights.interface import Active
 from weights.model_info import ModelInfo
 
 MB = 1 << 20
@@ -63,6 +63,9 @@ class Gateway:
     async def is_paused(self) -> bool:
         status = await self.call(_wire.STATUS, None)
         return any(pause["policy"] is None for pause in status["paused"])
+
+    async def is_asleep(self) -> bool:
+        return bool((await self.call(_wire.STATUS, None))["asleep"])
 
     async def dtype(self) -> str:
         """As torch names it. Of pools that differ, the least exact."""

@@ -17,7 +17,7 @@ from deployments.ingress.run import Run
 from rollgraph._options import MAX_TOP_LOGPROBS, Options, Strict, parse
 from rollgraph.errors import RollgraphError, UnknownVersion
 from rollgraph.types import Group
-from weights.actor import Active
+from weights.interface import Active
 
 SAMPLING = {"max_tokens", "temperature", "top_p", "top_k", "seed", "stop"}
 

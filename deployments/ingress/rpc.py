@@ -30,8 +30,9 @@ def routes(gateway: Gateway) -> APIRouter:
             require_admin(request)
         if route not in (_wire.HEALTH, _wire.STATUS):
             await gateway.served()
-        if route is _wire.PUBLISH:
-            body = await gateway.body(request, "max_adapter_mb")
+        if route in (_wire.PUBLISH, _wire.UPLOAD):
+            limit = "max_adapter_mb" if route is _wire.PUBLISH else "max_body_mb"
+            body = await gateway.body(request, limit)
             end = body.find(b"\n") + 1
             message = _parse(route, body[:end])
             message.tensors = np.frombuffer(body, np.uint8, offset=end)

@@ -127,7 +127,7 @@ class Run:
             raise InvalidRequest(f"n is over max_n, {most}", "n")
         for index, (prompt, score) in enumerate(zip(ids, self.scores, strict=True)):
             rollouts = [Rollout(finish_reason="length") for _ in range(options.n)]
-            update.accepted.append(Accepted(index, score.version, 0, "raw", prompt))
+            update.accepted.append(Accepted(index, score.version or 0, 0, "raw", prompt))
             update.deltas += [Delta(index, *sample) for sample in enumerate(rollouts)]
             group = Group(
                 index=index,

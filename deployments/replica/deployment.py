@@ -12,6 +12,7 @@ import os
 import time
 import uuid
 from dataclasses import replace
+from typing import cast
 
 import ray
 from ray import serve
@@ -19,18 +20,22 @@ from ray.exceptions import ObjectLostError
 from tokenizers import Tokenizer
 
 from deployments.backends import BACKENDS, best_for_this_node
-from deployments.backends.base import Backend, EngineSpec
+from deployments.backends.base import Backend, EngineSpec, SharingBackend
 from deployments.messages import ReplicaInfo, Report
+from deployments.replica.bases import Bases
+from deployments.replica.bridge import write_bridge_file
 from deployments.replica.checkpoint import local_model
+from deployments.replica.rebaser import Rebaser
 from deployments.replica.runner import Runner
+from deployments.replica.shards import RayShards
 from deployments.settings import GraphSettings, PoolSettings
 from rollgraph import _wire
 from rollgraph._handles import Remote
 from rollgraph._transport import retrying
 from rollgraph.errors import RollgraphError
 from weights import imports
-from weights.actor import describe_model
-from weights.adapter import VersionKey, from_buffer
+from weights.adapter import VersionKey, base_key, from_buffer
+from weights.interface import describe_model
 from weights.log import get_logger
 from weights.model_info import SetupError
 
@@ -54,6 +59,8 @@ class Replica:
         self._started = asyncio.Event()
         self._replaceable = True
         self._digests: dict[str, str] = {}
+        self._bases = Bases(self._weights)
+        self._app = context.app_name
         self._info = ReplicaInfo(
             id=f"{pool.name}-{context.replica_tag}",
             pool=pool.name,
@@ -96,6 +103,7 @@ class Replica:
         self._link.cancel()
         if self._runner:
             await asyncio.to_thread(self._runner.stop, 5)
+        self._bases.close()
 
     def wrap_backend(self, backend: Backend) -> Backend:
         """For subclasses that inject faults. Runs on the engine's thread."""
@@ -107,13 +115,17 @@ class Replica:
         name = best_for_this_node(gpus, pool.dtype) if pool.backend == "auto" else pool.backend
         options = BACKENDS[name].model_validate(pool.engine)
         self._info = replace(self._info, backend=name, abilities=options.abilities(mode, gpus))
+        shards = RayShards(pool, self._app) if pool.shards > 1 else None
         create = await asyncio.to_thread(imports.for_good()(options.engine))
         shared, _ = await describe_model(self._weights)
         model = await asyncio.to_thread(local_model, shared, pool.model)
         # Nothing says how close a copy with other weights files is.
         inexact = options.approximate or model.quantized or model.fingerprint != shared.fingerprint
         cpus = pool.cpus or self._share_of_cpus()
-        spec = EngineSpec(model, pool.dtype, mode, pool.max_sequences, cpus, gpus)
+        sharing = pool.sharing.mode if pool.sharing else None
+        spec = EngineSpec(model, pool.dtype, mode, pool.max_sequences, cpus, gpus, shards, sharing)
+        if shards:
+            self._info = replace(self._info, shards=await shards.describe(model))
         runner = Runner(
             lambda: self.wrap_backend(create(spec)),
             Tokenizer.from_str(shared.tokenizer_json),
@@ -121,8 +133,15 @@ class Replica:
             self._notify,
         )
         self._backend = await asyncio.wrap_future(runner.backend)
+        bridge_file = None
+        if pool.sharing:
+            facts = cast(SharingBackend, self._backend).describe_weights()
+            facts |= {"model": shared.name, "replica": self._info.id}
+            bridge_file = write_bridge_file(pool.sharing, facts)
+        self._rebaser = Rebaser(runner, self._bases, shards, bridge_file, self._wake.set)
         self._info = replace(
             self._info,
+            bridge_file=bridge_file,
             dtype=self._backend.dtype,
             approximate=inexact,
             fingerprint=shared.fingerprint,
@@ -138,10 +157,12 @@ class Replica:
             except ObjectLostError as error:  # with its owner or its node
                 await self._weights.call("forget_object", version)
                 raise _wire.Disconnected(f"the object of {version} was lost") from error
-            self._digests[str(version)], _ = await asyncio.gather(
-                asyncio.to_thread(lambda: hashlib.sha256(buffer).hexdigest()),
-                asyncio.to_thread(self._backend.load_adapter, version, from_buffer(buffer)),
-            )
+            async with self._rebaser.changed:
+                await self._rebaser.changed.wait_for(lambda: not self._rebaser.asleep)
+                self._digests[str(version)], _ = await asyncio.gather(
+                    asyncio.to_thread(lambda: hashlib.sha256(buffer).hexdigest()),
+                    asyncio.to_thread(self._backend.load_adapter, version, from_buffer(buffer)),
+                )
 
         await retrying(read)
 
@@ -171,6 +192,8 @@ class Replica:
                 await self._started.wait()
                 assert self._runner is not None
                 self._runner.obey(orders)
+                if orders.rebase:
+                    self._rebaser.obey(*orders.rebase)
 
     async def _report(self, session: str, attached: asyncio.Event) -> None:
         await attached.wait()
@@ -203,8 +226,9 @@ class Replica:
                 self._info = replace(self._info, state="dead", error=death)
             versions = [str(version) for version in runner.versions]
             digests = {version: self._digests[version] for version in versions}
+            digests |= {str(base_key(n)): digest for n, digest in self._bases.digests.items()}
             info = replace(self._info, stats=runner.stats, last_reset=runner.last_reset)
-            return replace(info, versions=versions, digests=digests)
+            return replace(info, versions=versions, digests=digests, **self._rebaser.facts())
         return self._info
 
     def _share_of_cpus(self) -> int:

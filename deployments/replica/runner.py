@@ -11,9 +11,9 @@ from functools import partial
 from tokenizers import Tokenizer
 
 from deployments.backends.base import Backend, Fault, Generation, Task
-from deployments.messages import Orders, Progress
+from deployments.messages import ASLEEP, Orders, Progress
 from deployments.replica.ledger import Ledger
-from weights.adapter import VersionKey
+from weights.adapter import VersionKey, base_key
 from weights.log import get_logger
 from weights.registry import Catalog
 
@@ -39,6 +39,7 @@ class Runner:
         self.versions: list[VersionKey] = []  # in the engine, least recently used first
         self.stats: dict[str, int] = {}
         self.last_reset = 0, True
+        self.base = self.newest_base = 0  # the one that it has, and the highest announced
         self._load, self._notify = load, notify
         self._ledger, self._lock = Ledger(tokenizer), threading.Lock()
         self._loading: dict[VersionKey, list[Task]] = {}  # and the tasks that wait for each
@@ -70,6 +71,14 @@ class Runner:
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
         self._inbox.put(lambda: self._recall(self._ledger.live_ids))
+        self._inbox.put(partial(done.set_result, None))
+        return done
+
+    def rebase(self, base: int, change: Callable[[], object]) -> Future[None]:
+        """`change` gives the idle engine `base`. If it raises, the future never ends."""
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+        self._inbox.put(partial(self._rebase, base, change))
         self._inbox.put(partial(done.set_result, None))
         return done
 
@@ -122,13 +131,17 @@ class Runner:
         if orders.catalog:
             known = self._catalog.latest if self._catalog else {}
             self._catalog = orders.catalog
+            self.newest_base = max(self.newest_base, orders.catalog.base)
             fresh = [(p, n) for p, n in orders.catalog.latest.items() if n and known.get(p) != n]
             for policy, number in fresh[-IDLE_VERSIONS:]:
-                self._ready(VersionKey(policy, number))
+                if (policy, number) != base_key(orders.catalog.base):
+                    self._ready(VersionKey(policy, number))
         for work in orders.work:
             with self._lock:
                 self._ledger.open(work)
-            if self._ready(work.task.version):
+            if work.base != self.base:  # placed by a router that had not heard of a change
+                self._recall(set(work.task.ids))
+            elif self._ready(work.task.version):
                 self._start(work.task)
             else:
                 self._loading[work.task.version].append(work.task)
@@ -136,6 +149,11 @@ class Runner:
         if orders.reset:
             self.last_reset = orders.reset, self._engine.reset_prefix_cache()
             self._notify()
+
+    def _rebase(self, base: int, change: Callable[[], object]) -> None:
+        self._recall(self._ledger.live_ids)
+        change()
+        self.base = base
 
     def _ready(self, version: VersionKey) -> bool:
         """Whether the engine has `version`. If not, it is on its way."""
@@ -179,7 +197,7 @@ class Runner:
 
     def _settle(self, tidy: bool) -> None:
         self.stats = self._engine.stats()
-        if tidy and self._catalog:
+        if tidy and self._catalog and self.base != ASLEEP:
             self._unload_unused(self._catalog)
             if not self.warm and not self._loading:
                 self.warm = True

@@ -16,6 +16,7 @@ from deployments.router.address import application_url
 from deployments.router.admission import Admission
 from deployments.router.fleet import Fleet
 from deployments.router.leases import Leases
+from deployments.router.lending import Lending
 from deployments.router.rollouts import Rollouts
 from deployments.router.scheduler import Scheduler
 from deployments.router.sessions import Session, Sessions
@@ -29,7 +30,8 @@ from rollgraph._transport import retrying
 from rollgraph.errors import RollgraphError, Unavailable
 from rollgraph.types import Group, Score, Trajectory, Verification
 from weights import imports
-from weights.actor import Refusal, RouterState, describe_model
+from weights.adapter import base_key
+from weights.interface import Refusal, RouterState, describe_model
 from weights.log import get_logger
 from weights.model_info import ModelInfo, SetupError
 from weights.registry import Catalog
@@ -48,7 +50,7 @@ class Router(Streaming):
         self._settings = settings
         self._app = serve.get_replica_context().app_name
         self._weights = Remote(_wire.WEIGHTS, self._app)
-        self._scheduler = Scheduler()
+        self._scheduler = Scheduler(names_versions=settings.sharing != "unannounced")
         self._fleet = Fleet(settings, self._scheduler, self._app)
         self._leases = Leases(self._weights, self._state_to_keep)
         self._sessions = Sessions(settings.limits, self._session_changed)
@@ -81,6 +83,15 @@ class Router(Streaming):
         await (rollouts.pause(policy, request.mode) if request.mode else rollouts.resume(policy))
 
     @endpoint
+    async def sleep(self, request: _wire.SleepRequest) -> None:
+        await (await self._ready()).sleep(request.mode)
+
+    @endpoint
+    async def lend(self, request: _wire.LendRequest) -> _wire.Loan:
+        await self._ready()
+        return await self._lending.lend(request)
+
+    @endpoint
     async def verify(self, selection: Selection) -> list[Verification]:
         rollouts = await self._ready(selection.model)
         holder = object()
@@ -95,7 +106,8 @@ class Router(Streaming):
                 raise key
             if not self._fleet.ready_replicas():
                 raise Unavailable("there is no ready replica to verify")
-            return await verify(key, self._fleet.ready_replicas, generate, self._weights)
+            base = base_key(self._leases.base_of(holder, key))
+            return await verify(key, base, self._fleet.ready_replicas, generate, self._weights)
         finally:
             self._leases.release(holder)
 
@@ -143,6 +155,7 @@ class Router(Streaming):
             **self._fleet.status(),
             "queued": scheduler.unfinished - running,
             "paused": [{"policy": p, "mode": pause.mode} for p, pause in scheduler.pauses.items()],
+            "asleep": scheduler.asleep,
             "sessions": len(self._sessions),
             "totals": self._fleet.meter.totals() | {"moves": scheduler.moves},
             "router": {"pid": os.getpid()},
@@ -215,6 +228,7 @@ class Router(Streaming):
             rollouts = Rollouts(
                 admission, settings.limits, self._scheduler, fleet, self._leases, sessions
             )
+            self._lending = Lending(settings, self._scheduler, fleet, rollouts)
             self._rollouts, fleet.fingerprint = rollouts, model.fingerprint
         except (RollgraphError, SetupError) as error:
             self._failure = str(error)

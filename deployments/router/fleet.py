@@ -10,6 +10,7 @@ from typing import Any
 import ray
 
 from deployments.messages import Orders, ReplicaInfo, Report
+from deployments.router.changeover import Changeover
 from deployments.router.meter import Meter
 from deployments.router.pools import Pool, tag
 from deployments.router.queue import Lane
@@ -21,7 +22,7 @@ from rollgraph.errors import Unavailable
 from weights.log import get_logger
 from weights.registry import Catalog
 
-INTERNAL = ("abilities", "fingerprint", "last_reset")  # of a replica, and not shown in the status
+INTERNAL = ("abilities", "fingerprint", "last_reset", "last_rebase")  # not shown in the status
 
 logger = get_logger()
 
@@ -40,6 +41,7 @@ class Fleet:
         self.fingerprint: str | None = None  # of the base weights, once the router knows it
         self.meter = Meter()
         self._settings, self._scheduler = settings, scheduler
+        self.changeover = Changeover(scheduler)
         self._stragglers = Stragglers(scheduler)
         self._links: dict[str, _Link] = {}
         self._catalog: Catalog | None = None
@@ -74,6 +76,7 @@ class Fleet:
         self.meter.note(seat, report.progress)
         self._stragglers.note(seat, report.progress, link.heard_at)
         self._scheduler.report(seat, report.progress)
+        self.changeover.note(seat, info)
         if info.state == "ready":
             seat.tags = frozenset((tag(info.pool, info.backend), info.id))
         elif seat.tags:
@@ -85,7 +88,7 @@ class Fleet:
         return self._catalog.latest if self._catalog else {}
 
     def announce(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+        self._catalog, self.changeover.latest = catalog, catalog.base
         for link in self._links.values():
             link.seat.orders.catalog = catalog
         self.dispatch()
@@ -165,6 +168,8 @@ class Fleet:
 
     def _dispatch(self) -> None:
         self._dispatch_due = False
+        if self._catalog:
+            self.changeover.plan()
         self._scheduler.assign()
         for link in self._links.values():
             if link.seat.orders:

@@ -12,7 +12,7 @@ from deployments.messages import TextRules, Work
 from rollgraph._options import Options, ScoreOptions
 from rollgraph.errors import RollgraphError
 from rollgraph.types import FinishReason, Rollout
-from weights.adapter import VersionKey
+from weights.adapter import VersionKey, base_key
 
 
 class Caller(Protocol):
@@ -48,6 +48,7 @@ class Job:
     prompt: list[int]
     options: Options | ScoreOptions
     version: VersionKey
+    base: int = 0  # the version whose full weights it runs on
     targets: frozenset[str]  # a replica with one of these tags can honour all of it
     resume_targets: frozenset[str]  # and with one of these, go on from the middle
     sampling: Sampling | None = None  # None for a scoring
@@ -99,16 +100,21 @@ class Job:
     def work(self, units: dict[int, Unit]) -> Work:
         """What to send a replica for `units`, by ticket. Each goes on from its last token."""
         options, salt = self.options, self.options.cache_salt
+        # To an engine, the full weights that it has are version 0.
+        version = base_key(0) if self.version == base_key(self.base) else self.version
         if self.sampling is None or not isinstance(options, Options):
             [(ticket, unit)] = units.items()
             start = self.start + len(unit.rollout.token_ids)
             temperature, top = options.temperature, options.top_logprobs
-            return Work(Scoring(self.version, self.prompt, ticket, start, temperature, top, salt))
+            return Work(
+                Scoring(version, self.prompt, ticket, start, temperature, top, salt), base=self.base
+            )
         samples = [Sample(t, u.stream, list(u.rollout.token_ids)) for t, u in units.items()]
         return Work(
-            Generation(self.version, self.prompt, self.sampling, samples, salt),
+            Generation(version, self.prompt, self.sampling, samples, salt),
             TextRules(options.stop, options.skip_special_tokens),
             {ticket: len(unit.rollout.text) for ticket, unit in units.items() if unit.rollout.text},
             self.caller.stream,
             options.first and options.first - self.completed,
+            self.base,
         )

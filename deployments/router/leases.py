@@ -10,8 +10,8 @@ from typing import TypeVar
 from rollgraph._handles import Remote
 from rollgraph._transport import retrying
 from rollgraph.errors import RollgraphError
-from weights.actor import RouterState
 from weights.adapter import VersionKey
+from weights.interface import RouterState
 from weights.registry import LEASE_S, Catalog
 
 RENEW_S = 10.0
@@ -26,7 +26,7 @@ Answers = list[VersionKey | RollgraphError]
 @dataclass(eq=False)
 class Lease:
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    keys: frozenset[VersionKey] = frozenset()
+    bases: dict[VersionKey, int] = field(default_factory=dict)  # of the versions that it holds
     holders: int = 0
 
 
@@ -70,6 +70,9 @@ class Leases:
         finally:  # even if the caller has left, and only once the actor has the lease
             request.add_done_callback(lambda _: self._let_go(lease))
 
+    def base_of(self, job: Hashable, version: VersionKey) -> int:
+        return self._by_job[job].bases[version]
+
     def release(self, job: Hashable) -> None:
         if lease := self._by_job.pop(job, None):
             self._let_go(lease)
@@ -97,7 +100,7 @@ class Leases:
     async def sync(self) -> None:
         async with self._syncing:  # in order, or an older state could overwrite a newer
             state = self._rest_of_state()
-            state.held = {lease.id: lease.keys for lease in self._held}
+            state.held = {lease.id: frozenset(lease.bases) for lease in self._held}
             state.released = list(self._released)
             state.sessions, self._sessions = self._sessions, {}
             try:
@@ -135,10 +138,11 @@ class Leases:
         wants = [want for _, want in distinct]
         async with self._asking:
             del self._unsent[distinct]
-            answers = list(await retrying(lambda: self._weights.call("lease", lease.id, wants)))
-        lease.keys = frozenset(key for key in answers if isinstance(key, VersionKey))
+            answers, lease.bases = await retrying(
+                lambda: self._weights.call("lease", lease.id, wants)
+            )
         self._held.add(lease)
-        return answers
+        return list(answers)
 
     def _let_go(self, lease: Lease) -> None:
         lease.holders -= 1

@@ -118,7 +118,8 @@ class Pool:
     def _needs(self) -> str:
         needs = [f"{amount:g} {name}" for name, amount in self.settings.resources.items()]
         needs += [f"the label {key}={rule}" for key, rule in self.settings.label_selector.items()]
-        return " and ".join(needs)
+        shards = self.settings.shards
+        return " and ".join(needs) + (f" (for each of {shards} shards)" if shards > 1 else "")
 
 
 def _selects(rule: str, value: str | None) -> bool:

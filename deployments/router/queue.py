@@ -20,6 +20,7 @@ class Lane(NamedTuple):
     policy: str
     targets: frozenset[str]
     suspect: bool
+    base: int
 
 
 class _Line:
@@ -60,7 +61,7 @@ class FairQueue:
         """Add `job`, or take note that its waiting units, its lane or its rank have changed."""
         self.remove(job)
         suspect = job.strikes >= SUSPECT_STRIKES
-        lane = Lane(job.options.priority, job.version.policy, job.targets, suspect)
+        lane = Lane(job.options.priority, job.version.policy, job.targets, suspect, job.base)
         calls = self._lanes.setdefault(lane, OrderedDict())
         calls.setdefault(job.caller, _Line()).put(job, self._rank(job))
         self._places[job] = lane, len(job.waiting)

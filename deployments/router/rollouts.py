@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 
 from deployments.router.admission import Admission
@@ -48,6 +49,8 @@ class Rollouts:
         self._following: set[Job] = set()  # with on_update="switch"
         self._switching = asyncio.Lock()
         self._maybe_behind = asyncio.Event()
+        self._open = asyncio.Event()  # to calls that need a version
+        self._open.set()
 
     async def generate(self, request: _wire.GenerateRequest) -> AsyncGenerator[_wire.Update, None]:
         call = OpenCall(self._job_finished, request.stream, request.independent)
@@ -73,7 +76,9 @@ class Rollouts:
 
         async for _ in self._run(call, [1] * len(request.sequences), admit):
             pass
-        return [score for _, score in sorted(call.scores.items())]
+        scores = [score for _, score in sorted(call.scores.items())]
+        named = self._scheduler.names_versions
+        return scores if named else [replace(score, version=None) for score in scores]
 
     def abort(self, request: _wire.AbortRequest) -> None:
         if call := self._calls.get(request.call_id):
@@ -87,9 +92,9 @@ class Rollouts:
         self._end([job for call in calls for job in call.jobs.values()], "abort")
         return len(calls)
 
-    async def pause(self, policy: str | None, mode: PauseMode) -> None:
+    async def pause(self, policy: str | None, mode: PauseMode, sleep: bool = False) -> None:
         scheduler = self._scheduler
-        jobs = scheduler.pause(policy, mode)
+        jobs = scheduler.pause(policy, mode, sleep)
         self._fleet.dispatch()
         await retrying(self._leases.sync)  # a restarted router learns of it from there
 
@@ -101,11 +106,43 @@ class Rollouts:
             while is_active(job) and policy in scheduler.pauses:
                 await asyncio.sleep(0.01)
 
-    async def resume(self, policy: str | None) -> None:
+    async def resume(self, policy: str | None, *, alone: bool = False) -> None:
         await self._follow_latest()  # kept work goes on under what was published meanwhile
-        self._scheduler.resume(policy)
+        self._scheduler.resume(policy, alone=alone)
         self._fleet.dispatch()
         await retrying(self._leases.sync)
+
+    async def sleep(self, mode: PauseMode | None) -> None:
+        """With no `mode`, wake."""
+        if mode:
+            await self.pause(None, mode, sleep=True)
+        elif self._scheduler.asleep:
+            await self.resume(None, alone=True)
+        while not self._fleet.changeover.settled():
+            await asyncio.sleep(0.01)
+
+    @contextlib.asynccontextmanager
+    async def held(self, abort: bool) -> AsyncIterator[None]:
+        """New calls wait for their version, and work that follows updates waits for the next."""
+        scheduler = self._scheduler
+        self._open.clear()
+        scheduler.holds = self._following.__contains__
+        for job in list(scheduler.jobs):
+            scheduler.reconsider(job)
+        if abort:
+            self._end(
+                [j for j in scheduler.jobs if j.sampling and j not in self._following], "abort"
+            )
+        self._fleet.dispatch()
+        try:
+            yield
+        finally:
+            await self._follow_latest()
+            scheduler.holds = lambda job: False
+            for job in list(scheduler.parked):
+                scheduler.reconsider(job)
+            self._open.set()
+            self._fleet.dispatch()
 
     def notice_updates(self) -> None:
         latest = self._fleet.latest
@@ -190,9 +227,16 @@ class Rollouts:
 
     async def _lease(self, wants: dict[Job, Want], independent: bool) -> tuple[list[Job], Refusals]:
         jobs, refusals = [], {}
-        for job, answer in (await self._leases.resolve(wants)).items():
+        while True:
+            await self._open.wait()
+            answers = await self._leases.resolve(wants)
+            if self._open.is_set():
+                break
+            for job in wants:  # a trainer's step began meanwhile
+                self._leases.release(job)
+        for job, answer in answers.items():
             if isinstance(answer, VersionKey):
-                job.version = answer
+                job.version, job.base = answer, self._leases.base_of(job, answer)
                 jobs.append(job)
             else:
                 refusals[job.index] = answer
@@ -249,5 +293,5 @@ class Rollouts:
             with contextlib.suppress(Unavailable):  # its next catalog brings us back here
                 for job, key in (await self._leases.resolve(wants, is_newer)).items():
                     if isinstance(key, VersionKey) and is_newer(job, key):
-                        self._scheduler.switch(job, key)
+                        self._scheduler.switch(job, key, self._leases.base_of(job, key))
             self._fleet.dispatch()

@@ -9,7 +9,7 @@ import itertools
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from deployments.messages import Orders, Progress
@@ -39,14 +39,24 @@ class Seat:
     tags: frozenset[str] = frozenset()  # none until it is ready
     units: dict[int, Unit] = field(default_factory=dict)  # by ticket
     orders: Orders = field(default_factory=Orders)  # not yet sent
+    base: int = 0  # see changeover.py, for these five
+    changing: tuple[int, int] | None = None
+    closed: bool = False
+    failed_base: int | None = None
+    shares: bool = False
 
     @property
     def fill(self) -> float:
         return len(self.units) / self.capacity
 
+    def suits(self, targets: frozenset[str], base: int) -> bool:
+        return self.base == base and not (
+            self.changing or self.closed or self.tags.isdisjoint(targets)
+        )
+
     def accepts(self, lane: Lane) -> bool:
         # Suspects never share a replica, so the next crash shows which one is guilty.
-        return not self.tags.isdisjoint(lane.targets) and not (
+        return self.suits(lane.targets, lane.base) and not (
             lane.suspect and any(u.job.strikes >= SUSPECT_STRIKES for u in self.units.values())
         )
 
@@ -55,10 +65,12 @@ class Seat:
 class Pause:
     mode: PauseMode
     order: int  # jobs accepted before this are older than the pause
+    asleep: bool = False
 
 
 class Scheduler:
-    def __init__(self) -> None:
+    def __init__(self, names_versions: bool = True) -> None:
+        self.names_versions = names_versions
         self.seats: dict[str, Seat] = {}
         self.lengths, self._prefixes = Lengths(), Prefixes()
         self.queue = FairQueue(self._rank)
@@ -66,6 +78,7 @@ class Scheduler:
         self.jobs: dict[Job, None] = {}
         self.parked: dict[Job, None] = {}  # waiting for `resume`
         self.pauses: dict[str | None, Pause] = {}  # None is the whole graph
+        self.holds: Callable[[Job], bool] = lambda job: False  # like a pause, for a trainer's step
         self.unfinished = self.moves = 0
         self._running: Counter[str] = Counter()
         self._counter = itertools.count(time.time_ns())  # distinct from an earlier router's
@@ -98,7 +111,7 @@ class Scheduler:
                     continue
                 size = whole = 1 if job.needs_scout else len(job.waiting)
                 if not seat.units and groups < len(ready):  # split rather than let others idle
-                    idle = sum(not s.units and not s.tags.isdisjoint(job.targets) for s in ready)
+                    idle = sum(not s.units and s.suits(job.targets, job.base) for s in ready)
                     size = math.ceil(size / math.ceil(idle / groups))
                 if home := self._home(job, seat, ready, by_prefix=size == whole):
                     size = whole
@@ -121,7 +134,7 @@ class Scheduler:
             if (unit := seat.units.get(progress.id)) is None:
                 continue
             gained, job = progress.gained, unit.job
-            if gained.token_ids:
+            if gained.token_ids and self.names_versions:
                 start = len(unit.rollout.token_ids)
                 end = start + len(gained.token_ids)
                 gained.weight_versions = [Span(unit.version, start, end, seat.replica)]
@@ -171,13 +184,16 @@ class Scheduler:
                 self._finish(unit, unit.ending or reason, error)
         self._end_waiting(job, reason, error)
 
-    def switch(self, job: Job, version: VersionKey) -> None:
-        job.version = version
+    def switch(self, job: Job, version: VersionKey, base: int = 0) -> None:
+        job.version, job.base = version, base
         self._recall(job, None)
+        self._enqueue(job)
 
-    def pause(self, policy: str | None, mode: PauseMode) -> list[Job]:
+    def pause(self, policy: str | None, mode: PauseMode, sleep: bool = False) -> list[Job]:
         """Returns the jobs that it affects."""
-        self.pauses[policy] = Pause(mode, next(self._counter))
+        self.pauses[policy] = Pause(
+            mode, next(self._counter), sleep or (self.asleep and not policy)
+        )
         jobs = [job for job in self.jobs if policy in (None, job.version.policy)]
         for job in jobs:
             if mode == "abort" and job.sampling:  # a scoring has no partial result: it is kept
@@ -187,14 +203,27 @@ class Scheduler:
             self._enqueue(job)
         return jobs
 
-    def resume(self, policy: str | None) -> None:
-        self.pauses = {p: pause for p, pause in self.pauses.items() if policy not in (None, p)}
+    @property
+    def asleep(self) -> bool:
+        return None in self.pauses and self.pauses[None].asleep
+
+    def resume(self, policy: str | None, *, alone: bool = False) -> None:
+        """Resuming the graph resumes each policy too, unless it is to be resumed `alone`."""
+        lifted = set(self.pauses) if policy is None and not alone else {policy}
+        self.pauses = {name: pause for name, pause in self.pauses.items() if name not in lifted}
         for job in list(self.parked):
             self._enqueue(job)
 
     def is_paused(self, job: Job) -> bool:
         pauses = (self.pauses.get(None), self.pauses.get(job.version.policy))
-        return any(p and (p.mode != "wait" or job.order > p.order) for p in pauses)
+        paused = any(p and (p.mode != "wait" or job.order > p.order) for p in pauses)
+        return paused or self.holds(job)
+
+    def reconsider(self, job: Job) -> None:
+        """After a change to `holds`."""
+        if self.is_paused(job):
+            self._recall(job, None)
+        self._enqueue(job)
 
     def _count_ready(self) -> list[Seat]:
         ready = [seat for seat in self.seats.values() if seat.tags]
@@ -231,13 +260,13 @@ class Scheduler:
             lead = PRIVATE_LEAD if prefix.uses == len(job.waiting) == 1 else 0
             known = (self.seats[session] for session in prefix.sessions & self.seats.keys())
             homes = [seat for seat in known if len(seat.units) < share * seat.capacity + lead]
-        homes = [seat for seat in homes if seat.fill < 1 and seat.tags & job.targets]
+        homes = [seat for seat in homes if seat.fill < 1 and seat.suits(job.targets, job.base)]
         return min(homes, key=lambda seat: (seat.fill, seat.session), default=None)
 
     def _welcomes(self, host: Seat, job: Job) -> bool:
         """Whether a move can still be made, now that its unit is back."""
-        suited = host.tags & job.targets and len(host.units) + 1 <= 1.5 * host.capacity
-        return bool(suited) and not (job.strikes or self.is_paused(job))
+        suited = host.suits(job.targets, job.base) and len(host.units) + 1 <= 1.5 * host.capacity
+        return suited and not (job.strikes or self.is_paused(job))
 
     def _learn(self, unit: Unit, last: Rollout) -> None:
         job, before = unit.job, unit.rollout.token_ids

@@ -114,12 +114,12 @@ class Stragglers:
         )
         ends = {unit: left[unit] * outlooks[unit.session].step_s() for unit in left}
         late = [unit for unit, end_s in ends.items() if end_s > soonest_s and _may_move(unit)]
-        offers: dict[frozenset[str], list[tuple[float, str]]] = {}  # the quickest seats, by tags
+        offers: dict[object, list[tuple[float, str]]] = {}  # the quickest seats for each need
         for unit in sorted(late, key=ends.__getitem__, reverse=True):
-            if (tags := unit.job.resume_targets) not in offers:
-                suited = (own for own in outlooks.values() if own.seat.tags & tags)
-                offers[tags] = sorted((own.step_s(1), own.seat.session) for own in suited)
-            heap, source = offers[tags], outlooks[unit.session]
+            if (need := (unit.job.resume_targets, unit.job.base)) not in offers:
+                suited = (own for own in outlooks.values() if own.seat.suits(*need))
+                offers[need] = sorted((own.step_s(1), own.seat.session) for own in suited)
+            heap, source = offers[need], outlooks[unit.session]
             stay_s = left[unit] * source.step_s()
             while heap and not outlooks[heap[0][1]].can_host(stay_s):
                 heapq.heappop(heap)  # the units that follow are less urgent still

@@ -33,15 +33,16 @@ class _Gaps:
 
 async def verify(
     key: VersionKey,
+    base_key: VersionKey,
     replicas: Callable[[], list[ReplicaInfo]],
     generate: Generate,
     weights: Remote,
 ) -> list[Verification]:
-    async def sample(replica: str, number: int) -> list[Group]:
+    async def sample(replica: str, version: VersionKey) -> list[Group]:
         # With neutral options, every logprobs mode gives the same numbers.
         options = Options(
-            policy=key.policy,
-            version=number,
+            policy=version.policy,
+            version=version.number,
             max_tokens=TOKENS,
             ignore_eos=True,
             seed=0,
@@ -55,7 +56,7 @@ async def verify(
         return groups
 
     ready = replicas()
-    trials = [(info.id, number) for info in ready for number in {0, key.number}]
+    trials = [(info.id, version) for info in ready for version in {base_key, key}]
     outcomes = await asyncio.gather(*(sample(*trial) for trial in trials), return_exceptions=True)
     digests = {info.id: info.digests.get(str(key)) for info in replicas()}
     errors = {
@@ -74,10 +75,10 @@ async def verify(
 
     results = []
     for info in ready:
-        own, digest = gaps[info.id, key.number], digests.get(info.id)
+        own, digest = gaps[info.id, key], digests.get(info.id)
         verdict: Verdict = "error"
         if info.id not in errors:
-            verdict = _judge(info, own, rounding=statistics.mean(gaps[info.id, 0].base))
+            verdict = _judge(info, own, rounding=statistics.mean(gaps[info.id, base_key].base))
         if verdict == "ok" and digest not in (None, stored_digest):
             verdict = "wrong_weights"
         results.append(

@@ -27,10 +27,20 @@ def need(*modules):
 
 class Engine:
     def __init__(
-        self, source, backend="torch", max_sequences=64, context=None, dtype="float32", **options
+        self,
+        source,
+        backend="torch",
+        max_sequences=64,
+        context=None,
+        dtype="float32",
+        shards=None,
+        sharing=None,
+        **options,
     ):
         self.info = describe(source, source, None, context)
-        spec = EngineSpec(self.info, dtype, max_sequences=max_sequences, cpus=2)
+        spec = EngineSpec(
+            self.info, dtype, max_sequences=max_sequences, cpus=2, shards=shards, sharing=sharing
+        )
         self.backend = BACKENDS[backend](**options).engine()(spec)
         self._ids, self._numbers = itertools.count(), itertools.count(1)
         self._rollouts = defaultdict(Rollout)

@@ -107,6 +107,7 @@ class Model:
     def __init__(self, source):
         self.source = source
         self.adapter = functools.cache(self.new_adapter)
+        self.retrained = functools.cache(self.new_retrained)
 
     @functools.cached_property
     def base(self):
@@ -118,6 +119,14 @@ class Model:
 
     def load(self):
         return AutoModelForCausalLM.from_pretrained(self.source, dtype=torch.float32).eval()
+
+    def new_retrained(self, seed):
+        """With every weight moved."""
+        model = self.load()
+        torch.manual_seed(seed)
+        for parameter in model.parameters():
+            parameter.data += 0.02 * torch.randn_like(parameter)
+        return model
 
     def new_adapter(self, seed, std=0.05, **config):
         torch.manual_seed(seed)

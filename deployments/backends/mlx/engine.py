@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
@@ -14,6 +15,7 @@ from deployments.backends.base import EngineSpec, Fault, Generation, Sample, Sco
 from deployments.backends.grammar import Grammars
 from deployments.backends.mlx import Options
 from deployments.backends.mlx.model import Lora, Model
+from deployments.backends.mlx.pipeline import FirstShard
 from deployments.backends.mlx.sampler import Picks, Row, Sampler, normalized, tempered
 from weights.adapter import Adapter, VersionKey
 
@@ -40,7 +42,8 @@ class MlxBackend:
         if options.cache_limit_gb is not None:
             mx.set_cache_limit(int(options.cache_limit_gb * GB))
         self._spec, self._options = spec, options
-        self._model, self._sampler = Model(spec, options.max_kv_size), Sampler()
+        self._model = (FirstShard if spec.shards else Model)(spec, options.max_kv_size)
+        self._sampler = Sampler()
         self.dtype = self._model.dtype
         self._grammars = Grammars(spec.model)
         self._lanes = {BASE: _Lane({})}
@@ -53,6 +56,14 @@ class MlxBackend:
 
     def unload_adapter(self, version: VersionKey) -> None:
         del self._lanes[version]
+
+    def load_weights(self, folder: Path | None) -> None:
+        self.sleep()  # first, so that there are never two copies
+        self._model.load(folder)
+
+    def sleep(self) -> None:
+        self._lanes |= {version: _Lane(lane.lora) for version, lane in self._lanes.items()}
+        self._model.release()
 
     def add(self, task: Task) -> None:
         lane = self._lanes[task.version if task.version.number else BASE]
@@ -93,7 +104,8 @@ class MlxBackend:
         return True
 
     def check(self) -> None:
-        """It can die only inside `step`."""
+        if self._spec.shards:
+            self._spec.shards.check()
 
     def stats(self) -> dict[str, int]:
         return dict(self._stats)

@@ -1,15 +1,15 @@
 """Loads an mlx-lm model that computes what transformers would, with adapters swapped in place."""
 
+import gc
 import os
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from huggingface_hub import snapshot_download
 from mlx.nn.layers.base import Module
 from mlx.nn.layers.linear import Linear
 from mlx.nn.layers.quantized import QuantizedLinear
-from mlx.utils import tree_unflatten
+from mlx.utils import tree_map_with_path, tree_unflatten
 from mlx_lm.models.cache import KVCache, RotatingKVCache
 from mlx_lm.utils import load_model
 from transformers import AutoConfig
@@ -19,7 +19,7 @@ from weights.adapter import Adapter
 from weights.model_info import SetupError
 
 # Each is tested against transformers. mlx-lm passes over config keys that it doesn't know.
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 Lora = dict[str, tuple[mx.array, mx.array]]
@@ -47,29 +47,24 @@ class _Adapted(Module):
 class Model:
     def __init__(self, spec: EngineSpec, max_kv_size: int | None) -> None:
         spec.model.refuse_remote_model("mlx")
-        folder = Path(spec.model.source)
-        if spec.model.revision:
-            files = ["*.json", "model*.safetensors"]
-            folder = Path(
-                snapshot_download(
-                    spec.model.source, revision=spec.model.revision, allow_patterns=files
-                )
-            )
+        self._original = spec.model.folder()
         self.dtype: str = spec.dtype
         if spec.dtype == "auto":
             self.dtype = "bfloat16" if mx.metal.is_available() else "float32"
         os.environ.setdefault("MLX_ENABLE_TF32", "0")  # float32 must mean float32
-        config = _config(folder)
-        try:
-            self._model: Any = load_model(folder, lazy=True, model_config=config)[0]
-        except ValueError as error:
-            raise SetupError(f"mlx-lm cannot load the model: {error!s:.300}") from error
-        self._model.set_dtype(getattr(mx, self.dtype))
-        mx.eval(self._model.parameters())
+        self._config = config = _config(self._original)
         # mlx-lm runs Mistral as a Llama, with no window; a rotating cache gives it one.
         window = config["sliding_window"] if config["model_type"] == "mistral" else None
         self._window = min(filter(None, (window, max_kv_size)), default=None)
         self._switch = _Switch()
+        self.load(None)
+
+    def load(self, folder: Path | None) -> None:
+        try:
+            source = folder or self._original
+            self._model: Any = load_model(source, lazy=True, model_config=self._config)[0]
+        except ValueError as error:
+            raise SetupError(f"mlx-lm cannot load the model: {error!s:.300}") from error
         adapted = [
             (path, _Adapted(module, path, self._switch))
             for path, module in self._model.named_modules()
@@ -77,6 +72,15 @@ class Model:
         ]
         self._model.update_modules(tree_unflatten(adapted))
         self.linears = {path for path, _ in adapted}
+        self._select(self._model)
+        self._model.update(tree_map_with_path(self._cast, self._model.parameters()))
+        mx.eval(self._model.parameters())  # only now are the files read
+
+    def release(self) -> None:
+        self._model = None
+        self.use({})
+        gc.collect()
+        mx.clear_cache()
 
     def __call__(self, tokens: mx.array, cache: list[Any]) -> mx.array:
         """In float32: mlx-lm normalizes logits in the type that it is given."""
@@ -91,6 +95,7 @@ class Model:
                 (mx.array(layer.b).T * layer.scale).astype(dtype),
             )
             for path, layer in adapter.items()
+            if self._holds(path)
         }
         mx.eval(lora)  # a pending operation could not cross to the engine's thread
         return lora
@@ -103,6 +108,19 @@ class Model:
         """Not mlx-lm's `make_prompt_cache`, which ignores max_kv_size for a Llama."""
         window = self._window
         return [RotatingKVCache(window) if window else KVCache() for _ in self._model.layers]
+
+    def _select(self, model: Any) -> None:
+        """A shard drops the parts that are not its own."""
+
+    def _holds(self, path: str) -> bool:
+        return True
+
+    def _cast(self, path: str, array: mx.array) -> mx.array:
+        # DeepSeek's router bias decides between near ties, and stays in float32.
+        exact = path.endswith("e_score_correction_bias")
+        if not mx.issubdtype(array.dtype, mx.floating):
+            return array
+        return array.astype(mx.float32 if exact else getattr(mx, self.dtype))
 
 
 def _config(folder: Path) -> dict[str, Any]:
@@ -119,9 +137,15 @@ def _config(folder: Path) -> dict[str, Any]:
         "truncate": rope.get("truncate") is False,
         "partial_rotary_factor": rope.get("partial_rotary_factor", 1) != 1,
         "hidden_act": config["hidden_act"] != "silu",
-        "use_sliding_window": "sliding_attention" in (config.get("layer_types") or ()),
+        "use_sliding_window": "sliding_attention" in (config.get("layer_types") or ())
+        or (family == "qwen3_moe" and config["use_sliding_window"]),
+        "rope_interleave": config.get("rope_interleave") is False,
+        "num_experts_per_tok": family == "deepseek_v3" and config["num_experts_per_tok"] == 1,
     }
     if key := next((key for key, found in unsupported.items() if found), None):
         raise SetupError(f"the mlx backend does not run a model with this {key}")
     config |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": rope}
+    if family == "qwen3_moe":
+        config.setdefault("num_experts", config.get("num_local_experts"))
+        config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
     return config | {"model_file": None}  # mlx-lm would run it

@@ -30,7 +30,7 @@ class Bundle:
 def split(chunks: list[Chunk]) -> list[list[Bundle]]:
     """The step's bundles, in batches of like shape."""
     ends = itertools.accumulate(chunk.end - chunk.start for chunk in chunks)
-    prefill, decoding = [], []
+    prefill, decoding = list[Bundle](), list[Bundle]()
     for chunk, end in zip(chunks, ends, strict=True):
         rows = list(range(end - chunk.end + chunk.start, end))
         bundle = Bundle(rows, chunk.sequence.slots, whole=len(rows) > FEW_QUERIES)

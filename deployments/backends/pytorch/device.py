@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import math
 import mmap
 import platform
@@ -78,3 +79,13 @@ def keep_freed_memory() -> None:
         mallopt(mmap_threshold, 32 << 20)
         mallopt(trim_threshold, 256 << 20)
         mallopt(top_pad, 64 << 20)
+
+
+def return_freed_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    if torch.backends.mps.is_available():
+        torch.mps.empty_cache()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

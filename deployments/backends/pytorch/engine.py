@@ -1,6 +1,11 @@
 """The engine. One step is: schedule, draft, run the model, sample."""
 
+import uuid
+from dataclasses import replace
+from functools import partial
 from itertools import product
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,11 +27,13 @@ class TorchBackend:
         where = device.pick_device(options.device, spec.gpus)
         dtype = device.pick_dtype(spec.dtype, where)
         self.dtype = str(dtype).removeprefix("torch.")
-        self._model = model = Model(spec.model, where, dtype)
+        self._model = model = Model(spec.model, where, dtype, shares=bool(spec.sharing))
+        self._sharing = spec.sharing
         slot = (2, model.kv_heads, model.head_width)
         slot_bytes = model.layers * 2 * model.kv_heads * model.head_width * dtype.itemsize
         slots = device.cache_slots(options.cache_gb, slot_bytes, spec.model.max_model_len, where)
-        self._kv = device.reserve((model.layers, slots, *slot), dtype, where)
+        self._new_cache = partial(device.reserve, (model.layers, slots, *slot), dtype, where)
+        self._kv = self._new_cache()
         self._scheduler = Scheduler(SlotCache(slots), spec.max_sequences, options.max_batch_tokens)
         self._grammars = Grammars(spec.model)
         self._cursors: dict[int, Cursor] = {}  # by sample
@@ -40,7 +47,28 @@ class TorchBackend:
         del self._model.adapters[version]
         self._scheduler.cache.forget_version(version)
 
+    def load_weights(self, folder: Path | None) -> None:
+        self.sleep()  # first, so that there are never two copies
+        self._model.load(folder)
+        self.wake()
+
+    def describe_weights(self) -> dict[str, Any]:
+        assert self._model.shared
+        device.return_freed_memory()  # that of the weights as they were loaded
+        return self._model.shared.describe()
+
+    def wake(self) -> None:
+        self._kv = self._new_cache()
+
+    def sleep(self) -> None:
+        self.reset_prefix_cache()
+        self._model.release()
+        self._kv = self._kv.new_empty(0)
+        device.return_freed_memory()
+
     def add(self, task: Task) -> None:
+        if self._sharing == "unannounced":  # any cached prefix may be of earlier weights
+            task = replace(task, salt=uuid.uuid4().hex)
         if isinstance(task, Generation) and (grammar := task.sampling.grammar):
             self._cursors |= {id: self._grammars.cursor(grammar) for id in task.ids}
         self._scheduler.add(task)

@@ -18,8 +18,8 @@ from weights.adapter import Adapter
 
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
-Lora = dict["Projection", tuple[Tensor, Tensor]]
-"""An adapter as the engine holds it: A as [rank, in] and B as [rank, out], with its scale."""
+Lora = dict[str, tuple[Tensor, Tensor]]
+"""An adapter by projection: A as [rank, in] and B as [rank, out], with its scale."""
 
 
 @dataclass
@@ -33,13 +33,16 @@ class Routing:
 class Projection:
     """One product, for one layer or for several siblings."""
 
-    def __init__(self, layers: dict[str, Any], routing: Routing, is_head: bool) -> None:
+    def __init__(self, layers: dict[str, Any], routing: Routing, is_head: bool, pack: bool) -> None:
         weights = [m.weight.T if isinstance(m, Conv1D) else m.weight for m in layers.values()]
         biases = [m.bias for m in layers.values() if m.bias is not None]
         self.widths = {name: len(w) for name, w in zip(layers, weights, strict=True)}
-        weight = weights[0].contiguous() if len(weights) == 1 else torch.cat(weights)
+        self.name = next(iter(layers))
+        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
+        weight = weight.contiguous()
+        self._transposed = isinstance(layers[self.name], Conv1D)
         self._like = weight.new_empty(0)
-        self._packed = _can_pack(weight)
+        self._packed = pack and _can_pack(weight)
         self._weight = (
             torch.ops.mkldnn._reorder_linear_weight(weight, 64) if self._packed else weight
         )
@@ -55,9 +58,26 @@ class Projection:
         else:
             y = functional.linear(rows, self._weight, self._bias)
         for run, lora in self._routing.head if self._is_head else self._routing.body:
-            if matrices := lora.get(self):
+            if matrices := lora.get(self.name):
                 y[run].addmm_(functional.linear(rows[run], matrices[0]), matrices[1])
         return y.view(*x.shape[:-1], y.shape[-1])
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self._weight] if self._bias is None else [self._weight, self._bias]
+
+    def parameters(self) -> dict[str, Tensor]:
+        """Its layers' own weights and biases, as views. Only if it is not packed."""
+        views = {}
+        for kind, tensor in zip(("weight", "bias"), self.tensors, strict=False):
+            parts = tensor.split(list(self.widths.values()))
+            for name, part in zip(self.widths, parts, strict=True):
+                views[f"{name}.{kind}"] = part.t() if self._transposed else part
+        return views
+
+    def release(self) -> None:
+        """It can still fuse adapters."""
+        self._weight = self._like
 
     def fuse(self, adapter: Adapter) -> tuple[Tensor, Tensor] | None:
         """The adapter's matrices for this product: A stacked, and B on a block diagonal."""
@@ -105,7 +125,9 @@ class _Layer(nn.Module):
         return self._siblings.part(self._name, x)
 
 
-def replace_linears(model: nn.Module, head: nn.Module, routing: Routing) -> list[Projection]:
+def replace_linears(
+    model: nn.Module, head: nn.Module, routing: Routing, pack: bool = True
+) -> list[Projection]:
     names = [name for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)]
     projections, left = [], set(names)
     for name in names:
@@ -116,7 +138,7 @@ def replace_linears(model: nn.Module, head: nn.Module, routing: Routing) -> list
         if not left.issuperset(family) or len(_has_bias(model, family)) != 1:
             family = [name]
         layers = {member: model.get_submodule(member) for member in family}
-        projections.append(Projection(layers, routing, is_head=layers[name] is head))
+        projections.append(Projection(layers, routing, layers[name] is head, pack))
         siblings = _Siblings(projections[-1])
         for member in family:
             model.set_submodule(member, _Layer(member, siblings))

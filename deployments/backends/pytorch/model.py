@@ -1,6 +1,7 @@
 """Loads a stock transformers model and runs one step's tokens through it."""
 
 import itertools
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers.utils import logging as transformers_logging
 from deployments.backends.pytorch import attention
 from deployments.backends.pytorch.linear import Lora, Routing, replace_linears
 from deployments.backends.pytorch.scheduler import Chunk
+from deployments.backends.pytorch.sharing import SharedParameters
 from weights.adapter import Adapter, VersionKey
 from weights.model_info import ModelInfo, SetupError
 
@@ -22,39 +24,50 @@ FAMILIES = (
 
 
 class Model:
-    def __init__(self, info: ModelInfo, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, info: ModelInfo, device: torch.device, dtype: torch.dtype, shares: bool = False
+    ) -> None:
         info.refuse_remote_model("torch")
-        where: dict[str, Any] = {"revision": info.revision, "trust_remote_code": False}
-        config = AutoConfig.from_pretrained(info.source, **where)
-        _check_supported(config)
-        transformers_logging.disable_progress_bar()
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            info.source,
-            **where,
-            dtype=dtype,
-            use_safetensors=True,
-            attn_implementation=attention.NAME,
-            output_loading_info=True,
+        config = AutoConfig.from_pretrained(
+            info.source, revision=info.revision, trust_remote_code=False
         )
-        model, report = loaded
-        if missing := sorted(report["missing_keys"]):  # transformers would make them random
-            raise SetupError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
-        self._model = model.to(device).eval().requires_grad_(False)
-        self._device = device
+        _check_supported(config)
+        self._info, self._config, self._device, self._dtype = info, config, device, dtype
         self._routing = Routing()
-        self._projections = replace_linears(model, model.get_output_embeddings(), self._routing)
-        for tensor in model.parameters():  # let go of the mapped checkpoint, which may change
-            tensor.data = tensor.data.clone() if tensor.is_cpu else tensor.data
         self.adapters: dict[VersionKey, Lora] = {}
         self._heads = heads = config.num_attention_heads
         self.layers: int = config.num_hidden_layers
         self.kv_heads: int = getattr(config, "num_key_value_heads", None) or heads
         self.head_width: int = getattr(config, "head_dim", None) or config.hidden_size // heads
+        self._shares = shares
+        self.shared: SharedParameters | None = None
+        self.load(None)
+
+    def load(self, folder: Path | None) -> None:
+        if self.shared:
+            self.shared.overwrite(self._read(folder).state_dict())
+            return
+        self._model = model = self._read(folder).to(self._device)
+        head = model.get_output_embeddings()
+        self._projections = replace_linears(model, head, self._routing, pack=not self._shares)
+        if self._shares:
+            self.shared = SharedParameters(model, self._projections)
+            return
+        for tensor in model.parameters():  # let go of the mapped checkpoint, which may change
+            tensor.data = tensor.data.clone() if tensor.is_cpu else tensor.data
+
+    def release(self) -> None:
+        if not self.shared:
+            self._model = None
+            for projection in self._projections:
+                projection.release()
 
     def load_adapter(self, version: VersionKey, adapter: Adapter) -> None:
         if unknown := set(adapter).difference(*(p.widths for p in self._projections)):
             raise ValueError(f"the model has no linear layer {min(unknown)}")
-        self.adapters[version] = {p: lora for p in self._projections if (lora := p.fuse(adapter))}
+        self.adapters[version] = {
+            p.name: lora for p in self._projections if (lora := p.fuse(adapter))
+        }
 
     def forward(self, chunks: list[Chunk], wanted: list[range], cache: Tensor) -> Tensor:
         """Compute `chunks`, sorted by version. Returns logits for their `wanted` positions."""
@@ -84,6 +97,23 @@ class Model:
         self._routing.body, self._routing.head = [], []
         logits: Tensor = output.logits[0, : len(keep)]
         return logits
+
+    def _read(self, folder: Path | None) -> Any:
+        transformers_logging.disable_progress_bar()
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            folder or self._info.source,
+            revision=None if folder else self._info.revision,
+            trust_remote_code=False,
+            config=self._config,
+            dtype=self._dtype,
+            use_safetensors=True,
+            attn_implementation=attention.NAME,
+            output_loading_info=True,
+        )
+        model, report = loaded
+        if missing := sorted(report["missing_keys"]):  # transformers would make them random
+            raise SetupError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
+        return model.eval().requires_grad_(False)
 
 
 def _check_supported(config: Any) -> None:

@@ -61,6 +61,7 @@ class Options(BaseModel):
             # On the CPU, every request pays for the largest rank.
             max_rank=self.max_lora_rank or (64 if gpus else 16),
             adapts_any_linear=False,
+            adapts_deepseek=False,
         )
 
     def engine(self) -> Callable[[EngineSpec], Backend]:

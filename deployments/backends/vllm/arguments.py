@@ -51,7 +51,7 @@ def cpu_environment(spec: EngineSpec, options: Options) -> dict[str, str]:
 def _for_gpu(spec: EngineSpec) -> dict[str, Any]:
     if spec.dtype == "float32":
         raise SetupError("on a GPU, vLLM serves LoRA only in 16 bits: change dtype, or use torch")
-    return {"gpu_memory_utilization": 0.9 * min(1, spec.gpus)}
+    return {"gpu_memory_utilization": 0.9 * min(1, spec.gpus), "enable_sleep_mode": True}
 
 
 def _for_cpu(spec: EngineSpec) -> dict[str, Any]:

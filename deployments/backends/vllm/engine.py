@@ -11,6 +11,7 @@ import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from dataclasses import fields
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,8 @@ class VllmBackend:
         self._cleanups: set[asyncio.Task[None]] = set()
         self._results: queue.SimpleQueue[Token | Fault] = queue.SimpleQueue()
         self._max_logprobs = options.max_logprobs
+        self._model, self._asleep = spec.model, False
+        self._folder: Path | None = None
         # On the CPU, a request with no adapter silently gets that of another in its batch.
         self._base = None if spec.gpus else self._register(_zero_adapter(self._llm.model_config))
 
@@ -67,6 +70,22 @@ class VllmBackend:
 
     def unload_adapter(self, version: VersionKey) -> None:
         self._loop.call_soon_threadsafe(self._start_unload, version, self._adapters.pop(version))
+
+    def load_weights(self, folder: Path | None) -> None:
+        self._wait(self._settled())
+        if self._asleep:
+            self._wait(self._llm.wake_up())
+        if folder != self._folder:  # it forgets the adapters, and reads each again when it is used
+            where = {"weights_path": str(folder or self._model.folder())}
+            self._wait(self._llm.collective_rpc("reload_weights", kwargs=where))
+        if not self.reset_prefix_cache():
+            raise RuntimeError("vLLM kept the prefixes of the earlier weights")
+        self._folder, self._asleep = folder, False
+
+    def sleep(self) -> None:
+        self._wait(self._settled())
+        self._wait(self._llm.sleep(level=1))  # level 2 would discard the adapters' buffers too
+        self._asleep = True
 
     def add(self, task: Task) -> None:
         lora = self._adapters[task.version] if task.version.number else self._base
@@ -109,6 +128,11 @@ class VllmBackend:
 
     def _wait(self, work: Coroutine[Any, Any, Any]) -> Any:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    async def _settled(self) -> None:
+        """Aborts and unloads end on the loop, a little after they are asked for."""
+        tasks = [task for task, _ in self._requests.values()]
+        await asyncio.gather(*tasks, *self._cleanups, return_exceptions=True)
 
     def _register(self, adapter: Adapter) -> LoRARequest:
         """vLLM keys weights by id, and its prefix cache by name and path: all three are new."""

@@ -1,27 +1,18 @@
 """Adapters as node-local folders, the only form in which vLLM's public API takes them."""
 
 import json
-import os
 import shutil
-import tempfile
-from pathlib import Path
 
 import numpy as np
-import psutil
 
+from deployments.backends.scratch import scratch_folder
 from rollgraph._tensors import pack
 from weights.adapter import Adapter, tensor_names
-
-PREFIX = "rollgraph-vllm-"
 
 
 class AdapterFolders:
     def __init__(self) -> None:
-        for stale in Path(tempfile.gettempdir()).glob(f"{PREFIX}*"):  # of replicas that were killed
-            owner = stale.name.removeprefix(PREFIX).partition("-")[0]
-            if owner.isdigit() and not psutil.pid_exists(int(owner)):
-                shutil.rmtree(stale, ignore_errors=True)
-        self._root = Path(tempfile.mkdtemp(prefix=f"{PREFIX}{os.getpid()}-"))
+        self._root = scratch_folder()
 
     def write(self, number: int, adapter: Adapter) -> str:
         """With one rank and a scale of 1, so that nothing rests on how vLLM reads a config."""

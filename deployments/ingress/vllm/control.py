@@ -1,10 +1,13 @@
 """Pausing, aborting and describing the graph, as if it were one vLLM server."""
 
 from importlib.metadata import PackageNotFoundError, version
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import Field
 
 from deployments.ingress.access import ADMIN
+from deployments.ingress.adapters import publish_checkpoint
 from deployments.ingress.bodies import documented
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import json_response
@@ -18,6 +21,10 @@ UNLIMITED = 65_536  # clients compare these limits with a number
 
 class _Abort(Strict):
     request_ids: list[str] | None = None
+
+
+class _Update(Strict):
+    weight_dir: str = Field(min_length=1)
 
 
 def routes(gateway: Gateway) -> APIRouter:
@@ -43,6 +50,38 @@ def routes(gateway: Gateway) -> APIRouter:
     @api.get("/is_paused")
     async def is_paused() -> Response:
         return json_response({"is_paused": await gateway.is_paused()})
+
+    @api.post("/sleep", dependencies=ADMIN)
+    async def sleep(
+        level: Annotated[int, Query(ge=0, le=2)] = 1, mode: PauseMode = "abort"
+    ) -> Response:
+        """Levels 1 and 2 are alike, since replicas wake from stored weights. Level 0 pauses."""
+        if level:
+            await gateway.call(_wire.SLEEP, _wire.SleepRequest(mode))
+        else:
+            await gateway.call(_wire.PAUSE, _wire.PauseRequest(None, mode))
+        return Response()
+
+    @api.post("/wake_up", dependencies=ADMIN)
+    async def wake_up(
+        tags: Annotated[list[Literal["weights", "kv_cache", "scheduling"]] | None, Query()] = None,
+    ) -> Response:
+        """Waking only `weights` does nothing: a publish needs no replica to be awake."""
+        if set(tags or ()) != {"weights"}:
+            await gateway.call(_wire.SLEEP, _wire.SleepRequest(None))
+            await gateway.call(_wire.PAUSE, _wire.PauseRequest(None, None))
+        return Response()
+
+    @api.get("/is_sleeping")
+    async def is_sleeping() -> Response:
+        return json_response({"is_sleeping": await gateway.is_asleep()})
+
+    @api.post("/update_weights", dependencies=ADMIN, openapi_extra=documented(_Update))
+    async def update_weights(request: Request) -> Response:
+        """prime-rl's. vLLM's own route of this name goes with its NCCL transfer."""
+        folder = parse(_Update, await gateway.json_object(request)).weight_dir
+        number = await publish_checkpoint(gateway, folder, "weight_dir")
+        return json_response({"status": "ok", "version": number})
 
     @api.post("/abort_requests", dependencies=ADMIN, openapi_extra=documented(_Abort))
     async def abort_requests(request: Request) -> Response:

@@ -13,7 +13,7 @@ from rollgraph import _wire
 from rollgraph._options import DEFAULT_POLICY, Strict, parse
 from rollgraph.errors import InvalidRequest, UnknownVersion, VersionConflict
 from rollgraph.types import Version
-from weights.actor import LOADED_BY
+from weights.interface import LOADED_BY
 
 
 class _Load(Strict):

@@ -1,0 +1,53 @@
+"""Fetches full weights into a node-local folder, while the engine keeps the ones that it has."""
+
+import asyncio
+import shutil
+from functools import partial
+from pathlib import Path
+
+from deployments.backends.scratch import scratch_folder
+from rollgraph._checkpoints import chunks
+from rollgraph._handles import Remote
+from rollgraph._transport import retrying
+from rollgraph.errors import InvalidAdapter
+from weights.checkpoint import Draft, Manifest
+
+
+class Bases:
+    def __init__(self, weights: Remote) -> None:
+        self.digests: dict[int, str] = {}
+        self._weights = weights
+        self._root: Path | None = None
+
+    async def fetch(self, base: int) -> Path | None:
+        """None for the configured checkpoint. Only tensors that the last folder lacks travel."""
+        if not base:
+            return None
+        self._root = self._root or scratch_folder()
+        folder, earlier = self._root / str(base), [self._root / str(n) for n in self.digests]
+        if base in self.digests:
+            return folder
+        manifest: Manifest = await retrying(lambda: self._weights.call("manifest", base))
+        try:
+            draft = await asyncio.to_thread(Draft, folder, manifest, earlier)
+            for pieces in chunks(draft.missing):
+                part = Manifest([manifest.by_name[name] for name, _, _ in pieces], "")
+                data = await retrying(partial(self._weights.call, "chunk", base, part, pieces))
+                await asyncio.to_thread(draft.write, pieces, data)
+            await asyncio.to_thread(draft.finish)
+        except BaseException as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            if isinstance(error, InvalidAdapter):
+                await self._weights.call("note_damage", base, str(error))
+            raise
+        self.digests[base] = manifest.digest
+        return folder
+
+    def keep_only(self, base: int) -> None:
+        for number in self.digests.keys() - {base}:
+            del self.digests[number]
+            shutil.rmtree(f"{self._root}/{number}", ignore_errors=True)
+
+    def close(self) -> None:
+        if self._root:
+            shutil.rmtree(self._root, ignore_errors=True)

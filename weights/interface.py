@@ -1,0 +1,75 @@
+"""What the other deployments give the weights actor, and get from it."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rollgraph import _wire
+from rollgraph._handles import Remote
+from weights.adapter import Adapter, VersionKey
+from weights.model_info import ModelInfo
+from weights.store import Record
+
+LOADED_BY = "loaded_by"  # in the metadata of a version that was loaded over HTTP, by name
+
+Refusal = Callable[[Adapter], str | None]
+"""Says why a pool cannot serve an adapter, if it cannot."""
+
+
+@dataclass(frozen=True)
+class CollectiveSettings:
+    addresses: list[str]  # host:port, of the trainers that may be joined
+    lora_alpha: float
+    device: str | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    source: str
+    revision: str | None
+    max_model_len: int | None
+    state_dir: Path
+    keep_versions: int
+    max_adapter_bytes: int
+    first_adapter: str | None
+    refusals: dict[str, Refusal]  # by pool
+    own_copies: list[str]  # pools that full weights would not reach
+    unversioned: bool  # a trainer changes the weights, and does not say when
+    collective: CollectiveSettings
+    trust_remote_code: bool
+    weights_dir: Path | None
+    base: Path  # of relative paths
+
+
+@dataclass(frozen=True)
+class Active:
+    """The version for a protocol whose requests name none."""
+
+    record: Record
+    published: int  # versions so far, of all policies
+    has_pointer: bool
+    pointer_error: str | None
+
+
+@dataclass
+class RouterState:
+    """What the router sends regularly. Each of the two restores the other after a restart."""
+
+    held: dict[str, frozenset[VersionKey]] = field(default_factory=dict)
+    released: list[str] = field(default_factory=list)
+    refusals: dict[str, Refusal] = field(default_factory=dict)
+    pauses: dict[str | None, Any] = field(default_factory=dict)
+    sessions: dict[str, bool] = field(default_factory=dict)  # names to keep, or to forget
+
+
+async def describe_model(actor: Remote) -> tuple[ModelInfo, dict[str | None, Any]]:
+    """`WeightsActor.describe`, for a deployment that may have started before the actor."""
+    while True:
+        try:
+            model, pauses = await actor.call("describe")
+            return model, pauses
+        except _wire.Disconnected:
+            await asyncio.sleep(0.5)

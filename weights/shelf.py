@@ -1,0 +1,93 @@
+"""The versions that exist: on disk, in the registry and in the object store, kept in step."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import ray
+
+from rollgraph._tensors import Buffer
+from rollgraph.errors import (
+    Unavailable,
+    UnknownVersion,
+)
+from weights.adapter import VersionKey
+from weights.interface import RouterState, Settings
+from weights.log import get_logger
+from weights.model_info import ModelInfo
+from weights.registry import Registry
+from weights.store import Damaged, Record, Store
+from weights.uploads import Uploads
+
+HOT_POLICIES = 16  # whose latest versions stay in the object store
+
+logger = get_logger()
+T = TypeVar("T")
+
+
+class Shelf:
+    def __init__(self, settings: Settings, model: ModelInfo) -> None:
+        self.store = Store(settings.state_dir, settings.source, model.fingerprint)
+        self.uploads = Uploads(self.store)
+        self.registry = Registry(self.store.restore(), settings.keep_versions)
+        self.objects: dict[VersionKey, ray.ObjectRef[Buffer]] = {}  # a cache of the disk
+        self.router: RouterState | None = None
+        self.writing, self.changed = asyncio.Lock(), asyncio.Event()
+        for name in self.registry.policies:
+            records = self.registry.listed(name)
+            for record in records:
+                if record.error:
+                    logger.error("version %s will not be served: %s", record.key, record.error)
+            if numbers := [record.key.number for record in records if not record.error]:
+                logger.info("restored %r, versions %s, from %s", name, numbers, self.store.root)
+
+    def read(self, key: VersionKey) -> tuple[dict[str, Any], Buffer]:
+        return self.read_with(self.store.read, key)
+
+    def read_with(self, read: Callable[[Record], T], key: VersionKey) -> T:
+        record = self.registry.record(key)
+        try:
+            return read(record)
+        except Damaged as error:
+            record.error = str(error)
+            raise UnknownVersion(f"version {key} cannot be served: {error}", "version") from None
+
+    async def alter(self, change: Callable[[], Awaitable[T]]) -> T:
+        """Make one change at a time, to its end even if the caller leaves, and tidy up."""
+
+        async def run() -> T:
+            async with self.writing:
+                try:
+                    result = await change()
+                except OSError as error:
+                    raise Unavailable(f"nothing was stored: {error}") from None
+                self._announce()
+                await self._tidy()
+                return result
+
+        return await asyncio.shield(run())
+
+    async def _tidy(self) -> None:
+        if self.router is None:  # after a restart, only the router knows what is leased
+            return
+        await asyncio.to_thread(self.uploads.tidy)
+        retired = self.registry.retire()
+        hot = self.registry.leased() | {r.key for r in self.registry.newest()[-HOT_POLICIES:]}
+        self.objects = {key: ref for key, ref in self.objects.items() if key in hot}
+        for key in retired:
+            self._announce()
+            try:
+                await asyncio.to_thread(self.store.remove, key)
+            except OSError as error:
+                logger.warning("version %s could not be removed from disk: %s", key, error)
+
+    def _announce(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+
+async def on_disk(work: Callable[..., T], *args: Any, failure: str = "nothing was stored") -> T:
+    try:
+        return await asyncio.to_thread(work, *args)
+    except OSError as error:
+        raise Unavailable(f"{failure}: {error}") from None
