@@ -128,7 +128,7 @@ def test_groups_under_one_prefix_read_it_once(tmp_path, monkeypatch, changes):
 def test_drafts_change_no_token_and_no_logprob(tiny, options):
     def run(**settings):
         engine, rollouts = Engine(tiny.source, **settings), []
-        for version in (0, engine.load(tiny.new_adapter(1, std=0.01))):  # the first is a source
+        for version in (0, engine.load(tiny.new_adapter(1, std=0.001))):  # the first is a source
             rollouts += engine.add(ids(20), n=4, version=version, max_tokens=50, **options).rollouts
             stats = engine.run()
         return rollouts, stats

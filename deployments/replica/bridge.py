@@ -26,6 +26,7 @@ def write_bridge_file(settings: SharingSettings, facts: dict[str, Any]) -> str:
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         draft = file.with_name(f".{file.name}.{os.getpid()}")
+        draft.touch(0o600)  # its handles let a reader change the weights
         draft.write_text(json.dumps({**facts, "run": settings.run}))
         draft.replace(file)
     except OSError as error:

@@ -24,7 +24,7 @@ from rollgraph._options import DEFAULT_POLICY
 
 
 def publish(
-    adapter: Annotated[Path, typer.Argument(help="A PEFT or mlx-lm adapter folder.")],
+    folder: Annotated[Path, typer.Argument(help="A PEFT or mlx-lm adapter, or a checkpoint.")],
     policy: Policy = DEFAULT_POLICY,
     expect_latest: Annotated[
         int | None, typer.Option(help="Fail unless this is the latest.")
@@ -32,10 +32,10 @@ def publish(
     url: Url = DEFAULT_URL,
     as_json: AsJson = False,
 ) -> None:
-    """Publish an adapter as a policy's next version."""
+    """Publish an adapter or full weights as a policy's next version."""
     with client(url, policy) as graph:
-        metadata = {"source": str(adapter.resolve())}
-        number = graph.publish(adapter, metadata=metadata, expect_latest=expect_latest)
+        metadata = {"source": str(folder.resolve())}
+        number = graph.publish(folder, metadata=metadata, expect_latest=expect_latest)
     _say_published(policy, number, as_json)
 
 
