@@ -46,15 +46,20 @@ class _Stream:
     unread: asyncio.Queue[Any] = field(default_factory=lambda: asyncio.Queue(1))
     pump: asyncio.Task[None] = field(init=False)
     stirred: asyncio.Event = field(default_factory=asyncio.Event)  # that of its latest poll
-    reader_died: bool = False
 
 
 _current: ContextVar[_Stream | None] = ContextVar("stream", default=None)
 
 
-def reader_died() -> bool:
-    """For a generator that is being closed: whether its reader died, and did not hang up."""
-    return bool((stream := _current.get()) and stream.reader_died)
+async def reader_died() -> bool:
+    """For a generator that has ended: whether its reader is dead, so that items may be lost."""
+    if stream := _current.get():
+        await asyncio.sleep(2 * PULSE_S)  # for the news of a death to arrive
+        try:
+            await stream.pulse
+        except RayError:
+            return True
+    return False
 
 
 class Streaming:
@@ -110,7 +115,6 @@ class Streaming:
                 await pulse
         del self._watchers[pulse]
         for id in its_streams():
-            self._streams[id].reader_died = True
             await self.hang_up(id)
 
 

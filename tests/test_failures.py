@@ -149,6 +149,21 @@ def test_calls_complete_by_themselves(graph, tiny, policy, part):
     assert_true_to(adapters[1], client.generate([ids(5)], max_tokens=3, policy=policy)[0])
 
 
+def test_a_version_waits_for_a_caller_whose_finished_group_died_with_the_ingress(
+    graph, tiny, policy
+):
+    graph.client.publish(adapter := tiny.adapter(1), policy=policy)
+    ingress = httpx.get(f"{graph.url}/v1/status").json()["ingress"]
+    with graph.connect("http") as over_http:
+        future = over_http.submit(ids(5), **LONG, policy=policy)
+        eventually(graph.running)
+        os.kill(ingress["pid"], signal.SIGSTOP)
+        eventually(lambda: not graph.running())
+        graph.kill(ingress)
+        graph.client.publish(tiny.adapter(2), policy=policy)
+        assert_true_to(adapter, future.result(200))
+
+
 def test_a_publish_whose_reply_was_lost_makes_one_version(graph, tiny, policy, monkeypatch):
     with graph.connect(policy=policy) as client:
         transport, victim = client._async._transport, client.status()["weights"]

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import uuid
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from rollgraph._handles import Remote
+from rollgraph._streams import reader_died
 from rollgraph._transport import retrying
 from rollgraph.errors import RollgraphError
 from weights.adapter import VersionKey
@@ -35,6 +36,7 @@ class Leases:
         self._weights, self._rest_of_state = weights, rest_of_state
         self._held: set[Lease] = set()
         self._by_job: dict[Hashable, Lease] = {}
+        self._lingering: set[asyncio.Task[None]] = set()
         self._released: list[str] = []
         self._sessions: dict[str, bool] = {}  # changes that the actor has not heard
         self._unsent: dict[Wants, tuple[Lease, asyncio.Task[Answers]]] = {}
@@ -88,11 +90,27 @@ class Leases:
         self._sessions[name] = known
         self.sync_soon()
 
-    def linger(self, job: Hashable) -> None:
-        """Keep a job's version for a while after its release, for a caller who will be back."""
-        if lease := self._by_job.get(job):
+    def keep_for_return(self, jobs: Iterable[Hashable]) -> Callable[[], None]:
+        """Hold versions for a caller behind the ingress. Returns what to call as its call ends.
+
+        If the ingress dies, the caller comes back with every job whose end it has not heard of.
+        """
+
+        async def linger() -> None:
+            if await reader_died():
+                await asyncio.sleep(LEASE_S)
+            for lease in leases:
+                self._let_go(lease)
+
+        def ended() -> None:
+            if leases:
+                self._lingering.add(task := asyncio.create_task(linger()))
+                task.add_done_callback(self._lingering.discard)
+
+        leases = {self._by_job[job] for job in jobs}
+        for lease in leases:
             lease.holders += 1
-            asyncio.get_running_loop().call_later(LEASE_S, self._let_go, lease)
+        return ended
 
     def sync_soon(self) -> None:
         self._due.set()

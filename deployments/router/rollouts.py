@@ -19,7 +19,6 @@ from deployments.router.sessions import Session, Sessions
 from deployments.settings import Limits
 from rollgraph import _wire
 from rollgraph._options import Options
-from rollgraph._streams import reader_died
 from rollgraph._transport import retrying
 from rollgraph.errors import InvalidRequest, Overloaded, RollgraphError, Unavailable
 from rollgraph.types import FinishReason, PauseMode, Score
@@ -170,12 +169,15 @@ class Rollouts:
             self._admitting -= sum(sizes)
         call.accept(jobs, refusals)
         timers = []
+        let_go = self._leases.keep_for_return(
+            job for job in jobs if call.relayed and not _follows(job)
+        )
         try:
             deadlines: dict[float, list[Job]] = defaultdict(list)
             for job in jobs:
                 if isinstance(job.options, Options) and job.options.deadline_s:
                     deadlines[began + job.options.deadline_s].append(job)
-                if isinstance(job.options, Options) and job.options.on_update == "switch":
+                if _follows(job):
                     self._following.add(job)
                 if isinstance(job.options, Options) and job.options.session:
                     self._join_session(job, job.options.session)
@@ -188,11 +190,10 @@ class Rollouts:
                 yield update
         finally:
             call.gone = True
+            let_go()
             for timer in timers:
                 timer.cancel()
             for job in list(call.jobs.values()):
-                if call.relayed and reader_died():
-                    self._leases.linger(job)
                 self._scheduler.cut(job, "abort")
             self._fleet.dispatch()
 
@@ -295,3 +296,7 @@ class Rollouts:
                     if isinstance(key, VersionKey) and is_newer(job, key):
                         self._scheduler.switch(job, key, self._leases.base_of(job, key))
             self._fleet.dispatch()
+
+
+def _follows(job: Job) -> bool:
+    return isinstance(job.options, Options) and job.options.on_update == "switch"

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections import Counter
 
 from deployments.backends.base import Generation
 from deployments.replica.deployment import Replica
@@ -10,7 +11,7 @@ from weights.adapter import LoraLayer
 
 # A prompt that starts with one of these does what its name says to the replica that runs it.
 KILLS, RAISES, HANGS = 11, 12, 13
-STEP_S = 0.01  # a tiny model is too quick for a test to catch in the middle
+TOKEN_S = 0.01  # a tiny model is too quick for a test to catch in the middle
 
 
 class FaultyReplica(Replica):
@@ -22,7 +23,7 @@ class _Faulty:
     """A pool named `deaf` ignores adapters, `garbled` misreads them, and `slow` is slow."""
 
     def __init__(self, backend, pool):
-        self._backend, self._pool, self._trigger = backend, pool, None
+        self._backend, self._pool, self._trigger, self._stride = backend, pool, None, 1
 
     def __getattr__(self, name):
         return getattr(self._backend, name)
@@ -38,9 +39,13 @@ class _Faulty:
         self._backend.add(task)
 
     def step(self):
-        time.sleep(3600 if self._trigger == HANGS else STEP_S * (20 if self._pool == "slow" else 1))
+        token_s = TOKEN_S * (20 if self._pool == "slow" else 1)
+        time.sleep(3600 if self._trigger == HANGS else token_s * self._stride)
         if self._trigger == KILLS:
             os.kill(os.getpid(), signal.SIGKILL)
         if self._trigger == RAISES:
             raise ArithmeticError("injected")
-        return self._backend.step()
+        events = self._backend.step()
+        # A seeded run that is repeated drafts from the first, and gains several tokens a step.
+        self._stride = max(Counter(event.id for event in events).values(), default=1)
+        return events
