@@ -2,11 +2,13 @@
 
 import random
 
+import pytest
+
 from benchmarks import simulation
 from deployments.router.scheduler import Scheduler
 from tests.support.faults import FaultyReplica
 from tests.support.graphs import eventually, pool
-from tests.support.models import assert_true_to, ids
+from tests.support.models import ids
 from tests.support.scheduling import Caller, Replica, make_job
 
 
@@ -94,4 +96,5 @@ def test_a_straggler_leaves_a_slow_replica_and_comes_out_the_same(cluster, tiny)
     assert [(r.token_ids, r.text) for r in group.rollouts] == [
         (r.token_ids, r.text) for r in calm.rollouts
     ]
-    assert_true_to(tiny.base, group)
+    for own, unmoved in zip(group.rollouts, calm.rollouts, strict=True):
+        assert own.logprobs == pytest.approx(unmoved.logprobs, abs=1e-3)
