@@ -48,6 +48,12 @@ def test_a_cache_of_another_version_or_salt_attracts_nothing():
         assert (first.units[0].session == second.units[0].session) == same_place
 
 
+def test_a_group_that_is_split_between_idle_replicas_stays_split():
+    scheduler, replicas = fleet(2, capacity=16)
+    place(scheduler, ids(64), n=4)
+    assert [len(replica.seat.units) for replica in replicas] == [2, 2]
+
+
 def starts(scheduler, replicas, lengths, n):
     """The prompts of one call, in the order in which their last samples are placed."""
     caller, order = Caller(), {}

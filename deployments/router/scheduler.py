@@ -103,6 +103,7 @@ class Scheduler:
         ready = self._count_ready()
         heap = [(seat.fill, place) for place, seat in enumerate(ready) if seat.fill < 1]
         heapq.heapify(heap)
+        split = set()
         while heap and self.queue:
             fill, place = heapq.heappop(heap)
             seat, groups = ready[place], len(self.queue)
@@ -113,7 +114,9 @@ class Scheduler:
                 if not seat.units and groups < len(ready):  # split rather than let others idle
                     idle = sum(not s.units and s.suits(job.targets, job.base) for s in ready)
                     size = math.ceil(size / math.ceil(idle / groups))
-                if home := self._home(job, seat, ready, by_prefix=size == whole):
+                if size < whole:  # the rest must not follow the first part for its cache
+                    split.add(job)
+                if home := self._home(job, seat, ready, by_prefix=job not in split):
                     size = whole
                 job.begun, job.needs_scout = job.begun or not job.needs_scout, False
                 units = job.waiting[: min(size, (home or seat).capacity)]
