@@ -82,9 +82,8 @@ def test_a_dead_vllm_is_replaced_and_leaves_no_process(mixed, tiny, policy, vict
     [before] = mixed.replicas("vllm")
     replica = psutil.Process(before["pid"])
     family = [replica, *replica.children(recursive=True)]
-    engines = [process for process in family if "EngineCor" in process.name()]
-    assert len(engines) == 1, [(process, process.cmdline()) for process in family]
-    (engines[0] if victim == "engine" else replica).kill()
+    engine = max(family[1:], key=lambda process: process.memory_info().rss)  # not always titled
+    (engine if victim == "engine" else replica).kill()
     eventually(lambda: [r for r in mixed.replicas("vllm") if r["id"] != before["id"]], 300)
     assert not [p for p in family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
     [group] = mixed.client.generate([ids(9)], max_tokens=4, policy=policy, pool="vllm")
