@@ -126,9 +126,11 @@ def test_groups_under_one_prefix_read_it_once(tmp_path, monkeypatch, changes):
     ids=["greedy", "top_k", "penalty", "stop"],
 )
 def test_drafts_change_no_token_and_no_logprob(tiny, options):
+    std = 2e-4 if "top_k" in options else 1e-3  # the two versions agree at first, and then part
+
     def run(**settings):
         engine, rollouts = Engine(tiny.source, **settings), []
-        for version in (0, engine.load(tiny.new_adapter(1, std=0.001))):  # the first is a source
+        for version in (0, engine.load(tiny.new_adapter(1, std=std))):  # the first is a source
             rollouts += engine.add(ids(20), n=4, version=version, max_tokens=50, **options).rollouts
             stats = engine.run()
         return rollouts, stats

@@ -73,7 +73,11 @@ class _Batch:
     ) -> tuple[Tensor, Tensor]:
         key, value = functional.embedding(self._lines, layer)
         folded = query.view(self._shape)
-        if self._whole:
+        if query.is_cpu and query.dtype == torch.float32:  # this kernel gives the mass too
+            output, mass = torch._scaled_dot_product_flash_attention_for_cpu(
+                folded, key, value, attn_mask=mask, scale=scale
+            )
+        elif self._whole:
             output = functional.scaled_dot_product_attention(folded, key, value, mask, scale=scale)
             mass = query.new_zeros(len(query), dtype=torch.float32)
         else:  # scores need float32; weights do not

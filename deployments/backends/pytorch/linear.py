@@ -19,7 +19,7 @@ from weights.adapter import Adapter
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 Lora = dict[str, tuple[Tensor, Tensor]]
-"""An adapter by projection: A as [rank, in] and B as [rank, out], with its scale."""
+"""An adapter by projection: A as [in, rank] and B as [rank, out], with its scale."""
 
 
 @dataclass
@@ -59,7 +59,7 @@ class Projection:
             y = functional.linear(rows, self._weight, self._bias)
         for run, lora in self._routing.head if self._is_head else self._routing.body:
             if matrices := lora.get(self.name):
-                y[run].addmm_(functional.linear(rows[run], matrices[0]), matrices[1])
+                y[run].addmm_(rows[run] @ matrices[0], matrices[1])
         return y.view(*x.shape[:-1], y.shape[-1])
 
     @property
@@ -93,7 +93,7 @@ class Projection:
                 np.multiply(layer.b.T, layer.scale, out=block)
                 row += len(layer.a)
             column += width
-        return _converted(a, self._like), _converted(b, self._like)
+        return _converted(np.ascontiguousarray(a.T), self._like), _converted(b, self._like)
 
 
 class _Siblings:
