@@ -48,7 +48,9 @@ def over_http(url: str, model: str) -> Iterator[Complete]:
         body |= {"logprobs": 0, "return_token_ids": True}
         async with httpx.AsyncClient(timeout=3600, verify=tls) as http:
             reply = await http.post(f"{url}/v1/completions", json=body)
-        choices = reply.raise_for_status().json()["choices"]
+        if reply.is_error:  # httpx's own error cannot leave a peer's process
+            raise RuntimeError(f"{url} answered {reply.status_code}: {reply.text}")
+        choices = reply.json()["choices"]
         assert all(len(c["logprobs"]["token_logprobs"]) == len(c["token_ids"]) for c in choices)
         return [choice["token_ids"] for choice in choices]
 

@@ -5,7 +5,9 @@ import contextlib
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -24,32 +26,46 @@ Rates = dict[str, dict[str, list[float]]]  # by workload, then by peer
 def measure(
     workloads: dict[str, Workload], backend: str, replicas: int, rounds: int, everyone: str
 ) -> Rates:
-    """Peers take turns, in an order that reverses each round. Only the one at work is thawed."""
-    rates: Rates = {name: defaultdict(list) for name in workloads}
+    rates: Rates = {}
     with contest.private() as stack:
         servers: dict[str, Server] = {GRAPH: stack.enter_context(contest.graph(backend, replicas))}
         runs = {GRAPH: contest.launch(stack, peers.over_http, servers[GRAPH].url, MODEL)}
         if backend == "torch":
             servers[VLLM] = stack.enter_context(contest.tuned_vllm())
             runs[VLLM] = contest.launch(stack, peers.over_http, servers[VLLM].url, contest.ADAPTER)
-        if everyone:
-            engine = peers.torch_alone if backend == "torch" else peers.vllm_alone
-            runs[ENGINE] = contest.launch(stack, engine)
-        if everyone and backend == "torch":
-            runs[PRODUCTS] = contest.launch(stack, peers.products_alone)
-            runs[TRANSFORMERS] = contest.launch(stack, peers.transformers_peft)
-        for turn, (name, work) in enumerate([*workloads.items()] * rounds):
-            entered = [peer for peer in runs if peer in servers or name in everyone]
-            entered = [peer for peer in entered if peer != PRODUCTS or name in "ad"]
-            for peer in entered[:: -1 if turn // len(workloads) % 2 else 1]:
-                with contextlib.ExitStack() as frozen:
-                    for other in servers.keys() - {peer}:
-                        frozen.enter_context(servers[other].frozen())
-                    time.sleep(SETTLE_S if peer in servers else 0)
-                    tokens, seconds = runs[peer](work, turn)
-                rates[name][peer].append(tokens / seconds)
-                memory = f", {servers[peer].memory_gb():.1f} GB" if peer in servers else ""
-                print(f"({name}) {peer}: {tokens} tokens in {seconds:.1f} s{memory}", flush=True)
+        for name, work in workloads.items():
+            print(f"({name}) {TITLES[name]}", flush=True)
+            with contextlib.ExitStack() as brief:  # all at once would take over 20 GB
+                others = _others(backend, name) if name in everyone else {}
+                entered = runs | {peer: contest.launch(brief, how) for peer, how in others.items()}
+                seeds = range(len(rates) * rounds, (len(rates) + 1) * rounds)
+                rates[name] = _take_turns(entered, servers, work, seeds)
+    return rates
+
+
+def _others(backend: str, workload: str) -> dict[str, Callable[[], Any]]:
+    """The peers that are no servers."""
+    if backend != "torch":
+        return {ENGINE: peers.vllm_alone}
+    limit = {PRODUCTS: peers.products_alone} if workload in "ad" else {}
+    return {ENGINE: peers.torch_alone, **limit, TRANSFORMERS: peers.transformers_peft}
+
+
+def _take_turns(
+    runs: dict[str, contest.Measure], servers: dict[str, Server], work: Workload, seeds: range
+) -> dict[str, list[float]]:
+    """In an order that reverses each round. Only the peer at work is thawed."""
+    rates = defaultdict(list)
+    for turn, seed in enumerate(seeds):
+        for peer in list(runs)[:: (-1) ** turn]:
+            with contextlib.ExitStack() as frozen:
+                for other in servers.keys() - {peer}:
+                    frozen.enter_context(servers[other].frozen())
+                time.sleep(SETTLE_S if peer in servers else 0)
+                tokens, seconds = runs[peer](work, seed)
+            rates[peer].append(tokens / seconds)
+            memory = f", {servers[peer].memory_gb():.1f} GB" if peer in servers else ""
+            print(f"  {peer}: {tokens} tokens in {seconds:.1f} s{memory}", flush=True)
     return rates
 
 

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import httpx
 import psutil
@@ -73,6 +74,16 @@ def test_a_seeded_run_is_the_same_with_a_replica_lost_halfway(graph, tiny, polic
     assert all(
         (a.replica, a.version, b.version, a.end) == (victim["id"], 1, 1, b.start) for a, b in moved
     )
+
+
+def test_a_router_that_was_frozen_blames_no_replica(graph):
+    future = graph.client.submit(ids(9), **{**LONG, "max_tokens": 1500})
+    halfway(graph)
+    router = psutil.Process(graph.client.status()["router"]["pid"])
+    router.suspend()
+    time.sleep(9)  # past hang_timeout_s
+    router.resume()
+    assert len(future.result(120).rollouts[0].weight_versions) == 1
 
 
 def test_a_frozen_caller_holds_nobody_up(cluster, graph):

@@ -22,6 +22,7 @@ from rollgraph.errors import Unavailable
 from weights.log import get_logger
 from weights.registry import Catalog
 
+STALL_S = 5.0  # between two reviews
 INTERNAL = ("abilities", "fingerprint", "last_reset", "last_rebase")  # not shown in the status
 
 logger = get_logger()
@@ -47,6 +48,7 @@ class Fleet:
         self._catalog: Catalog | None = None
         self._stranded_since: dict[Lane, float] = {}
         self._dispatch_due = False
+        self._reviewed_at = time.monotonic()
         self._resets = itertools.count(time.time_ns())  # above an earlier router's
 
     async def attach(self, session: str, info: ReplicaInfo) -> AsyncGenerator[Orders, None]:
@@ -116,7 +118,10 @@ class Fleet:
     async def review(self) -> None:
         """Called regularly: sees to silent replicas, stragglers, pool sizes and stranded work."""
         timeout_s, now = self._settings.hang_timeout_s, time.monotonic()
+        stalled, self._reviewed_at = now - self._reviewed_at > STALL_S, now
         for session, link in list(self._links.items()):
+            if stalled:  # the router was not listening, so silence proves nothing
+                link.heard_at = now
             if link.seat.tags and now - link.heard_at > timeout_s:
                 self._detach(session, f"it was silent for {timeout_s:g} s")
         if self._settings.move_stragglers:
