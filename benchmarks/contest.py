@@ -17,7 +17,14 @@ import httpx
 import rollgraph
 from benchmarks.peers import CACHE_GB, MAX_SEQUENCES
 from benchmarks.server import Server, serve_run, vllm_serve
-from benchmarks.workload import DTYPE_NAME, MODEL, Complete, Request, Workload, adapted_model
+from benchmarks.workload import (
+    DTYPE_NAME,
+    MODEL,
+    Complete,
+    Workload,
+    adapted_model,
+    warm_up,
+)
 from graphs.local import private_env
 
 Measure = Callable[[Workload, int], tuple[int, float]]
@@ -89,9 +96,9 @@ _complete: Complete
 
 def _start(peer: Callable[..., Any], *args: Any, **options: Any) -> None:
     global _complete
-    asyncio.set_event_loop(loop := asyncio.new_event_loop())
+    asyncio.set_event_loop(asyncio.new_event_loop())
     _complete = _open.enter_context(peer(*args, **options))
-    loop.run_until_complete(_complete(Request([list(range(100, 116))], 8, 4)))
+    _measure(warm_up, 0)
 
 
 def _measure(workload: Workload, seed: int) -> tuple[int, float]:

@@ -62,6 +62,7 @@ def _take_turns(
                 for other in servers.keys() - {peer}:
                     frozen.enter_context(servers[other].frozen())
                 time.sleep(SETTLE_S if peer in servers else 0)
+                runs[peer](workload.warm_up, seed)
                 tokens, seconds = runs[peer](work, seed)
             rates[peer].append(tokens / seconds)
             memory = f", {servers[peer].memory_gb():.1f} GB" if peer in servers else ""

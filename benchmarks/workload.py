@@ -59,6 +59,10 @@ def random_ids(rng: random.Random, count: int) -> list[int]:
     return rng.choices(range(100, 30_000), k=count)
 
 
+async def warm_up(complete: Complete, rng: random.Random) -> int:
+    return len(await complete(Request([list(range(100, 116))], 8, 4)))
+
+
 async def equal_lengths(complete: Complete, rng: random.Random) -> int:
     prompts = [random_ids(rng, 200) for _ in range(8)]
     return sum(map(len, await complete(Request(prompts, 8, 64))))

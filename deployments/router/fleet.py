@@ -54,6 +54,9 @@ class Fleet:
     async def attach(self, session: str, info: ReplicaInfo) -> AsyncGenerator[Orders, None]:
         if (pool := self.pools.get(info.pool)) is None:  # of the config before a redeployment
             return
+        # Its goodbye may have been lost with its link, and work would wait on the old seat.
+        for old in [s for s, link in self._links.items() if link.seat.replica == info.id]:
+            self._detach(old, "it attached again")
         seat = Seat(session, info.id, pool.settings.max_sequences, orders=Orders(self._catalog))
         self._scheduler.seats[session] = seat
         self._links[session] = link = _Link(seat, pool)
