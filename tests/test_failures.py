@@ -1,5 +1,6 @@
 """Nothing is lost, whichever part of the graph dies."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import os
@@ -13,7 +14,9 @@ import httpx
 import psutil
 import pytest
 
+from deployments.messages import ReplicaInfo
 from rollgraph import Prompt, Unavailable, UnknownVersion, _wire
+from rollgraph._handles import Remote
 from rollgraph._processes import family
 from tests.support.faults import HANGS, KILLS, RAISES, FaultyReplica
 from tests.support.graphs import ENDLESS, Stream, eventually, pool
@@ -84,6 +87,19 @@ def test_a_router_that_was_frozen_blames_no_replica(graph):
     time.sleep(9)  # past hang_timeout_s
     router.resume()
     assert len(future.result(120).rollouts[0].weight_versions) == 1
+
+
+def test_a_replica_that_attaches_again_with_no_goodbye_has_one_seat(graph):
+    async def seats_after_attaching_twice():
+        info, router = ReplicaInfo("twice", "cpu", "torch", "", 0), Remote(_wire.ROUTER, graph.app)
+        async with contextlib.AsyncExitStack() as stack:
+            for session in ("old", "new"):
+                orders = router.stream("attach", session, info)
+                await anext(await stack.enter_async_context(contextlib.aclosing(orders)))
+            return await asyncio.to_thread(graph.client.status)
+
+    status = asyncio.run(seats_after_attaching_twice())
+    assert [replica["id"] for replica in status["replicas"]].count("twice") == 1
 
 
 def test_a_frozen_caller_holds_nobody_up(cluster, graph):
