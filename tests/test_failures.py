@@ -91,7 +91,8 @@ def test_a_router_that_was_frozen_blames_no_replica(graph):
 
 def test_a_replica_that_attaches_again_with_no_goodbye_has_one_seat(graph):
     async def seats_after_attaching_twice():
-        info, router = ReplicaInfo("twice", "cpu", "torch", "", 0), Remote(_wire.ROUTER, graph.app)
+        info = ReplicaInfo(id="twice", pool="cpu", backend="torch", node="", pid=0)
+        router = Remote(_wire.ROUTER, graph.app)
         async with contextlib.AsyncExitStack() as stack:
             for session in ("old", "new"):
                 orders = router.stream("attach", session, info)
