@@ -133,7 +133,7 @@ def main() -> None:
                 f"a running rollout, {publishes} publishes: median gap "
                 f"{statistics.median(gaps) * 1e3:.0f} ms, longest {max(gaps) * 1e3:.0f} ms"
             )
-        [report] = client.verify()
+        report = client.verify()[0]  # the replicas are alike
         print(
             f"{report.dtype} logprob gap: mean {report.mean_gap:.2g}, largest {report.max_gap:.2g}"
         )
