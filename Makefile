@@ -13,7 +13,7 @@ demo: .venv/.installed
 	.venv/bin/python examples/demo.py
 
 test: .venv-test/.installed
-	.venv-test/bin/pytest
+	.venv-test/bin/pytest -n 2
 
 lint: .venv-test/.installed
 	.venv-test/bin/ruff check .
@@ -35,5 +35,5 @@ lint: .venv-test/.installed
 	if [ "$$(uname -sm)" = "Linux x86_64" ]; then \
 		vllm=$$(PATH="$(CURDIR)/.venv-test/bin:$$PATH" scripts/build-vllm-cpu.sh); \
 	fi; \
-	.venv-test/bin/pip install --quiet '$(TORCH)' $${vllm:+"$$vllm"} --editable '.[dev,mlx]'
+	.venv-test/bin/pip install --quiet --no-compile '$(TORCH)' $${vllm:+"$$vllm"} --editable '.[dev,mlx-vision,quantized,tinygrad]'
 	touch $@

@@ -9,6 +9,7 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import httpx
@@ -27,7 +28,9 @@ from benchmarks.workload import (
 from deployments.backends import pytorch, vllm
 from deployments.backends.base import EngineSpec, Generation, Sample, Sampling, Token
 from deployments.backends.pytorch.device import keep_freed_memory
-from deployments.backends.pytorch.linear import Routing, replace_linears
+from deployments.backends.pytorch.linear import Projection, Routing, replace_linears
+from deployments.backends.pytorch.native import library
+from deployments.backends.pytorch.native.linear import NativeProjection
 from deployments.backends.vllm.arguments import cpu_environment, engine_arguments
 from rollgraph import _adapters, _tensors
 from weights.adapter import VersionKey
@@ -114,11 +117,13 @@ def torch_alone(**options: Any) -> Iterator[Complete]:
 
 @contextlib.contextmanager
 def products_alone() -> Iterator[Complete]:
-    """The limit: the base model's matrix products, prepacked, and nothing else. Equal lengths."""
+    """The limit: the base model's matrix products, as the engine does them, and nothing else."""
     keep_freed_memory()
     model = base_model().requires_grad_(False)
     widths = {n: m.in_features for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
-    products = replace_linears(model, model.lm_head, Routing())
+    kernels = library.for_this_cpu() if torch.float32 == DTYPE else None
+    make = partial(NativeProjection, kernels) if kernels else Projection
+    products = replace_linears(model, Routing(), make)
 
     @torch.inference_mode()
     def step(rows: int, sampled: int) -> None:

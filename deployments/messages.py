@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from deployments.backends.abilities import Abilities
 from deployments.backends.base import Task
+from deployments.decoders.base import Plan
 from rollgraph.types import Rollout
 from weights.registry import Catalog
 
@@ -55,6 +56,7 @@ class Work:
     stream: bool = False
     enough: int | None = None  # hand the rest back once this many have finished
     base: int = 0
+    plan: Plan | None = None  # of a decoder
 
 
 @dataclass

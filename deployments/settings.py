@@ -4,11 +4,29 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from pydantic import Field
+
 from deployments.backends.abilities import Abilities
 from deployments.backends.base import Dtype, Sharing
+from rollgraph._options import Strict
 from rollgraph.types import LogprobsMode
 
 ToolFormatName = Literal["auto", "qwen", "llama", "deepseek_v3", "deepseek_v31"]
+
+
+class ImageSettings(Strict):
+    hosts: list[str] = Field(default_factory=list)
+    max_mb: float = Field(20, gt=0)
+    max_megapixels: float = Field(25, gt=0)
+    max_count: int = Field(32, ge=1)
+    splitting: bool | None = None
+    longest_edge: int | None = Field(None, ge=1)
+
+    @property
+    def processor_options(self) -> dict[str, Any]:
+        size = self.longest_edge and {"longest_edge": self.longest_edge}
+        options = {"do_image_splitting": self.splitting, "size": size}
+        return {name: value for name, value in options.items() if value is not None}
 
 
 @dataclass(frozen=True)
@@ -36,10 +54,11 @@ class PoolSettings:
     dtype: Dtype = "auto"
     shards: int = 1
     sharing: SharingSettings | None = None
+    suffix: str = ""  # of its model's deployments
 
     @property
     def deployment(self) -> str:
-        return f"pool-{self.name}"
+        return f"pool-{self.name}{self.suffix}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +71,7 @@ class Limits:
     max_sessions: int
     max_session_tokens: int
     session_ttl_s: float
+    reply_cache: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +86,11 @@ class GraphSettings:
     move_stragglers: bool
     queue_timeout_s: float
     hang_timeout_s: float
+    images: ImageSettings
+    adapters: list[str]
+    steering_datasets: dict[str, str]  # each name's source
+    listed: str | None  # its model's name, if that is one of the config's `models`
+    models: list[str]  # all of those
 
     @property
     def sharing(self) -> Sharing | None:
@@ -88,3 +113,4 @@ class IngressSettings:
     tool_format: ToolFormatName
     reasoning_content: bool
     chat_template_kwargs: dict[str, Any]
+    models: dict[str, "IngressSettings"]

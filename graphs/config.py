@@ -5,12 +5,21 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
-from deployments.backends import BACKENDS, EngineOptions
+from deployments.backends import AUTO, BACKENDS, EngineOptions
 from deployments.backends.base import Dtype, Sharing
-from deployments.settings import ToolFormatName
-from rollgraph._options import Strict, invalid
+from deployments.settings import ImageSettings, ToolFormatName
+from rollgraph._options import Strict, UnknownKey, invalid
 from rollgraph.types import LogprobsMode
+from weights import gguf
 from weights.model_info import SetupError
+
+# An entry of `models` may have these keys. For all but the second kind, it starts from the graph's.
+INHERITED = ("dtype", "logprobs_mode", "keep_versions", "allow_approximate", "images")
+OWN = (
+    *("model", "revision", "trust_remote_code", "max_model_len", "chat_template"),
+    *("chat_template_kwargs", "tool_format", "reasoning_content", "adapter", "adapters"),
+    *("steering_datasets", "pools"),
+)
 
 
 class PoolConfig(Strict):
@@ -54,6 +63,8 @@ class PoolConfig(Strict):
             raise ValueError(
                 "shared_weights needs backend: torch, one replica and the graph's model"
             )
+        if self.shared_weights and self.engine.get("quantization"):
+            raise ValueError("shared_weights cannot go with engine.quantization")
         if self.bridge_file and self.shared_weights != "unannounced":
             raise ValueError("bridge_file goes with shared_weights: unannounced")
         if self.devices > 1 and self.num_gpus not in (None, 0, self.devices):
@@ -65,9 +76,20 @@ class PoolConfig(Strict):
         least = self.replicas or (1 if self.min_replicas is None else self.min_replicas)
         return least, self.max_replicas or max(1, least)
 
+    def on_demand(self, idle_s: float) -> "PoolConfig":
+        """With no replica until there is work, nor after `idle_s`, unless it says otherwise."""
+        changes = {
+            "replicas": None,
+            "min_replicas": self.min_replicas or 0,
+            "max_replicas": self.bounds[1],
+        }
+        if "downscale_delay_s" in self.model_fields_set:
+            idle_s = self.downscale_delay_s
+        return self.model_copy(update={**changes, "downscale_delay_s": idle_s})
+
     def candidates(self) -> dict[str, EngineOptions]:
         """The backends that a replica might run, each with its options."""
-        names = [name for name in BACKENDS if self.backend in ("auto", name)]
+        names = AUTO if self.backend == "auto" else (self.backend,)
         try:
             return {name: BACKENDS[name].model_validate(self.engine) for name in names}
         except ValidationError as error:
@@ -108,6 +130,10 @@ class GraphConfig(Strict):
     return_sampling_mask: bool = False
     allow_approximate: bool = False
     adapter: str | None = None
+    adapters: list[Annotated[str, Field(pattern=r"^[^+@]{1,199}$")]] = Field(default_factory=list)
+    steering_datasets: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    images: ImageSettings = ImageSettings()
+    reply_cache: int = Field(0, ge=0)
     adapter_roots: list[str] = Field(["."])
     weights_dir: str | None = Field(None, min_length=1)
     collective: CollectiveConfig = CollectiveConfig()
@@ -126,6 +152,40 @@ class GraphConfig(Strict):
     max_session_tokens: int = Field(100_000_000, ge=1)
     session_ttl_s: float = Field(3600, gt=0)
     pools: list[PoolConfig] = Field([PoolConfig()], min_length=1)
+    models: list[str | dict[str, Any]] = Field(default_factory=list)
+    idle_s: float = Field(300, ge=0)
+
+    def listed(self) -> list["GraphConfig"]:
+        """A whole config for each of `models`."""
+        shared = self.model_dump(exclude={*OWN, "models", "weights_dir", "collective"})
+        configs = []
+        for index, entry in enumerate(self.models):
+            own = {"model": entry} if isinstance(entry, str) else entry
+            if strays := own.keys() - (known := {*OWN, *INHERITED, "idle_s"}):
+                raise ValueError(f"models.{index}.{min(strays)}: {UnknownKey(min(strays), known)}")
+            try:
+                config = GraphConfig.model_validate(shared | own)
+            except ValidationError as error:
+                raise ValueError(f"models.{index}.{invalid(error)}") from None
+            pools = [pool.on_demand(config.idle_s) for pool in config.pools]
+            configs.append(config.model_copy(update={"pools": pools}))
+        return configs
+
+    def backend_of(self, pool: PoolConfig) -> PoolConfig:
+        """With `auto` settled, if its model is a GGUF file."""
+        if pool.backend == "auto" and gguf.is_named(pool.model or self.model):
+            return pool.model_copy(update={"backend": "tinygrad"})
+        return pool
+
+    @model_validator(mode="after")
+    def _distinct_models(self) -> Self:
+        listed = self.listed()
+        names = [self.model, *(config.model for config in listed)]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"models: {twice[0]!r} is there twice")
+        if any(pool.shared_weights for config in listed for pool in config.pools):
+            raise ValueError("models: only the default model's pool can have shared_weights")
+        return self
 
     @field_validator("pools")
     @classmethod
@@ -141,12 +201,16 @@ class GraphConfig(Strict):
         if len(modes) > 1:
             raise ValueError("only one pool can have shared_weights")
         others = (
-            len(self.pools) > 1 or self.adapter or self.weights_dir or self.collective.addresses
+            self.adapter,
+            self.adapters,
+            self.weights_dir,
+            self.collective.addresses,
+            self.reply_cache,
         )
-        if "unannounced" in modes and others:
+        if "unannounced" in modes and (len(self.pools) > 1 or any(others)):
             raise ValueError(
                 "shared_weights: unannounced makes no versions, so it cannot go with another pool, "
-                "adapter, weights_dir or collective"
+                "adapter, adapters, weights_dir, collective or reply_cache"
             )
         return self
 

@@ -12,8 +12,14 @@ import site
 import socket
 import sys
 from pathlib import Path
+from typing import Any
 
 from weights.model_info import SetupError
+
+_PATHS = (
+    *("model", "adapter", "state_dir", "weights_dir", "chat_template", "adapter_roots"),
+    *("adapters", "steering_datasets", "models", "pools"),
+)
 
 
 def private_env(home: Path) -> dict[str, str]:
@@ -56,17 +62,25 @@ def _check_free(host: str, port: int) -> None:
         raise SetupError(f"cannot listen on {host}, port {port}: {error.strerror}") from error
 
 
+def _expanded(args: Any) -> Any:
+    """With `~` spelled out in the paths."""
+    if isinstance(args, str):
+        return os.path.expanduser(args)
+    if isinstance(args, list):
+        return [_expanded(item) for item in args]
+    if isinstance(args, dict):
+        return {key: _expanded(value) if key in _PATHS else value for key, value in args.items()}
+    return args
+
+
 def main() -> None:
     order = json.loads(sys.stdin.readline())
     answer = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever else is printed goes to the log
     folder = Path.cwd()
-    args = {"state_dir": str(folder / "state"), **order["args"]}
-    for key in ("model", "adapter", "state_dir", "weights_dir", "chat_template"):
-        if isinstance(args.get(key), str):
-            args[key] = os.path.expanduser(args[key])  # while HOME is the user's
-    if isinstance(roots := args.get("adapter_roots"), list):
-        args["adapter_roots"] = [os.path.expanduser(r) if isinstance(r, str) else r for r in roots]
+    args = _expanded(
+        {"state_dir": str(folder / "state"), **order["args"]}
+    )  # while HOME is the user's
     os.environ.update(private_env(folder))
     os.environ.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)  # the parent may be another cluster's job
 

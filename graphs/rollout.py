@@ -25,9 +25,10 @@ from deployments.settings import (
 from graphs.config import GraphConfig, PoolConfig, load
 from rollgraph import _wire
 from weights import actor
-from weights.interface import CollectiveSettings, Settings
+from weights.interface import CollectiveSettings, Settings, adapter_policy
 from weights.model_info import SetupError
 
+_SEQUENCES = {"mlx": 32, "tinygrad": 2}  # tinygrad runs one, and has the next at hand
 _COMMON: dict[str, Any] = {
     "max_ongoing_requests": 100_000,  # the router's own limits decide what is too much
     "logging_config": {"log_level": "WARNING", "enable_access_log": False},
@@ -47,14 +48,48 @@ def build(args: Mapping[str, Any]) -> Application:
         return bind(load(args), Path.cwd())
     except SetupError as error:
         router = serve.deployment(Unstartable).options(name=_wire.ROUTER, **_ON_HEAD)
-        return _ingress(GraphConfig(model="none"), Path.cwd(), router.bind(str(error)))
+        settings = _ingress_settings(GraphConfig(model="none"), Path.cwd())
+        return _ingress(settings, [router.bind(str(error))])
 
 
 def bind(config: GraphConfig, base: Path, replica: type[Replica] = Replica) -> Application:
-    """Relative paths start at `base`."""
-    template = config.chat_template
-    settings = GraphSettings(
-        pools=[_pool_settings(config, pool, base) for pool in config.pools],
+    """Relative paths start at `base`. Each model has a router, a weights actor and pools."""
+    listed = config.listed()
+    names = [own.model for own in listed]
+    graphs = [(own, _graph_settings(own, base, names)) for own in (config, *listed)]
+    has_gpus = any("GPU" in pool.resources for pool in graphs[0][1].pools)
+    routers = [_router(own, settings, base, replica) for own, settings in graphs]
+    return _ingress(_ingress_settings(config, base, has_gpus), routers)
+
+
+def _router(
+    config: GraphConfig, settings: GraphSettings, base: Path, replica: type[Replica]
+) -> Application:
+    suffix = _wire.suffix(settings.listed)
+    weights = serve.deployment(actor.WeightsActor).options(name=_wire.WEIGHTS + suffix, **_ON_HEAD)
+    parts = [weights.bind(_weights_settings(config, settings, base))]
+    for pool, own in zip(config.pools, settings.pools, strict=True):
+        try:
+            deployment = serve.deployment(replica).options(**_pool_options(pool, own))
+        except (ValueError, TypeError) as error:  # Ray's own checks of resources and labels
+            raise SetupError(f"config: pool {pool.name!r}: {error}") from error
+        parts.append(deployment.bind(settings, own))
+    router = serve.deployment(Router).options(name=_wire.ROUTER + suffix, **_ON_HEAD)
+    application: Application = router.bind(settings, *parts)
+    return application
+
+
+def _ingress(settings: IngressSettings, routers: list[Application]) -> Application:
+    ingress = serve.deployment(serve.ingress()(Ingress)).options(name="ingress", **_ON_HEAD)
+    application: Application = ingress.bind(settings, *routers)
+    return application
+
+
+def _graph_settings(config: GraphConfig, base: Path, models: list[str]) -> GraphSettings:
+    template, listed = config.chat_template, config.model if config.model in models else None
+    pools = [config.backend_of(pool) for pool in config.pools]
+    return GraphSettings(
+        pools=[_pool_settings(config, pool, base, _wire.suffix(listed)) for pool in pools],
         limits=_limits(config),
         logprobs_mode=config.logprobs_mode,
         chat_template=template if not template or "{" in template else str(_path(base, template)),
@@ -64,24 +99,16 @@ def bind(config: GraphConfig, base: Path, replica: type[Replica] = Replica) -> A
         move_stragglers=config.move_stragglers,
         queue_timeout_s=config.queue_timeout_s,
         hang_timeout_s=config.hang_timeout_s,
+        images=config.images,
+        adapters=config.adapters,
+        steering_datasets={name: _path_or_hub_id(base, name) for name in config.steering_datasets},
+        listed=listed,
+        models=models,
     )
-    weights = serve.deployment(actor.WeightsActor).options(name=_wire.WEIGHTS, **_ON_HEAD)
-    parts = [weights.bind(_weights_settings(config, settings, base))]
-    for pool, own in zip(config.pools, settings.pools, strict=True):
-        try:
-            deployment = serve.deployment(replica).options(**_pool_options(pool, own))
-        except (ValueError, TypeError) as error:  # Ray's own checks of resources and labels
-            raise SetupError(f"config: pool {pool.name!r}: {error}") from error
-        parts.append(deployment.bind(settings, own))
-    router = serve.deployment(Router).options(name=_wire.ROUTER, **_ON_HEAD)
-    has_gpus = any("GPU" in pool.resources for pool in settings.pools)
-    return _ingress(config, base, router.bind(settings, *parts), has_gpus)
 
 
-def _ingress(
-    config: GraphConfig, base: Path, router: Application, has_gpus: bool = False
-) -> Application:
-    settings = IngressSettings(
+def _ingress_settings(config: GraphConfig, base: Path, has_gpus: bool = False) -> IngressSettings:
+    return IngressSettings(
         limits=_limits(config),
         run=uuid.uuid4().hex,
         base=base,
@@ -96,10 +123,8 @@ def _ingress(
         tool_format=config.tool_format,
         reasoning_content=config.reasoning_content,
         chat_template_kwargs=config.chat_template_kwargs,
+        models={own.model: _ingress_settings(own, base) for own in config.listed()},
     )
-    ingress = serve.deployment(serve.ingress()(Ingress)).options(name="ingress", **_ON_HEAD)
-    application: Application = ingress.bind(settings, router)
-    return application
 
 
 def _limits(config: GraphConfig) -> Limits:
@@ -109,13 +134,15 @@ def _limits(config: GraphConfig) -> Limits:
 def _weights_settings(config: GraphConfig, settings: GraphSettings, base: Path) -> Settings:
     return Settings(
         model=config.model,
-        source=_folder_or_hub_id(base, config.model),
+        source=_path_or_hub_id(base, config.model),
         revision=config.revision,
         max_model_len=config.max_model_len,
         state_dir=_path(base, config.state_dir),
         keep_versions=config.keep_versions,
         max_adapter_bytes=int(config.max_adapter_mb * 2**20),
-        first_adapter=config.adapter and _folder_or_hub_id(base, config.adapter),
+        first_adapter=config.adapter and _path_or_hub_id(base, config.adapter),
+        adapters={adapter_policy(name): _path_or_hub_id(base, name) for name in config.adapters},
+        image_options=config.images.processor_options,
         trust_remote_code=config.trust_remote_code,
         weights_dir=_path(base, config.weights_dir) if config.weights_dir else None,
         base=base,
@@ -130,7 +157,7 @@ def _weights_settings(config: GraphConfig, settings: GraphSettings, base: Path) 
     )
 
 
-def _pool_settings(config: GraphConfig, pool: PoolConfig, base: Path) -> PoolSettings:
+def _pool_settings(config: GraphConfig, pool: PoolConfig, base: Path, suffix: str) -> PoolSettings:
     gpus = pool.num_gpus
     if gpus is None:
         wants_gpu = pool.backend != "mlx" and pool.engine.get("device") not in ("cpu", "mps")
@@ -141,11 +168,11 @@ def _pool_settings(config: GraphConfig, pool: PoolConfig, base: Path) -> PoolSet
     return PoolSettings(
         name=pool.name,
         backend=pool.backend,
-        model=pool.model and _folder_or_hub_id(base, pool.model),
+        model=pool.model and _path_or_hub_id(base, pool.model),
         approximate=pool.approximate,
         engine=pool.engine,
         abilities={name: o.abilities(mode, gpus) for name, o in pool.candidates().items()},
-        max_sequences=pool.max_sequences or (256 if gpus else 32 if pool.backend == "mlx" else 64),
+        max_sequences=pool.max_sequences or _SEQUENCES.get(pool.backend, 256 if gpus else 64),
         min_replicas=pool.bounds[0],
         max_replicas=pool.bounds[1],
         resources={name: amount for name, amount in resources.items() if amount},
@@ -153,6 +180,7 @@ def _pool_settings(config: GraphConfig, pool: PoolConfig, base: Path) -> PoolSet
         cpus=None if pool.num_cpus is None else max(1, int(pool.num_cpus)),
         dtype=config.dtype,
         shards=pool.shards,
+        suffix=suffix,
         sharing=SharingSettings(pool.shared_weights, pool.bridge_file, base, uuid.uuid4().hex)
         if pool.shared_weights
         else None,
@@ -194,6 +222,8 @@ def _path(base: Path, path: str) -> Path:
     return (base / Path(path).expanduser()).resolve()
 
 
-def _folder_or_hub_id(base: Path, name: str) -> str:
-    folder = _path(base, name)
-    return str(folder) if folder.is_dir() or name.startswith((".", "/", "~")) else name
+def _path_or_hub_id(base: Path, name: str) -> str:
+    path = _path(base, name)
+    if path.is_file():  # a link's name may have the ending that its target lacks
+        return str(_path(base, str(Path(name).parent)) / Path(name).name)
+    return str(path) if path.is_dir() or name.startswith((".", "/", "~")) else name

@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,18 +23,24 @@ from weights.adapter import VersionKey
 
 DEFAULTS = {"max_tokens": 64, "temperature": 0.7}
 OPTIONS = (*DEFAULTS, "top_p", "top_k", "seed", "stop")
+GGUF_CONTEXT = 4096
 END_TOKENS = ("<|end_of_text|>", "<|eot_id|>", "</s>", "<|endoftext|>")  # besides the model's
 
 
 class Worker:
-    def __init__(self, name: str, backend: str, dtype: str) -> None:
+    def __init__(self, name: str, backend: str, dtype: str, context: int) -> None:
         import torch
 
         from weights.base_model import describe
 
         config = load({"model": name, "dtype": dtype, "pools": [{"backend": backend}]})
-        source = str(Path(name).resolve()) if Path(name).is_dir() else name
-        self._model = model = describe(name, source, None, None)
+        backend = config.backend_of(config.pools[0]).backend
+        source = os.path.abspath(name) if Path(name).exists() else name
+        self._model = model = describe(name, source, None, context or None)
+        if model.gguf and not context:  # tinygrad sets a whole context's cache aside
+            self._model = model = replace(
+                model, max_model_len=min(model.max_model_len, GGUF_CONTEXT)
+            )
         self._prompts = Prompts(model, None, {})
         self._tokenizer = Tokenizer.from_str(model.tokenizer_json)
         ends = {self._tokenizer.token_to_id(token) for token in END_TOKENS} | model.end_token_ids
@@ -112,7 +119,7 @@ def main() -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever a library prints is log
     try:
-        worker = Worker(*sys.argv[1:])
+        worker = Worker(sys.argv[1], sys.argv[2], sys.argv[3], int(sys.argv[4]))
     except Exception as error:
         print(json.dumps({"error": f"model load failed: {error}"}), file=replies)
         sys.exit(1)

@@ -5,6 +5,7 @@ import json
 import operator
 import uuid
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self, get_args
 
 from rollgraph import _adapters, _checkpoints, _prompts, _wire
@@ -30,12 +31,15 @@ from rollgraph.types import (
 class AsyncClient:
     """Made by `connect_async`. Its methods are those of `Client`, which documents them."""
 
-    def __init__(self, transport: Transport, defaults: Mapping[str, Any], context: int) -> None:
-        self.url = transport.url
+    def __init__(
+        self, ways: Mapping[str, Transport], defaults: Mapping[str, Any], context: int
+    ) -> None:
+        """`ways` are to each model, the graph's default first."""
+        self._ways, self._transport = ways, next(iter(ways.values()))
+        self.url = self._transport.url
         self.max_model_len = context
-        self._transport = transport
         self._defaults = defaults
-        self._submitter = Submitter(transport)
+        self._submitter = Submitter()
         self._closed = False
 
     async def generate(
@@ -73,13 +77,13 @@ class AsyncClient:
         if len(starts) != len(ids):
             raise InvalidRequest(f"start has {len(starts)} items for {len(ids)} sequences", "start")
         request = _wire.ScoreRequest(ids, [_integer(s, "start") for s in starts], parsed)
-        return await scores(self._transport, request)
+        return await scores(self._way_to(parsed.model), request)
 
-    async def trajectory(self, session: str) -> list[Trajectory]:
-        return await self._call(_wire.TRAJECTORY, _session(session))
+    async def trajectory(self, session: str, *, model: str | None = None) -> list[Trajectory]:
+        return await self._call(_wire.TRAJECTORY, _session(session), model)
 
-    async def close_session(self, session: str) -> None:
-        await self._call(_wire.CLOSE_SESSION, _session(session))
+    async def close_session(self, session: str, *, model: str | None = None) -> None:
+        await self._call(_wire.CLOSE_SESSION, _session(session), model)
 
     async def publish(
         self,
@@ -101,19 +105,21 @@ class AsyncClient:
     async def versions(
         self, *, policy: str | None = None, model: str | None = None
     ) -> list[Version]:
-        return await self._call(_wire.VERSIONS, _wire.PolicyRequest(*self._line(model, policy)))
+        return await self._call(
+            _wire.VERSIONS, _wire.PolicyRequest(*self._line(model, policy)), model
+        )
 
     async def pin(
         self, version: int, *, policy: str | None = None, model: str | None = None
     ) -> None:
         request = _wire.PinRequest(*self._line(model, policy), _integer(version, "version"), True)
-        await self._call(_wire.PIN, request)
+        await self._call(_wire.PIN, request, model)
 
     async def unpin(
         self, version: int, *, policy: str | None = None, model: str | None = None
     ) -> None:
         request = _wire.PinRequest(*self._line(model, policy), _integer(version, "version"), False)
-        await self._call(_wire.PIN, request)
+        await self._call(_wire.PIN, request, model)
 
     async def rollback(
         self, version: int, *, policy: str | None = None, model: str | None = None
@@ -122,45 +128,55 @@ class AsyncClient:
         request = _wire.RollbackRequest(
             *self._line(model, policy), uuid.uuid4().hex, {"rollback_of": number}, None, number
         )
-        return await self._call(_wire.ROLLBACK, request)
+        return await self._call(_wire.ROLLBACK, request, model)
 
     async def delete_policy(self, name: str, *, model: str | None = None) -> None:
         if not isinstance(name, str):  # None must not fall back to the default policy
             raise InvalidRequest(f"name must be a policy's name, not {name!r}", "name")
-        await self._call(_wire.DELETE_POLICY, _wire.PolicyRequest(*self._line(model, name)))
+        await self._call(_wire.DELETE_POLICY, _wire.PolicyRequest(*self._line(model, name)), model)
 
-    async def pause(self, mode: PauseMode = "abort", policy: str | None = None) -> None:
-        await self._call(_wire.PAUSE, _wire.PauseRequest(policy, _mode(mode)))
+    async def pause(
+        self, mode: PauseMode = "abort", policy: str | None = None, *, model: str | None = None
+    ) -> None:
+        await self._call(_wire.PAUSE, _wire.PauseRequest(policy, _mode(mode)), model)
 
-    async def resume(self, policy: str | None = None) -> None:
-        await self._call(_wire.PAUSE, _wire.PauseRequest(policy, None))
+    async def resume(self, policy: str | None = None, *, model: str | None = None) -> None:
+        await self._call(_wire.PAUSE, _wire.PauseRequest(policy, None), model)
 
-    async def sleep(self, mode: PauseMode = "keep") -> None:
-        await self._call(_wire.SLEEP, _wire.SleepRequest(_mode(mode)))
+    async def sleep(self, mode: PauseMode = "keep", *, model: str | None = None) -> None:
+        await self._call(_wire.SLEEP, _wire.SleepRequest(_mode(mode)), model)
 
-    async def wake(self) -> None:
-        await self._call(_wire.SLEEP, _wire.SleepRequest(None))
+    async def wake(self, *, model: str | None = None) -> None:
+        await self._call(_wire.SLEEP, _wire.SleepRequest(None), model)
 
     async def tokenize(self, prompt: PromptInput, **options: Any) -> list[int]:
-        _only(options, "tools", "chat_template_kwargs", "add_special_tokens", "session", "model")
+        _only(
+            options,
+            "tools",
+            "chat_template_kwargs",
+            "add_special_tokens",
+            "session",
+            "model",
+            "images",
+        )
         parsed = parse(Options, self._with_defaults(options))
         request = _wire.TokenizeRequest(_prompts.plain_input(prompt), parsed)
-        return await self._call(_wire.TOKENIZE, request)
+        return await self._call(_wire.TOKENIZE, request, parsed.model)
 
     async def detokenize(self, token_ids: Sequence[int], **options: Any) -> str:
         _only(options, "skip_special_tokens", "model")
         parsed = parse(Options, self._with_defaults({"skip_special_tokens": False, **options}))
         request = _wire.DetokenizeRequest(_prompts.token_ids(token_ids, "token_ids"), parsed)
-        return await self._call(_wire.DETOKENIZE, request)
+        return await self._call(_wire.DETOKENIZE, request, parsed.model)
 
     async def verify(
         self, version: int | None = None, *, policy: str | None = None, model: str | None = None
     ) -> list[Verification]:
         given = self._with_defaults({"version": version, "policy": policy, "model": model})
-        return await self._call(_wire.VERIFY, parse(Selection, given))
+        return await self._call(_wire.VERIFY, parse(Selection, given), model)
 
-    async def status(self) -> dict[str, Any]:
-        return await self._call(_wire.STATUS, None)
+    async def status(self, *, model: str | None = None) -> dict[str, Any]:
+        return await self._call(_wire.STATUS, None, model)
 
     async def close(self) -> None:
         self._closed = True
@@ -176,7 +192,11 @@ class AsyncClient:
     async def _groups(
         self, requests: list[PromptRequest], metadata: list[Any]
     ) -> AsyncGenerator[Group, None]:
-        async with contextlib.aclosing(Call(self._transport, requests).updates()) as updates:
+        ways = {self._way_to(model) for model in {request.options.model for request in requests}}
+        if len(ways) > 1:
+            raise InvalidRequest("model: a call is for one model; `submit` can mix them", "model")
+        call = Call(ways.pop() if ways else self._transport, requests)
+        async with contextlib.aclosing(call.updates()) as updates:
             async for update in updates:
                 for group in update.groups:
                     group.metadata = metadata[group.index]
@@ -197,20 +217,32 @@ class AsyncClient:
         expected = None if expect_latest is None else _integer(expect_latest, "expect_latest")
         head = *self._line(model, policy), uuid.uuid4().hex, plain, expected
         if isinstance(exported, _checkpoints.Checkpoint):
-            return await exported.send(self._call, _wire.NewVersionRequest(*head))
-        return await self._call(_wire.PUBLISH, _wire.PublishRequest(*head, *exported))
+            return await exported.send(
+                partial(self._call, model=model), _wire.NewVersionRequest(*head)
+            )
+        return await self._call(_wire.PUBLISH, _wire.PublishRequest(*head, *exported), model)
 
     async def _loan(self) -> _wire.Loan:
         return await self._call(_wire.LEND, _wire.LendRequest(None, None))
 
-    async def _call(self, route: Route[Req, Rep], request: Req) -> Rep:
-        self._check_open()
-        return await retrying(lambda: self._transport.call(route, request))
+    async def _call(self, route: Route[Req, Rep], request: Req, model: str | None = None) -> Rep:
+        way = self._way_to(self._with_defaults({"model": model})["model"])
+        return await retrying(lambda: way.call(route, request))
 
-    def _one_request(self, prompt: Any, options: Mapping[str, Any]) -> tuple[PromptRequest, Any]:
+    def _way_to(self, model: str | None) -> Transport:
+        if model is None:
+            return self._transport
+        if (name := _wire.named_model(model, self._ways)) is None:
+            raise _wire.unknown_model(model, self._ways)
+        return self._ways[name]
+
+    def _one_request(
+        self, prompt: Any, options: Mapping[str, Any]
+    ) -> tuple[Transport, PromptRequest, Any]:
         prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
         parsed = parse(Options, {**self._with_defaults(options), **prompt.options})
-        return PromptRequest(0, _prompts.plain_input(prompt.input), parsed), prompt.metadata
+        request = PromptRequest(0, _prompts.plain_input(prompt.input), parsed)
+        return self._way_to(parsed.model), request, prompt.metadata
 
     def _line(self, model: str | None, policy: str | None) -> tuple[str | None, str]:
         selection = parse(Selection, self._with_defaults({"model": model, "policy": policy}))

@@ -41,6 +41,7 @@ def to_tensors(
         mask[row, : len(ids)], logprobs[row, : len(ids)] = sampled, values
         for span in spans:
             versions[row, span.start : span.end] = span.version
+    versions[~mask], logprobs[~mask] = -1, 0  # forced tokens have both
     group = np.array([row[0] for row in rows], np.int64)
     arrays = input_ids, attention_mask, mask, logprobs, versions, group
     return Batch(*(torch.from_numpy(array).to(device) for array in arrays))
@@ -57,7 +58,7 @@ def _rows(
             spans = [
                 Span(s.version, s.start + by, s.end + by, s.replica) for s in r.weight_versions
             ]
-            mask = [False] * by + [True] * len(r.token_ids)
+            mask = [False] * by + [not forced for forced in r.forced or [False] * len(r.token_ids)]
             yield prompt + r.token_ids, mask, [0.0] * by + r.logprobs, spans
     else:
         raise InvalidRequest(f"items[{place}] is neither a Group nor a Trajectory", "items")

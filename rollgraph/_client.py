@@ -74,13 +74,13 @@ class Client:
         """The logprobs of each sequence's tokens from `start` on."""
         return self._run(self._async.score(sequences, start=start, **options))
 
-    def trajectory(self, session: str) -> list[Trajectory]:
+    def trajectory(self, session: str, *, model: str | None = None) -> list[Trajectory]:
         """A session's finished turns: one trajectory for each branch of its history."""
-        return self._run(self._async.trajectory(session))
+        return self._run(self._async.trajectory(session, model=model))
 
-    def close_session(self, session: str) -> None:
+    def close_session(self, session: str, *, model: str | None = None) -> None:
         """Forget a session, and let go of the versions that it named."""
-        self._run(self._async.close_session(session))
+        self._run(self._async.close_session(session, model=model))
 
     def publish(
         self,
@@ -124,24 +124,26 @@ class Client:
         """Drop all of a policy's versions. Running rollouts finish, and no number is reused."""
         self._run(self._async.delete_policy(name, model=model))
 
-    def pause(self, mode: PauseMode = "abort", policy: str | None = None) -> None:
+    def pause(
+        self, mode: PauseMode = "abort", policy: str | None = None, *, model: str | None = None
+    ) -> None:
         """Stop generating, for the graph or one policy. New calls wait for `resume`.
 
         Accepted work is ended (`abort`), finished first (`wait`) or held as it is (`keep`).
         """
-        self._run(self._async.pause(mode, policy))
+        self._run(self._async.pause(mode, policy, model=model))
 
-    def resume(self, policy: str | None = None) -> None:
+    def resume(self, policy: str | None = None, *, model: str | None = None) -> None:
         """Lift one policy's pause, or every pause."""
-        self._run(self._async.resume(policy))
+        self._run(self._async.resume(policy, model=model))
 
-    def sleep(self, mode: PauseMode = "keep") -> None:
+    def sleep(self, mode: PauseMode = "keep", *, model: str | None = None) -> None:
         """Pause the graph, and return once its replicas have given up their memory."""
-        self._run(self._async.sleep(mode))
+        self._run(self._async.sleep(mode, model=model))
 
-    def wake(self) -> None:
+    def wake(self, *, model: str | None = None) -> None:
         """End a sleep, and return once the replicas have the latest weights."""
-        self._run(self._async.wake())
+        self._run(self._async.wake(model=model))
 
     def tokenize(self, prompt: PromptInput, **options: Any) -> list[int]:
         """The ids that `generate` would use for `prompt`."""
@@ -157,9 +159,9 @@ class Client:
         """Sample on every replica, and compare with an independent forward pass."""
         return self._run(self._async.verify(version, policy=policy, model=model))
 
-    def status(self) -> dict[str, Any]:
+    def status(self, *, model: str | None = None) -> dict[str, Any]:
         """Policies, pools, replicas and the queue, as `GET /v1/status` gives them."""
-        return self._run(self._async.status())
+        return self._run(self._async.status(model=model))
 
     def close(self) -> None:
         """Cancel unfinished calls. A graph that `start` made stops too."""

@@ -13,7 +13,7 @@ from rollgraph._client import Client
 from rollgraph._http import API_KEY, HttpTransport
 from rollgraph._options import DEFAULT_POLICY
 from rollgraph._transport import Transport
-from rollgraph.errors import Unavailable, UnknownVersion
+from rollgraph.errors import Unavailable
 
 # How long each state is waited out when the caller names no timeout.
 PATIENCE_S = {"unreachable": 60.0, "waiting": 15.0, "starting": 1800.0}
@@ -84,12 +84,17 @@ async def ready_client(
     """Wait for the graph. `check` sees each state that is not ready, and may raise."""
     try:
         health = await _wait(transport, timeout_s, check)
-        if model not in (None, health["model"]):
-            raise UnknownVersion(f"this graph serves {health['model']!r}, not {model!r}", "model")
+        ways = {health["model"]: transport} | {
+            name: transport.to(name) for name in health["models"]
+        }
+        if model is not None:
+            if (name := _wire.named_model(model, ways)) is None:
+                raise _wire.unknown_model(model, ways)
+            health = await _wait(ways[name], timeout_s, check)
     except BaseException:
         await transport.close()
         raise
-    return AsyncClient(transport, {"model": model, "policy": policy}, health["max_model_len"])
+    return AsyncClient(ways, {"model": model, "policy": policy}, health["max_model_len"])
 
 
 async def _wait(

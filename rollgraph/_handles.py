@@ -14,7 +14,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from rollgraph._streams import Opening, Poller
-from rollgraph._wire import Disconnected, Rep, Req, Route
+from rollgraph._wire import Disconnected, Rep, Req, Route, suffix
 from rollgraph.errors import RollgraphError, Unavailable
 
 APP_CHECK_S = 10.0
@@ -128,8 +128,12 @@ class Remote:
 class HandleTransport:
     url: str | None = None
 
-    def __init__(self, app: str) -> None:
-        self.remote = functools.cache(lambda deployment: Remote(deployment, app))
+    def __init__(self, app: str, listed: str | None = None) -> None:
+        self._app = app
+        self.remote = functools.cache(lambda deployment: Remote(deployment + suffix(listed), app))
+
+    def to(self, listed: str) -> "HandleTransport":
+        return HandleTransport(self._app, listed)
 
     async def call(self, route: Route[Req, Rep], request: Req) -> Rep:
         reply: Rep = await self.remote(route.deployment).call(route.method, request)

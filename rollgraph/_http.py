@@ -1,6 +1,7 @@
 """Reaches the graph over HTTP."""
 
 import contextlib
+import copy
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
@@ -21,6 +22,7 @@ class HttpTransport:
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url: str | None = url.rstrip("/").removesuffix("/v1")
+        self._query: dict[str, str] = {}
         self._http = httpx.AsyncClient(
             headers={"authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=httpx.Timeout(None, connect=10),
@@ -46,6 +48,11 @@ class HttpTransport:
             if not complete:
                 raise Disconnected(f"the reply from {self.url} broke off")
 
+    def to(self, listed: str) -> "HttpTransport":
+        other = copy.copy(self)
+        other._query = {"model": listed}
+        return other
+
     async def close(self) -> None:
         await self._http.aclose()
 
@@ -59,7 +66,9 @@ class HttpTransport:
             content, kind = _dump(route, request), "application/json"
         url, headers = f"{self.url}/rpc/{route.method}", {"content-type": kind}
         try:
-            async with self._http.stream("POST", url, content=content, headers=headers) as response:
+            async with self._http.stream(
+                "POST", url, content=content, headers=headers, params=self._query
+            ) as response:
                 if response.status_code != 200:
                     raise _error(await response.aread(), response)
                 yield response
@@ -71,7 +80,7 @@ class HttpTransport:
 
 def _dump(route: Route[Req, Rep], request: Req) -> bytes:
     try:
-        return route.request_json.dump_json(request, exclude_defaults=True)
+        return route.request_json.dump_json(request, exclude_unset=True)
     except PydanticSerializationError as error:
         raise InvalidRequest(f"the request cannot be sent as JSON: {error}") from None
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from rollgraph._decoding import PARAMETERS, DecoderOptions
 from rollgraph.errors import InvalidRequest
 from rollgraph.types import LogprobsMode
 
@@ -39,7 +40,7 @@ class UnknownKey(ValueError):
 
 
 class Selection(Strict):
-    """Which weights a call runs on, and where."""
+    """Which weights a call runs on, where, and what they see."""
 
     model: str | None = None
     policy: str = DEFAULT_POLICY
@@ -47,13 +48,16 @@ class Selection(Strict):
     pool: str | None = None
     priority: int = 0
     cache_salt: str = ""
+    active_adapter: str | None = None
+    images: list[str] | None = None
 
 
-class Options(Selection):
+class Options(DecoderOptions, Selection):
     n: int = Field(1, ge=1)
     max_tokens: int | None = Field(None, ge=1)
     min_tokens: int = Field(0, ge=0)
     temperature: float = Field(1.0, ge=0, le=1e6)
+    dynamic_temperature: bool = False
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: int = Field(0, ge=-1)
     min_p: float = Field(0.0, ge=0, le=1)
@@ -96,10 +100,18 @@ class Options(Selection):
             raise InvalidRequest("sampling_mask: needs top_k, top_p or min_p", "sampling_mask")
         if constraint := self.constraint:
             clashes = [name for name in CONSTRAINTS if getattr(self, name) is not None][1:]
-            clashes += [name for name in ("min_tokens", "ignore_eos") if getattr(self, name)]
+            clashes += [
+                name for name in ("min_tokens", "ignore_eos", "decoding") if getattr(self, name)
+            ]
             if clashes:
                 raise InvalidRequest(f"{clashes[0]}: cannot go with {constraint}", clashes[0])
+        if self.decoding == "cot_decoding" and self.on_update == "switch":
+            raise InvalidRequest("on_update: cot_decoding keeps to one version", "on_update")
         return self
+
+    def as_dict(self) -> dict[str, Any]:
+        """Without the parameters of decoders, but for those that were given."""
+        return self.model_dump(exclude=set(PARAMETERS - self.model_fields_set))
 
     @property
     def constraint(self) -> str | None:

@@ -11,7 +11,10 @@ from rollgraph.errors import InvalidRequest
 from rollgraph.types import Group, Prompt
 
 # What a continued rollout holds already was made under these.
-_FIXED = ("n", "policy", "logprobs_mode", "top_logprobs", "sampling_mask", "skip_special_tokens")
+_FIXED = (
+    *("n", "model", "policy", "images", "decoding", "logprobs_mode", "top_logprobs"),
+    *("sampling_mask", "skip_special_tokens"),
+)
 
 
 def requests(prompts: Any, options: Mapping[str, Any]) -> tuple[list[PromptRequest], list[Any]]:
@@ -44,7 +47,7 @@ def continuations(groups: list[Group], options: Mapping[str, Any]) -> list[Promp
         spent = dict.fromkeys(("version", "deadline_s", "first", "tools", "chat_template_kwargs"))
         own = parse(Options, {**group.options, **spent, "n": len(group.rollouts), **options})
         for fixed in _FIXED:
-            before = len(group.rollouts) if fixed == "n" else group.options[fixed]
+            before = len(group.rollouts) if fixed == "n" else group.options.get(fixed)
             if getattr(own, fixed) != before:
                 raise InvalidRequest(f"{fixed} cannot change when rollouts are continued", fixed)
         rollouts = copy.deepcopy(group.rollouts)

@@ -75,20 +75,18 @@ class _Submission:
 
 
 class Submitter:
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
-        self._gathered: list[_Submission] = []
+    def __init__(self) -> None:
+        self._gathered: dict[Transport, list[_Submission]] = {}
         self._tasks: dict[asyncio.Task[None], list[_Submission]] = {}
 
-    def submit(self, request: PromptRequest, metadata: Any) -> AsyncGroupFuture:
-        if not self._gathered or len(self._gathered) == MAX_PROMPTS_PER_CALL:
-            self._gathered = []
-            task = asyncio.create_task(self._send(self._gathered))
-            self._tasks[task] = self._gathered
+    def submit(self, way: Transport, request: PromptRequest, metadata: Any) -> AsyncGroupFuture:
+        if not (batch := self._gathered.get(way)) or len(batch) == MAX_PROMPTS_PER_CALL:
+            batch = self._gathered[way] = []
+            self._tasks[task := asyncio.create_task(self._send(way, batch))] = batch
             task.add_done_callback(self._tasks.pop)
-        request.index = len(self._gathered)
-        self._gathered.append(_Submission(request, metadata))
-        return self._gathered[-1].future
+        request.index = len(batch)
+        batch.append(_Submission(request, metadata))
+        return batch[-1].future
 
     async def close(self) -> None:
         for task, batch in self._tasks.items():
@@ -96,11 +94,11 @@ class Submitter:
             _fail(batch, Unavailable("the client was closed"))
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _send(self, batch: list[_Submission]) -> None:
+    async def _send(self, way: Transport, batch: list[_Submission]) -> None:
         await asyncio.sleep(GATHER_S)
-        if batch is self._gathered:
-            self._gathered = []
-        call = Call(self._transport, [item.request for item in batch], independent=True)
+        if batch is self._gathered.get(way):
+            del self._gathered[way]
+        call = Call(way, [item.request for item in batch], independent=True)
         for index, item in enumerate(batch):
             item.future._aborting.add_done_callback(partial(_abort, call, index))
         try:

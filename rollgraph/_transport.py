@@ -23,6 +23,9 @@ class Transport(Protocol):
     def stream(self, route: Route[Req, Rep], request: Req) -> AsyncGenerator[Rep, None]:
         """Closing the generator cancels the call."""
 
+    def to(self, listed: str) -> "Transport":
+        """The way to one of the config's `models`. It closes with this one."""
+
     async def close(self) -> None: ...
 
 

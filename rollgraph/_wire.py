@@ -1,6 +1,8 @@
 """The messages between a client and the graph: pickled over Serve handles, JSON over HTTP."""
 
+import hashlib
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, Literal, Self, TypeVar
@@ -8,7 +10,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 from pydantic import TypeAdapter
 
 from rollgraph._options import Options, ScoreOptions, Selection
-from rollgraph.errors import RollgraphError, Unavailable
+from rollgraph.errors import RollgraphError, Unavailable, UnknownVersion
 from rollgraph.types import (
     Group,
     LogprobsMode,
@@ -24,6 +26,25 @@ ROUTER = "router"
 WEIGHTS = "weights"
 
 Input = str | list[int] | list[dict[str, Any]]
+
+
+def suffix(listed: str | None) -> str:
+    """Ends the names of the deployments of a model in `models`. The default model's have none."""
+    return "-" + hashlib.sha256(ascii(listed).encode()).hexdigest()[:8] if listed else ""
+
+
+def named_model(name: object, models: Iterable[str]) -> str | None:
+    """The one of `models` that `name` is, or begins with, before adapters or a version."""
+    if not isinstance(name, str):
+        return None
+    fitting = [m for m in models if name == m or name.startswith((f"{m}+", f"{m}@"))]
+    return max(fitting, key=len, default=None)
+
+
+def unknown_model(name: str, models: Iterable[str]) -> UnknownVersion:
+    return UnknownVersion(
+        f"this graph serves {', '.join(map(repr, models))}, not {name!r}", "model"
+    )
 
 
 class Disconnected(Unavailable):
@@ -281,9 +302,11 @@ def extend(rollout: Rollout, gained: Rollout) -> None:
     rollout.token_ids += gained.token_ids
     rollout.logprobs += gained.logprobs
     rollout.text += gained.text
-    for name in ("top_token_ids", "top_logprobs", "ranks", "sampling_mask"):
+    for name in ("top_token_ids", "top_logprobs", "ranks", "sampling_mask", "forced"):
         if (items := getattr(gained, name)) is not None:
             extend_optional(rollout, name, items)
+    if gained.confidence is not None:
+        rollout.confidence = gained.confidence
     spans = rollout.weight_versions
     for span in gained.weight_versions:
         if spans and (spans[-1].version, spans[-1].replica) == (span.version, span.replica):

@@ -42,7 +42,8 @@ class Rollout:
     """One sample. `token_ids` are the sampled ids, the stop token included.
 
     `ranks` come with the top lists, and count from 1. `sampling_mask` has, for each token, the ids
-    that could have been drawn in its place.
+    that could have been drawn in its place. Under a decoder, `forced` marks the tokens that it put
+    there and the model did not sample; `confidence` is `cot_decoding`'s score.
     """
 
     token_ids: list[int] = field(default_factory=list)
@@ -55,6 +56,8 @@ class Rollout:
     top_logprobs: list[list[float]] | None = None
     ranks: list[int] | None = None
     sampling_mask: list[list[int]] | None = None
+    forced: list[bool] | None = None
+    confidence: float | None = None
     weight_versions: list[Span] = field(default_factory=list)
 
 
@@ -79,7 +82,7 @@ class Group:
 class Trajectory:
     """One conversation of a session, exactly as the model saw it.
 
-    `mask` marks the sampled tokens. Elsewhere `logprobs` is 0, and no span covers the token.
+    `mask` marks the sampled tokens. Elsewhere `logprobs` is 0. Spans cover only the rollouts.
     `finish_reason` is that of the last turn.
     """
 

@@ -18,20 +18,27 @@ atexit.register(shutil.rmtree, HOME, ignore_errors=True)
 os.environ.update(private_env(HOME), RAY_TMPDIR=str(HOME))
 (HOME / "ray").mkdir()  # `cluster_utils` writes its address there, and assumes the folder
 os.environ.pop("RAY_ADDRESS", None)
+# Two tests run at once, and a thread that spins for another would take their cores.
+os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
 os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)  # workers import tests.support
 
 with imports.for_good():
     from tests.support import engines, graphs, models, trainers
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
-    """The shared graphs start as late as they can: even idle, each slows every test after it."""
+    """A shared graph starts in one worker, as late as it can: even idle, it slows every test."""
 
     def stage(item):
         needs = set(item.fixturenames) - ({"graph"} if "faulty" in item.fixturenames else set())
         return "mixed" in needs, "graph" in needs, "cluster" in needs
 
     items.sort(key=stage)
+    for item in items:
+        mixed, graph, _ = stage(item)
+        group = "mixed" if mixed else "graph" if graph else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")

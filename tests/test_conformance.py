@@ -10,7 +10,7 @@ import pytest
 
 from deployments.backends import BACKENDS
 from rollgraph import InvalidRequest, Prompt
-from tests.support import models
+from tests.support import decoders, models
 from tests.support.engines import ALL
 from tests.support.graphs import ENDLESS, eventually
 from tests.support.models import CONTEXT, EOS, TOLERANCE, assert_true_to, gap, ids
@@ -18,7 +18,7 @@ from tests.support.models import CONTEXT, EOS, TOLERANCE, assert_true_to, gap, i
 
 class Pool:
     def __init__(self, graph, name):
-        self.name, self.client = name, graph.client
+        self.name, self.graph, self.client = name, graph, graph.client
         self.abilities = BACKENDS[name]().abilities("processed", gpus=0)
         self.generate = partial(graph.client.generate, pool=name)
         self.score = partial(graph.client.score, pool=name)
@@ -163,7 +163,9 @@ def test_a_constraint_holds_across_a_continuation(pool):
         assert whole.rollouts[0].token_ids == pool.one(ids(6), **options).token_ids
 
 
-def test_a_salt_or_a_reset_keeps_a_cached_prefix_from_use(pool, mixed):
+def test_a_salt_or_a_reset_keeps_a_cached_prefix_from_use(pool):
+    mixed = pool.graph
+
     def hits(**options):
         before = mixed.replicas(pool.name)[0]["stats"]["cached_tokens"]
         pool.one(ids(70, 77), max_tokens=2, **options)
@@ -298,3 +300,28 @@ def test_aborting_running_and_queued_work_then_unloading(pool, mixed, tiny, poli
     eventually(lambda: f"{policy}@1" not in mixed.replicas(pool.name)[0]["versions"])
     assert_true_to(tiny.base, pool.generate([ids(5)], max_tokens=3)[0])
     eventually(mixed.is_idle)
+
+
+def test_cot_decoding(pool, tiny):
+    rollout = pool.one(ids(8), decoding="cot_decoding", k=3, max_tokens=5, top_logprobs=1)
+    tokens, confidence = decoders.cot(tiny.base, tiny.tokenizer, ids(8), 3, 5)
+    assert (rollout.token_ids, rollout.forced) == (tokens, [True] + [False] * 4)
+    assert rollout.confidence == pytest.approx(confidence, abs=TOLERANCE)
+    assert rollout.top_token_ids == [[token] for token in tokens]
+    decoders.assert_true(tiny.base, ids(8), rollout)
+
+
+@pytest.mark.parametrize("decoding", ["thinkdeeper", "autothink"])
+@pytest.mark.parametrize("bias", [{}, {EOS: 100}], ids=["endless", "curt"])
+def test_thinking_budgets(pool, tiny, decoding, bias):
+    limits = {"min_thinking_tokens": 3, "max_thinking_tokens": 5, "max_tokens": 16}
+    options = {"thought_switch_tokens": ["Wait,"], "logit_bias": bias, **limits}
+    rollout = pool.one(ids(8), decoding=decoding, temperature=0, **options)
+    expected = decoders.think(tiny.base, tiny.tokenizer, ids(8), **options)
+    assert (rollout.token_ids, rollout.forced) == expected
+    assert rollout.text.startswith("<think>\n") and "</think>" in rollout.text
+
+
+def test_entropy_decoding_needs_attention(pool):
+    with refused_unless(pool.abilities.watches_attention, "entropy_decoding"):
+        assert pool.one(ids(8), decoding="entropy_decoding", max_tokens=2).forced == [False] * 2

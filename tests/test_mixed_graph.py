@@ -16,7 +16,7 @@ from rollgraph import InvalidAdapter, InvalidRequest
 from tests.support import models
 from tests.support.engines import ALL, need
 from tests.support.faults import FaultyReplica
-from tests.support.graphs import eventually, pool
+from tests.support.graphs import eventually, pool, with_openblas
 from tests.support.models import TOLERANCE, assert_true_to, gap, ids
 from weights.base_model import describe
 from weights.model_info import SetupError
@@ -92,7 +92,8 @@ def test_a_dead_vllm_is_replaced_and_leaves_no_process(mixed, tiny, policy, vict
 
 def test_the_real_model_on_all_three_and_verify(cluster, smol):
     adapter = smol.new_adapter(1, std=0.01, r=16, lora_alpha=32)
-    pools = [pool(name, backend=name) for name in ALL]
+    own = {"mlx": {"runtime_env": with_openblas()}}
+    pools = [pool(name, backend=name, **own.get(name, {})) for name in ALL]
     with cluster.deploy(model=smol.source, max_model_len=512, pools=pools) as graph:
         graph.wait_for_replicas(3)
         graph.client.publish(adapter)
@@ -175,7 +176,7 @@ def test_parallel_sizes_reserve_gpus_and_reach_vllm(tiny, monkeypatch):
     engine = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "max_loras": 2}
     config = load({"model": "m", "pools": [{"backend": "vllm", "engine": engine}]})
     [own] = config.pools
-    actor = _pool_options(own, _pool_settings(config, own, ROOT))["ray_actor_options"]
+    actor = _pool_options(own, _pool_settings(config, own, ROOT, ""))["ray_actor_options"]
     assert (actor["num_gpus"], actor["num_cpus"]) == (4, 4)
     spec = EngineSpec(describe(tiny.source, tiny.source, None, None), gpus=4)
     arguments = engine_arguments(spec, own.candidates()["vllm"])
@@ -205,8 +206,8 @@ def test_the_docs_table_of_abilities_is_what_the_backends_declare():
         )
 
     text = (ROOT / "docs" / "backends.md").read_text().partition("## Abilities")[2]
-    rows = re.findall(r"^\| `(\w+)`[^|]*\| (.+?) \| (.+?) \| (.+?) \|$", text, re.M)
-    declared = [vars(BACKENDS[name]().abilities("processed", gpus=1)) for name in ALL]
+    rows = re.findall(r"^\| `(\w+)`[^|]*\| (.+?) \| (.+?) \| (.+?) \| (.+?) \|$", text, re.M)
+    declared = [vars(BACKENDS[name]().abilities("processed", gpus=1)) for name in BACKENDS]
     assert {row[0]: list(row[1:]) for row in rows} == {
         key: [cell(abilities[key]) for abilities in declared] for key in declared[0]
     }

@@ -3,14 +3,16 @@
 import random
 from collections import Counter
 
+import psutil
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from deployments.backends.base import Sample, Sampling
-from deployments.backends.pytorch import attention, bundles, sampler
+from deployments.backends.base import Sample, Sampling, Steering
+from deployments.backends.pytorch import attention, bundles, device, sampler
 from deployments.backends.pytorch.model import FAMILIES
-from tests.support import models
-from tests.support.engines import Engine
+from tests.support import decoders, models
+from tests.support.engines import Engine, need
 from tests.support.models import LLAMA3_ROPE, TOLERANCE, assert_true_to, gap, ids
 from weights.adapter import VersionKey
 from weights.model_info import SetupError
@@ -34,7 +36,8 @@ CASES = [
 def test_family_matches_transformers(tmp_path, family, changes):
     model = models.Model(models.build(tmp_path, family, **changes))
     adapter = model.new_adapter(1, **(ATTENTION_ONLY if family == "qwen3_moe" else {}))
-    Engine(model.source, max_batch_tokens=16).assert_matches(model, adapter)
+    for kernels in (True, False):
+        Engine(model.source, max_batch_tokens=16, kernels=kernels).assert_matches(model, adapter)
 
 
 @pytest.mark.parametrize(
@@ -68,11 +71,12 @@ def test_adapter_is_served_as_peft_serves_it(tiny, config):
     assert_true_to(tiny.base, base)
 
 
-@pytest.mark.parametrize("gathered", [False, True])
-def test_versions_and_lengths_mix_in_one_batch(tiny, monkeypatch, gathered):
-    if gathered:  # the path that CUDA, MPS and 16-bit types take
+@pytest.mark.parametrize("path", ["kernels", "in_place", "gathered"])
+def test_versions_and_lengths_mix_in_one_batch(tiny, monkeypatch, path):
+    if path == "gathered":  # as on CUDA and MPS
         monkeypatch.setattr(attention, "reads_in_place", lambda cache: False)
-    engine, rng = Engine(tiny.source, max_batch_tokens=50), random.Random(0)
+    engine = Engine(tiny.source, max_batch_tokens=50, kernels=path == "kernels")
+    rng = random.Random(0)
     weights = [tiny.base, tiny.adapter(1), tiny.adapter(2)]
     assert [engine.load(adapter) for adapter in weights[1:]] == [1, 2]
     groups = []
@@ -100,11 +104,11 @@ def test_a_group_is_prefilled_once_and_prefixes_are_reused(tiny):
 @pytest.mark.parametrize("changes", [{}, {"sliding_window": 20}], ids=["full", "windowed"])
 def test_groups_under_one_prefix_read_it_once(tmp_path, monkeypatch, changes):
     model = models.Model(models.build(tmp_path, "mistral", **{"sliding_window": None, **changes}))
-    engine, steps = Engine(model.source), []
-    monkeypatch.setattr(attention, "split", lambda c: steps.append(bundles.split(c)) or steps[-1])
+    engine, steps, find = Engine(model.source), [], bundles.find
+    monkeypatch.setattr(bundles, "find", lambda chunks: steps.append(find(chunks)) or steps[-1])
     groups = [engine.add(ids(64) + ids(30, i + 1), n=4, stream=10 * i) for i in range(3)]
     engine.run()
-    shapes = Counter((len(b.rows), len(b.slots)) for batch in steps[-1] for b in batch)
+    shapes = Counter((len(b.rows), len(b.slots)) for b in steps[-1])
     assert shapes == {(12, 64): 1, (4, 30): 3, (1, 7): 12}
     for group in groups:
         assert_true_to(model.base, group)
@@ -209,9 +213,11 @@ def test_an_overflowing_adapter_fails_only_its_own_rollouts(tiny):
     assert_true_to(tiny.base, good)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_16_bit_types_stay_close(tiny, dtype):
-    engine = Engine(tiny.source, dtype=dtype)
+@pytest.mark.parametrize(
+    ("dtype", "kernels"), [("bfloat16", True), ("bfloat16", False), ("float16", False)]
+)
+def test_16_bit_types_stay_close(tiny, dtype, kernels):
+    engine = Engine(tiny.source, dtype=dtype, kernels=kernels)
     group = engine.add(ids(50), n=4, version=engine.load(tiny.adapter(1)), max_tokens=16)
     engine.run()
     for rollout in group.rollouts:
@@ -232,3 +238,46 @@ def test_draws_follow_the_distribution(options):
     assert all(expected[token] > 1 for token in seen)
     chi_square = sum((seen[t] - e) ** 2 / e for t, e in enumerate(expected.tolist()) if e > 1)
     assert chi_square < 24  # the 99.9th percentile at 7 degrees of freedom
+
+
+@pytest.mark.parametrize("bits", ["4bit", "8bit"])
+def test_an_adapter_on_quantized_weights_is_as_in_qlora(tiny, bits):
+    need("bitsandbytes")
+    config = BitsAndBytesConfig(
+        **{f"load_in_{bits}": True}, bnb_4bit_quant_type="nf4", llm_int8_threshold=0.0
+    )
+    packed = models.Model(tiny.source)
+    packed.load = lambda: AutoModelForCausalLM.from_pretrained(
+        tiny.source, dtype=torch.float32, quantization_config=config, device_map="cpu"
+    )
+    engine = Engine(tiny.source, quantization=bits)
+    for _ in ("loaded", "woken"):
+        group = engine.add(ids(20), n=2, version=engine.load(tiny.adapter(1)))
+        engine.run()
+        for rollout in group.rollouts:
+            args = ids(20), rollout.token_ids
+            own = gap(rollout.logprobs, models.logprobs(packed.adapter(1), *args))
+            assert own < (TOLERANCE if bits == "4bit" else 0.15)  # 8 bits round the inputs too
+            assert own < gap(rollout.logprobs, models.logprobs(packed.base, *args)) / 3
+            assert gap(rollout.logprobs, models.logprobs(tiny.adapter(1), *args)) > 10 * TOLERANCE
+        engine.backend.load_weights(None)
+
+
+def test_the_cache_takes_a_share_of_the_free_memory(tiny):
+    slots = Engine(tiny.source, cache_share=0.002).backend.stats()["cache_tokens"]
+    free = device.free_bytes(torch.device("cpu"))
+    assert 0 < free <= psutil.virtual_memory().total
+    assert slots * SLOT_GB * 2**30 == pytest.approx(0.002 * free, rel=0.5)
+
+
+@pytest.mark.parametrize(("family", "kernels"), [("llama", True), ("llama", False), ("gpt2", True)])
+def test_steering_moves_only_its_own_rows(tmp_path, family, kernels):
+    model = models.Model(models.build(tmp_path, family))
+    engine, vector = Engine(model.source, kernels=kernels, max_batch_tokens=9), torch.randn(64)
+    plain = engine.add(ids(20))
+    steered = engine.add(ids(30, 1), n=2, steering=Steering(0, vector.tolist(), 12))
+    engine.run()
+    assert_true_to(model.base, plain)
+    blocks = model.base.transformer.h if family == "gpt2" else model.base.model.layers
+    with decoders.steered(blocks[0], vector, 12):
+        assert_true_to(model.base, steered, unlike=model.load())

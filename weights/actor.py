@@ -77,6 +77,11 @@ class WeightsActor(Streaming):
         return await self._publisher.rollback(request)
 
     @endpoint
+    async def adopt(self, policies: set[str]) -> dict[str, RollgraphError]:
+        self._check_open()
+        return {p: error for p in policies if (error := await self._publisher.adopt(p))}
+
+    @endpoint
     async def start_receiver(self, *args: Any) -> None:
         self._check_open()
         await self._receiver.start(*args)
@@ -224,10 +229,10 @@ class WeightsActor(Streaming):
         self, key: VersionKey, pairs: list[tuple[list[int], list[int]]]
     ) -> tuple[str | None, Logprobs, Logprobs]:
         """A version's digest and `reference_logprobs`, from a process that exits afterwards."""
-        if self._model.quantized:
+        if self._model.quantized or self._model.gguf:
             raise InvalidRequest(
                 "verify needs a model that transformers loads in float32: make that the graph's "
-                "model, and the quantized one a pool's"
+                "model, and the quantized one or the GGUF a pool's"
             )
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         task = ray.remote(num_cpus=0, max_calls=1, label_selector=here)(reference_logprobs)
@@ -273,6 +278,7 @@ class WeightsActor(Streaming):
             from weights.base_model import describe
 
         self._model = describe(s.model, s.source, s.revision, s.max_model_len, s.trust_remote_code)
+        self._model = replace(self._model, image_options=s.image_options)
         self._shelf = shelf = Shelf(s, self._model)
         self._registry, self._store = shelf.registry, shelf.store
         self._publisher = publisher = Publisher(s, self._model, shelf)

@@ -13,13 +13,18 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rollgraph._checkpoints import INDEX_FILE, WEIGHTS_FILE
-from weights.model_info import ModelInfo, SetupError
+from weights import gguf, vision
+from weights.model_info import Gguf, ModelInfo, SetupError
 
 
 def describe(
     name: str, source: str, revision: str | None, max_model_len: int | None, trusted: bool = False
 ) -> ModelInfo:
     """Code that comes with the model runs only if it is `trusted`."""
+    packed = Gguf(source, revision, gguf.find(source, revision)) if gguf.is_named(source) else None
+    if packed:
+        digest = _sha256(packed.file)
+        source, revision = str(gguf.unpack_metadata(packed.file, digest)), None
     folder = _metadata_folder(name, source, revision, trusted)
     revision = None if Path(source).is_dir() else folder.name
     try:
@@ -32,7 +37,8 @@ def describe(
             ) from error
         raise SetupError(f"model {name!r} cannot be read: {_first_line(error)}") from error
     remote_model = trusted and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not remote_model:
+    sees = config.model_type in vision.FAMILIES
+    if not (config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or sees or remote_model):
         raise SetupError(f"model {name!r} is a {config.model_type}, not a causal language model")
     # transformers makes up an empty tokenizer when the files are missing.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(
@@ -44,14 +50,18 @@ def describe(
         name=name,
         source=source,
         revision=revision,
-        fingerprint=_fingerprint(name, source, revision, folder),
+        fingerprint=digest if packed else _fingerprint(name, source, revision, folder),
         quantized=any(getattr(config, k, None) for k in ("quantization", "quantization_config")),
         vocab_size=text_config.vocab_size,
+        layers=getattr(text_config, "num_hidden_layers", 0),
+        width=getattr(text_config, "hidden_size", 0),
         max_model_len=_context(text_config, max_model_len),
         end_token_ids=_end_tokens(folder, text_config, tokenizer),
         tokenizer_json=tokenizer.backend_tokenizer.to_str(),
         trust_remote_code=trusted,
         remote_model=remote_model,
+        vision=sees,
+        gguf=packed,
     )
 
 

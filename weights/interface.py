@@ -18,6 +18,11 @@ Refusal = Callable[[Adapter], str | None]
 """Says why a pool cannot serve an adapter, if it cannot."""
 
 
+def adapter_policy(name: str) -> str:
+    """The policy of one of the config's `adapters`."""
+    return f"+{name}"
+
+
 @dataclass(frozen=True)
 class CollectiveSettings:
     addresses: list[str]  # host:port, of the trainers that may be joined
@@ -35,6 +40,8 @@ class Settings:
     keep_versions: int
     max_adapter_bytes: int
     first_adapter: str | None
+    adapters: dict[str, str]  # the source of each that requests may name, by its policy
+    image_options: dict[str, Any]
     refusals: dict[str, Refusal]  # by pool
     own_copies: list[str]  # pools that full weights would not reach
     unversioned: bool  # a trainer changes the weights, and does not say when

@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from rollgraph._wire import TensorInfo
@@ -31,7 +31,7 @@ _INERT = (
 
 class Layout:
     def __init__(self, model: ModelInfo) -> None:
-        self._trusted = model.trust_remote_code
+        self._trusted, self._class = model.trust_remote_code, model.auto_class()
         self._config = AutoConfig.from_pretrained(
             model.source, revision=model.revision, trust_remote_code=self._trusted
         )
@@ -64,9 +64,7 @@ class Layout:
     def _expected(self) -> tuple[dict[str, tuple[int, ...]], dict[str, str]]:
         """The shapes that `save_pretrained` writes, and the tied tensors that it leaves out."""
         with torch.device("meta"):
-            model: Any = AutoModelForCausalLM.from_config(
-                self._config, trust_remote_code=self._trusted
-            )
+            model: Any = self._class.from_config(self._config, trust_remote_code=self._trusted)
         tied = dict(model.all_tied_weights_keys)
         state = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
         return {n: tuple(t.shape) for n, t in revert_weight_conversion(model, state).items()}, tied

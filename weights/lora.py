@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners import lora
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from rollgraph._checkpoints import WRAPPERS
 from rollgraph._tensors import Array
 from rollgraph.errors import InvalidAdapter
+from weights import vision
 from weights.adapter import PEFT_PREFIX, Adapter, LoraLayer
 from weights.model_info import ModelInfo
 
@@ -62,6 +63,11 @@ class LoraChecker:
         """The config to store and the layers to serve, or `InvalidAdapter` with the reason."""
         served = _served_keys(config)
         slots = self._slots(json.dumps(served, sort_keys=True))
+        if seeing := next(filter(vision.is_in_tower, slots), None):
+            raise InvalidAdapter(
+                f"{seeing} is in the vision encoder, which takes no adapter: use a pattern such as "
+                r"target_modules='.*text_model.*_proj'"
+            )
         matrices = _match(tensors, slots)
         adapter = {
             module: LoraLayer(matrices[module, "A"], matrices[module, "B"], slot.scale)
@@ -73,6 +79,7 @@ class LoraChecker:
     def zero(self) -> tuple[dict[str, Any], dict[str, Array]]:
         """An adapter that changes nothing, for a version with the base model's weights."""
         slots = self._slots(json.dumps({"r": 1, "target_modules": "all-linear"}))
+        slots = {name: slot for name, slot in slots.items() if not vision.is_in_tower(name)}
         module, slot = next(iter(slots.items()))
         tensors = {
             f"{module}.lora_{side}.weight": np.zeros(shape, np.float32)
@@ -83,7 +90,7 @@ class LoraChecker:
     def _ask_peft(self, config_json: str) -> dict[str, _Slot]:
         try:
             with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-                model = AutoModelForCausalLM.from_config(
+                model = self._model.auto_class().from_config(
                     self._config, trust_remote_code=self._model.trust_remote_code
                 )
                 config = LoraConfig(**json.loads(config_json), init_lora_weights=False)

@@ -2,12 +2,19 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from rollgraph.errors import UnknownVersion
 
 
 class SetupError(Exception):
     """The config asks for something that cannot work; trying again will not help."""
+
+
+class Gguf(NamedTuple):
+    source: str
+    revision: str | None
+    file: Path  # on the node that described it
 
 
 @dataclass(frozen=True)
@@ -18,11 +25,16 @@ class ModelInfo:
     fingerprint: str  # of the weights files
     quantized: bool
     vocab_size: int
+    layers: int
+    width: int
     max_model_len: int
     end_token_ids: frozenset[int]
     tokenizer_json: str = field(repr=False)
     trust_remote_code: bool = False
     remote_model: bool = False  # the trusted code has the model's own class
+    vision: bool = False
+    image_options: dict[str, Any] = field(default_factory=dict)  # for its processor
+    gguf: Gguf | None = None  # then `source` has only its config and its tokenizer
 
     def folder(self) -> Path:
         """With the weights in it, which are downloaded if need be."""
@@ -33,12 +45,27 @@ class ModelInfo:
         files = ["*.json", "model*.safetensors"]
         return Path(snapshot_download(self.source, revision=self.revision, allow_patterns=files))
 
+    def refuse_gguf(self, backend: str) -> None:
+        if self.gguf:
+            raise SetupError(f"the {backend} backend does not run a GGUF file: use tinygrad")
+
     def refuse_remote_model(self, backend: str) -> None:
+        self.refuse_gguf(backend)
         if self.remote_model:
             raise SetupError(
                 f"the {backend} backend does not run a model's own code: "
                 "use vllm, or turn trust_remote_code off if transformers knows the model"
             )
+
+    def auto_class(self) -> Any:
+        """transformers' class for loading it."""
+        import transformers
+
+        return (
+            transformers.AutoModelForImageTextToText
+            if self.vision
+            else transformers.AutoModelForCausalLM
+        )
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):

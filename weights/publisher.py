@@ -1,7 +1,10 @@
 """Checks what trainers send, and makes versions of it."""
 
 import asyncio
+import hashlib
 import time
+import uuid
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -16,6 +19,7 @@ from rollgraph._tensors import Buffer
 from rollgraph.errors import (
     InvalidAdapter,
     InvalidRequest,
+    RollgraphError,
     VersionConflict,
 )
 from weights import imports
@@ -38,6 +42,8 @@ class Publisher:
 
         self.checker, self._layout = LoraChecker(model), Layout(model)
         self.count, self.seconds = 0, 0.0
+        self._adopted: dict[str, int] = {}  # since start-up: the version of each
+        self._adopting: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._settings, self._model, self._shelf = settings, model, shelf
         self._registry, self._store = shelf.registry, shelf.store
         if settings.unversioned and self._registry.newest():
@@ -90,13 +96,31 @@ class Publisher:
             request, lambda: _adapters.export(folder) if folder else self._zero()
         )
 
+    async def adopt(self, policy: str) -> RollgraphError | None:
+        """Make one of the config's `adapters` its policy's latest version, once a run."""
+        async with self._adopting[policy]:
+            if self._adopted.get(policy) == self._registry.latest(policy):
+                return None
+            source = self._settings.adapters[policy]
+            try:
+                config, tensors = await asyncio.to_thread(_export, source)
+                content = hashlib.sha256(repr(config).encode() + tensors.tobytes()).hexdigest()
+                metadata, known = (
+                    {"source": source, "content": content},
+                    self._registry.listed(policy),
+                )
+                if not known or known[-1].metadata != metadata:
+                    head = None, policy, uuid.uuid4().hex, metadata, None
+                    await self.adapter(_wire.PublishRequest(*head, config, tensors))
+            except Exception as error:  # the hub's errors have no one base
+                return InvalidAdapter(f"adapter {source!r} cannot be used: {error!s:.500}", "model")
+            self._adopted[policy] = self._registry.latest(policy)
+            return None
+
     def _first(self, source: str) -> None:
         record = Record(self._registry.next_key(DEFAULT_POLICY), metadata={"source": source})
         try:
-            if not Path(source).is_absolute():
-                patterns = ["adapter_config.json", "adapter*.safetensors"]
-                source = hub.snapshot_download(source, allow_patterns=patterns)
-            self._check_and_write(record, *_adapters.export(source))
+            self._check_and_write(record, *_export(source))
         except Exception as error:
             raise SetupError(f"adapter {source!r} cannot be used: {error}") from error
         self._registry.add(record)
@@ -110,6 +134,8 @@ class Publisher:
         policy = request.policy
         if self._settings.unversioned:
             raise InvalidRequest(UNVERSIONED)
+        if self._model.gguf:
+            raise InvalidAdapter("the graph's model is a GGUF file, and takes no weights")
         if not (0 < len(policy) <= MAX_POLICY_NAME and policy.isprintable()) or "@" in policy:
             raise InvalidRequest(
                 f"a policy's name is 1 to {MAX_POLICY_NAME} printable characters, without '@'",
@@ -206,3 +232,11 @@ class Publisher:
             record.base_digest = self._registry.record(base_key(record.base)).digest
         self._store.write(record, config, buffer)
         return reference
+
+
+def _export(source: str) -> _adapters.Export:
+    """`source` is an absolute folder or a hub id."""
+    if not Path(source).is_absolute():
+        patterns = ["adapter_config.json", "adapter*.safetensors"]
+        source = hub.snapshot_download(source, allow_patterns=patterns)
+    return _adapters.export(source)

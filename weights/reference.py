@@ -16,7 +16,6 @@ def reference_logprobs(
     """Each (prompt, output) pair's logprobs under the base model, and with the adapter."""
     import torch
     from peft import PeftModel
-    from transformers import AutoModelForCausalLM
     from transformers.utils.logging import disable_progress_bar
 
     @torch.no_grad()
@@ -28,7 +27,7 @@ def reference_logprobs(
         return result
 
     disable_progress_bar()
-    model = AutoModelForCausalLM.from_pretrained(
+    model = info.auto_class().from_pretrained(
         info.source,
         revision=info.revision,
         trust_remote_code=info.trust_remote_code,

@@ -3,16 +3,18 @@
 import platform
 from importlib.util import find_spec
 
-from deployments.backends import mlx, pytorch, vllm
+from deployments.backends import mlx, pytorch, tinygrad, vllm
 from deployments.backends.base import Dtype
 
-EngineOptions = pytorch.Options | vllm.Options | mlx.Options
+EngineOptions = pytorch.Options | vllm.Options | mlx.Options | tinygrad.Options
 
 BACKENDS: dict[str, type[EngineOptions]] = {
     "torch": pytorch.Options,
     "vllm": vllm.Options,
     "mlx": mlx.Options,
+    "tinygrad": tinygrad.Options,
 }
+AUTO = ("torch", "vllm", "mlx")  # what `best_for_this_node` may say
 
 
 def best_for_this_node(gpus: float, dtype: Dtype) -> str:

@@ -14,7 +14,9 @@ from weights.adapter import Adapter
 PROJECTIONS = [
     f"{name}_proj" for name in ("q", "k", "v", "o", "qkv", "gate", "up", "gate_up", "down")
 ]
-_PROJECTION = re.compile(rf"model\.layers\.\d+\.(self_attn|mlp)\.({'|'.join(PROJECTIONS)})")
+_PROJECTION = re.compile(
+    rf"model\.(text_model\.)?layers\.\d+\.(self_attn|mlp)\.({'|'.join(PROJECTIONS)})"
+)
 # Not kv_b_proj, which mlx-lm folds into the attention itself.
 _DEEPSEEK = re.compile(r".+\.(q_a_proj|q_b_proj|kv_a_proj_with_mqa|shared_experts\.\w+_proj)")
 
@@ -33,11 +35,16 @@ class Abilities:
     continues_penalties: bool = True  # presence and frequency, across a continuation
     continues_constraints: bool = True
     max_mask_top_k: int | None = None  # if there is a limit, a sampling mask needs a top_k
+    watches_attention: bool = True  # for entropy decoding
+    steers: bool = True
+    takes_weights: bool = True  # adapters, or full weights
     max_rank: int | None = None
     adapts_any_linear: bool = True  # or only the projections of attention and MLP blocks
     adapts_deepseek: bool = True  # its latent projections and shared experts
 
     def check_sampling(self, sampling: Sampling) -> None:
+        if sampling.clarifier is not None and not self.watches_attention:
+            raise InvalidRequest("it has no attention statistics for entropy_decoding", "decoding")
         if sampling.equal_modes.isdisjoint(self.logprobs_modes):
             modes = " or ".join(map(repr, self.logprobs_modes))
             raise InvalidRequest(
@@ -72,6 +79,8 @@ class Abilities:
         )
 
     def adapter_refusal(self, adapter: Adapter) -> str | None:
+        if not self.takes_weights:
+            return "its backend takes no adapters"
         for module, layer in adapter.items():
             if self.max_rank and len(layer.a) > self.max_rank:
                 return f"{module} has rank {len(layer.a)}, over its max_lora_rank, {self.max_rank}"

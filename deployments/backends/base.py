@@ -70,6 +70,7 @@ class Sampling:
     min_p: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    clarifier: int | None = None  # the clarifying token of entropy decoding, which it switches on
     logprobs_mode: LogprobsMode = "processed"
     top_logprobs: int = 0
     mask: bool = False  # report the tokens that could have been drawn
@@ -109,6 +110,24 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Picture:
+    """An image's file, and the tokens that stand for it in a prompt, from `start` on."""
+
+    data: bytes = field(repr=False)
+    start: int
+    token_ids: list[int] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Steering:
+    """Adds `vector` to the output of one decoder block, at every position from `start` on."""
+
+    layer: int
+    vector: list[float]
+    start: int
+
+
+@dataclass(frozen=True)
 class Generation:
     """Samples of one prompt; never more than the engine's `max_sequences`."""
 
@@ -116,7 +135,9 @@ class Generation:
     prompt: list[int]
     sampling: Sampling
     samples: list[Sample]
-    salt: str = ""  # only tasks with equal salts share cached prefixes
+    salt: str = ""  # only tasks with equal salts share cached prefixes: it must cover the next two
+    pictures: tuple[Picture, ...] = ()
+    steering: Steering | None = None
 
     @property
     def ids(self) -> list[int]:
@@ -134,6 +155,7 @@ class Scoring:
     temperature: float = 1.0
     top_logprobs: int = 0
     salt: str = ""
+    pictures: tuple[Picture, ...] = ()
 
     @property
     def ids(self) -> list[int]:
@@ -155,6 +177,8 @@ class Token:
     rank: int | None = None  # with the top lists
     mask: list[int] | None = None
     finish: Literal["stop", "length"] | None = None
+    forced: bool | None = None  # only under a decoder, as is the next
+    confidence: float | None = None
 
 
 @dataclass(slots=True)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from starlette.requests import Request
 
 from deployments.ingress.responses import Json
-from rollgraph._options import DEFAULT_POLICY, MAX_TOP_LOGPROBS, Options, Strict, parse
+from rollgraph._options import MAX_TOP_LOGPROBS, Options, Strict, parse
 from rollgraph.errors import InvalidRequest
 
 F = TypeVar("F", bound=Strict)
@@ -134,8 +134,9 @@ def _select(name: str, model: str) -> Json:
     if name in (model, ""):
         return {}
     if match := re.fullmatch(r"(.+)@([0-9]{1,18})", name):
-        policy = DEFAULT_POLICY if match[1] == model else match[1]
-        return {"policy": policy, "version": int(match[2])}
+        return _select(match[1], model) | {"version": int(match[2])}
+    if name.startswith(f"{model}+"):
+        return {"model": name}
     return {"policy": name}
 
 

@@ -79,6 +79,10 @@ class Tally:
         }
         if options.sampling_mask:
             choice["sampling_mask"] = rollout.sampling_mask or []
+        if options.decoding:
+            choice["forced"] = rollout.forced or []
+        if rollout.confidence is not None:
+            choice["confidence_score"] = rollout.confidence
         if rollout.finish_reason:
             choice["weight_versions"] = spans
         if rollout.error:

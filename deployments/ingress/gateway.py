@@ -15,7 +15,7 @@ from rollgraph import _wire
 from rollgraph._handles import HandleTransport
 from rollgraph._transport import retrying
 from rollgraph._wire import Rep, Req, Route
-from rollgraph.errors import InvalidAdapter, InvalidRequest
+from rollgraph.errors import InvalidAdapter, InvalidRequest, UnknownVersion
 from weights.interface import Active
 from weights.model_info import ModelInfo
 
@@ -31,11 +31,22 @@ class Served:
 
 
 class Gateway:
-    def __init__(self, app: str, settings: IngressSettings) -> None:
-        self.transport = HandleTransport(app)
+    def __init__(self, app: str, settings: IngressSettings, listed: str | None = None) -> None:
+        self.transport = HandleTransport(app, listed)
+        self.listed = {name: Gateway(app, own, name) for name, own in settings.models.items()}
         self.settings = settings
         self._served: Served | None = None
         self._describing = asyncio.Lock()
+
+    def of(self, model: object) -> "Gateway":
+        """The gateway for a request's `model`: one of the config's `models`, or else this one."""
+        name = _wire.named_model(model, self.listed)
+        return self.listed[name] if name else self
+
+    def exactly(self, listed: str | None) -> "Gateway":
+        if listed is not None and listed not in self.listed:
+            raise UnknownVersion(f"the setting models has no {listed!r:.200}", "model")
+        return self.of(listed)
 
     async def served(self) -> Served:
         """Raises the cause if the graph could not start."""

@@ -31,6 +31,8 @@ class Reply(ABC):
             return await self._run.stream(self._chunks)
         groups = await self._run.groups()
         self._head["logprobs_mode"] = groups[0].logprobs_mode
+        if self._run.options.dynamic_temperature:
+            self._head["temperatures"] = [group.options.get("temperature") for group in groups]
         choices = [
             self._choice(group.index, sample, rollout)
             for group in groups

@@ -19,11 +19,12 @@ from rollgraph._wire import Route
 from rollgraph.errors import InvalidRequest, RollgraphError
 
 
-def routes(gateway: Gateway) -> APIRouter:
+def routes(default: Gateway) -> APIRouter:
     api = APIRouter(include_in_schema=False)
 
     @api.post("/rpc/{method}")
-    async def call(method: str, request: Request) -> Response:
+    async def call(method: str, request: Request, model: str | None = None) -> Response:
+        gateway = default.exactly(model)
         if (route := _wire.ROUTES.get(method)) is None:
             raise InvalidRequest(f"this server has no method {method!r}")
         if route in _wire.CHANGES:

@@ -27,8 +27,8 @@ def routes(gateway: Gateway) -> APIRouter:
     )
 
     @api.get("/v1/status")
-    async def status() -> Response:
-        status = await gateway.transport.call(_wire.STATUS, None)
+    async def status(model: str | None = None) -> Response:
+        status = await gateway.exactly(model).transport.call(_wire.STATUS, None)
         return json_response({**status, "ingress": {"pid": os.getpid()}})
 
     @api.get("/metrics")

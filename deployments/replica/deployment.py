@@ -51,8 +51,8 @@ class Replica:
     async def __init__(self, graph: GraphSettings, pool: PoolSettings) -> None:  # type: ignore[misc]
         context = serve.get_replica_context()
         self._graph, self._pool = graph, pool
-        self._router = Remote(_wire.ROUTER, context.app_name)
-        self._weights = Remote(_wire.WEIGHTS, context.app_name)
+        self._router = Remote(_wire.ROUTER + pool.suffix, context.app_name)
+        self._weights = Remote(_wire.WEIGHTS + pool.suffix, context.app_name)
         self._loop = asyncio.get_running_loop()
         self._wake = asyncio.Event()
         self._runner: Runner | None = None
@@ -129,6 +129,7 @@ class Replica:
         runner = Runner(
             lambda: self.wrap_backend(create(spec)),
             Tokenizer.from_str(shared.tokenizer_json),
+            pool.max_sequences,
             lambda version: asyncio.run_coroutine_threadsafe(self._load(version), self._loop),
             self._notify,
         )

@@ -121,6 +121,10 @@ class Ledger:
             extend_optional(gained, "ranks", [token.rank])
         if token.mask is not None:
             extend_optional(gained, "sampling_mask", [token.mask])
+        if token.forced is not None:
+            extend_optional(gained, "forced", [token.forced])
+        if token.confidence is not None:
+            gained.confidence = token.confidence
         gained.finish_reason = token.finish
         entry.count += 1
         if token.finish == "stop":  # a stop token has no text, as in vLLM

@@ -10,8 +10,9 @@ from functools import partial
 
 from tokenizers import Tokenizer
 
-from deployments.backends.base import Backend, Fault, Generation, Task
-from deployments.messages import ASLEEP, Orders, Progress
+from deployments.backends.base import Backend, Fault, Generation
+from deployments.decoders.driver import Driver
+from deployments.messages import ASLEEP, Orders, Progress, Work
 from deployments.replica.ledger import Ledger
 from weights.adapter import VersionKey, base_key
 from weights.log import get_logger
@@ -29,6 +30,7 @@ class Runner:
         self,
         create: Callable[[], Backend],
         tokenizer: Tokenizer,
+        max_sequences: int,
         load: Callable[[VersionKey], Future[None]],
         notify: Callable[[], None],
     ) -> None:
@@ -41,8 +43,9 @@ class Runner:
         self.last_reset = 0, True
         self.base = self.newest_base = 0  # the one that it has, and the highest announced
         self._load, self._notify = load, notify
+        self._drive = partial(Driver, tokenizer=tokenizer, max_sequences=max_sequences)
         self._ledger, self._lock = Ledger(tokenizer), threading.Lock()
-        self._loading: dict[VersionKey, list[Task]] = {}  # and the tasks that wait for each
+        self._loading: dict[VersionKey, list[Work]] = {}  # and the work that waits for each
         self._catalog: Catalog | None = None
         self._in_engine: set[int] = set()
         self._advanced_at = time.monotonic()
@@ -96,6 +99,7 @@ class Runner:
         except Exception as error:
             self.backend.set_exception(error)
             return
+        self._driver = self._drive(self._engine)
         self.backend.set_result(self._engine)
         try:
             while self._read_inbox():
@@ -119,7 +123,7 @@ class Runner:
         return True
 
     def _step(self) -> None:
-        results, before = self._engine.step(), self.stats
+        results, before = self._driver.step(), self.stats
         with self._lock:
             ended = self._ledger.record(results)
         self._drop(ended)
@@ -142,9 +146,9 @@ class Runner:
             if work.base != self.base:  # placed by a router that had not heard of a change
                 self._recall(set(work.task.ids))
             elif self._ready(work.task.version):
-                self._start(work.task)
+                self._start(work)
             else:
-                self._loading[work.task.version].append(work.task)
+                self._loading[work.task.version].append(work)
         self._recall(set(orders.recall))
         if orders.reset:
             self.last_reset = orders.reset, self._engine.reset_prefix_cache()
@@ -167,23 +171,23 @@ class Runner:
         return version not in self._loading
 
     def _loaded(self, version: VersionKey, done: Future[None]) -> None:
-        tasks, live = self._loading.pop(version), self._ledger.live_ids
+        waiting, live = self._loading.pop(version), self._ledger.live_ids
         if error := done.exception():
             message = f"version {version} could not be loaded: {error}"
             with self._lock:
-                self._ledger.record([Fault(id, message) for task in tasks for id in task.ids])
+                self._ledger.record([Fault(id, message) for w in waiting for id in w.task.ids])
             return
         self.versions = [*self.versions, version]
         self._notify()
-        for task in tasks:  # some may have been recalled meanwhile
-            if isinstance(task, Generation):
+        for work in waiting:  # some may have been recalled meanwhile
+            if isinstance(task := work.task, Generation):
                 task = replace(task, samples=[s for s in task.samples if s.id in live])
             if live.intersection(task.ids):
-                self._start(task)
+                self._start(replace(work, task=task))
 
-    def _start(self, task: Task) -> None:
-        self._in_engine.update(task.ids)
-        self._engine.add(task)
+    def _start(self, work: Work) -> None:
+        self._in_engine.update(work.task.ids)
+        self._driver.add(work.task, work.plan)
 
     def _recall(self, ids: set[int]) -> None:
         with self._lock:
@@ -192,7 +196,7 @@ class Runner:
 
     def _drop(self, ids: set[int]) -> None:
         if ids := ids & self._in_engine:
-            self._engine.abort(ids)
+            self._driver.abort(ids)
             self._in_engine -= ids
 
     def _settle(self, tidy: bool) -> None:

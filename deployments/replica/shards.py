@@ -40,7 +40,7 @@ class RayShards:
                 resources=resources,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
             )
-            .remote(app)
+            .remote(app, pool.suffix)
             for rank in range(1, pool.shards)
         ]
         self._pings: list[Future[Any]] = []
@@ -81,8 +81,8 @@ class RayShards:
 
 
 class _Shard:
-    def __init__(self, app: str) -> None:
-        self._bases = Bases(Remote(_wire.WEIGHTS, app))
+    def __init__(self, app: str, suffix: str) -> None:
+        self._bases = Bases(Remote(_wire.WEIGHTS + suffix, app))
         self._fetched: tuple[int, Path | None] = 0, None
         self._thread = ThreadPoolExecutor(1)  # an engine belongs to one thread
 

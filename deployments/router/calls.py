@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from deployments.router.jobs import Job, Unit
+from rollgraph._options import Options
 from rollgraph._wire import Accepted, Delta, Failure, Update
 from rollgraph.errors import RollgraphError
 from rollgraph.types import Group, Rollout, Score
@@ -60,7 +61,7 @@ class OpenCall:
         self._news.set()
         if self.gone:
             return
-        if job.sampling is None:
+        if job.sampling is None or not isinstance(job.options, Options):
             self._scored(job)
         # An error is raised only where that costs the caller no tokens.
         elif job.failure and self.independent and not any(u.rollout.token_ids for u in job.units):
@@ -68,7 +69,7 @@ class OpenCall:
         elif job.failure and not self.independent and (self.stream or not self._has_tokens):
             self._failure = job.failure
         else:
-            options = {**job.options.model_dump(), "logprobs_mode": job.sampling.logprobs_mode}
+            options = {**job.options.as_dict(), "logprobs_mode": job.sampling.logprobs_mode}
             group = Group(
                 index=job.index,
                 prompt_token_ids=job.prompt,
@@ -101,4 +102,6 @@ def _with_tops(job: Job, rollout: Rollout) -> Rollout:
         rollout = replace(rollout, top_token_ids=[], top_logprobs=[], ranks=[])
     if job.sampling and job.sampling.mask and not rollout.token_ids:
         rollout = replace(rollout, sampling_mask=[])
+    if not rollout.token_ids and isinstance(job.options, Options) and job.options.decoding:
+        rollout = replace(rollout, forced=[])
     return rollout

@@ -49,7 +49,7 @@ class Router(Streaming):
         gc.set_threshold(YOUNG_OBJECTS)
         self._settings = settings
         self._app = serve.get_replica_context().app_name
-        self._weights = Remote(_wire.WEIGHTS, self._app)
+        self._weights = Remote(_wire.WEIGHTS + _wire.suffix(settings.listed), self._app)
         self._scheduler = Scheduler(names_versions=settings.sharing != "unannounced")
         self._fleet = Fleet(settings, self._scheduler, self._app)
         self._leases = Leases(self._weights, self._state_to_keep)
@@ -113,9 +113,7 @@ class Router(Streaming):
 
     @endpoint
     async def tokenize(self, request: _wire.TokenizeRequest) -> list[int]:
-        prompts = (await self._ready(request.options.model)).admission.prompts
-        history = self._sessions.history(request.options.session)
-        return (await asyncio.to_thread(prompts.encode, request.input, request.options, history))[0]
+        return await asyncio.to_thread((await self._ready()).admission.tokenize, request)
 
     @endpoint
     async def trajectory(self, session: str) -> list[Trajectory]:
@@ -129,9 +127,9 @@ class Router(Streaming):
 
     @endpoint
     async def detokenize(self, request: _wire.DetokenizeRequest) -> str:
-        prompts = (await self._ready(request.options.model)).admission.prompts
-        skip = request.options.skip_special_tokens
-        return await asyncio.to_thread(prompts.decode, request.token_ids, skip)
+        admission = (await self._ready()).admission
+        skip = admission.selected(request.options).skip_special_tokens
+        return await asyncio.to_thread(admission.prompts.decode, request.token_ids, skip)
 
     async def health(self, _: None = None) -> dict[str, Any]:
         if self._failure:
@@ -140,7 +138,7 @@ class Router(Streaming):
             return {"state": "starting", "message": "the model's files are being read"}
         (state, message), model = self._fleet.health(), self._rollouts.admission.model
         facts = {"model": model.name, "max_model_len": model.max_model_len}
-        return {"state": state, "message": message, **facts}
+        return {"state": state, "message": message, **facts, "models": self._settings.models}
 
     async def status(self, _: None = None) -> dict[str, Any]:
         weights: dict[str, Any] = {"policies": self._fleet.latest, "weights": None}
@@ -148,6 +146,7 @@ class Router(Streaming):
             with contextlib.suppress(RollgraphError, TimeoutError):  # it may be restarting
                 weights = await asyncio.wait_for(self._weights.call("status"), 3)
         scheduler = self._scheduler
+        hits = self._rollouts.replies.hits if self._rollouts else 0
         running = sum(len(seat.units) for seat in scheduler.seats.values())
         return {
             **await self.health(),
@@ -157,7 +156,8 @@ class Router(Streaming):
             "paused": [{"policy": p, "mode": pause.mode} for p, pause in scheduler.pauses.items()],
             "asleep": scheduler.asleep,
             "sessions": len(self._sessions),
-            "totals": self._fleet.meter.totals() | {"moves": scheduler.moves},
+            "totals": self._fleet.meter.totals()
+            | {"moves": scheduler.moves, "cached_replies": hits},
             "router": {"pid": os.getpid()},
         }
 
@@ -244,7 +244,8 @@ class Router(Streaming):
         self._spawn(self._leases.watch(catalog_changed, lambda: sessions.names))
         self._spawn(self._leases.keep_in_sync())
         self._spawn(rollouts.keep_following())
-        self._spawn(self._say_when_ready(model))
+        if not settings.listed:
+            self._spawn(self._say_when_ready(model))
         while True:
             await fleet.review()
             sessions.trim(time.monotonic())

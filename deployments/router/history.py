@@ -19,6 +19,7 @@ class Turn:
     parent: "Turn | None"
     ids: "array[int]"  # after the parent's: the rest of the prompt, then the rollout
     logprobs: "array[float]"  # of the rollout
+    forced: list[bool] | None
     spans: list[Span]
     finish_reason: FinishReason | None
     line: tuple[str, LogprobsMode]  # a trajectory has one policy and one mode
@@ -86,6 +87,7 @@ class History:
                 parent=parent,
                 ids=array("i", ids[parent.length if parent else 0 :]),
                 logprobs=array("d", rollout.logprobs),
+                forced=rollout.forced,
                 spans=rollout.weight_versions,
                 finish_reason=rollout.finish_reason,
                 line=line,
@@ -133,7 +135,9 @@ def _trajectory(last: Turn) -> Trajectory:
         by = len(ids) + given
         spans += (replace(span, start=span.start + by, end=span.end + by) for span in turn.spans)
         ids += turn.ids
-        mask += [False] * given + [True] * len(turn.logprobs)
+        mask += [False] * given + [
+            not forced for forced in turn.forced or [False] * len(turn.logprobs)
+        ]
         logprobs += [*[0.0] * given, *turn.logprobs]
     return Trajectory(
         token_ids=ids,

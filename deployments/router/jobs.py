@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Protocol
 
-from deployments.backends.base import Generation, Sample, Sampling, Scoring
+from deployments.backends.base import Generation, Picture, Sample, Sampling, Scoring
+from deployments.decoders.base import Plan
 from deployments.messages import TextRules, Work
 from rollgraph._options import Options, ScoreOptions
 from rollgraph.errors import RollgraphError
@@ -52,6 +53,9 @@ class Job:
     targets: frozenset[str]  # a replica with one of these tags can honour all of it
     resume_targets: frozenset[str]  # and with one of these, go on from the middle
     sampling: Sampling | None = None  # None for a scoring
+    plan: Plan | None = None  # of a decoder
+    pictures: tuple[Picture, ...] = ()
+    reply_key: bytes | None = None  # of the request, if its reply may be cached
     start: int = 1  # of a scoring
     repeat: int = 0
     continued: bool = False  # the caller brought rollouts
@@ -71,6 +75,12 @@ class Job:
     @cached_property
     def key(self) -> int:
         return hash((self.options.policy, *self.prompt))
+
+    @cached_property
+    def salt(self) -> str:
+        """Keeps apart the caches of equal ids that stand for different images."""
+        digests = [hashlib.sha256(picture.data).hexdigest() for picture in self.pictures]
+        return repr([self.options.cache_salt, *digests]) if digests else self.options.cache_salt
 
     @property
     def can_end_early(self) -> bool:
@@ -99,22 +109,24 @@ class Job:
 
     def work(self, units: dict[int, Unit]) -> Work:
         """What to send a replica for `units`, by ticket. Each goes on from its last token."""
-        options, salt = self.options, self.options.cache_salt
+        options, salt = self.options, self.salt
         # To an engine, the full weights that it has are version 0.
         version = base_key(0) if self.version == base_key(self.base) else self.version
         if self.sampling is None or not isinstance(options, Options):
             [(ticket, unit)] = units.items()
             start = self.start + len(unit.rollout.token_ids)
             temperature, top = options.temperature, options.top_logprobs
-            return Work(
-                Scoring(version, self.prompt, ticket, start, temperature, top, salt), base=self.base
+            task = Scoring(
+                version, self.prompt, ticket, start, temperature, top, salt, self.pictures
             )
+            return Work(task, base=self.base)
         samples = [Sample(t, u.stream, list(u.rollout.token_ids)) for t, u in units.items()]
         return Work(
-            Generation(version, self.prompt, self.sampling, samples, salt),
+            Generation(version, self.prompt, self.sampling, samples, salt, self.pictures),
             TextRules(options.stop, options.skip_special_tokens),
             {ticket: len(unit.rollout.text) for ticket, unit in units.items() if unit.rollout.text},
             self.caller.stream,
             options.first and options.first - self.completed,
             self.base,
+            self.plan,
         )

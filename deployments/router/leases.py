@@ -72,6 +72,10 @@ class Leases:
         finally:  # even if the caller has left, and only once the actor has the lease
             request.add_done_callback(lambda _: self._let_go(lease))
 
+    async def adopt(self, policies: set[str]) -> dict[str, RollgraphError]:
+        """See that these policies of the config's `adapters` exist. Returns the failures."""
+        return dict(await retrying(lambda: self._weights.call("adopt", policies)))
+
     def base_of(self, job: Hashable, version: VersionKey) -> int:
         return self._by_job[job].bases[version]
 

@@ -42,7 +42,7 @@ class Prefixes:
 
 def _names(job: Job, tokens: list[int]) -> Iterator[int]:
     """At marks that grow apart, so that a long prompt has few."""
-    name, start, end = hash((job.version, job.options.cache_salt)), 0, 16
+    name, start, end = hash((job.version, job.salt)), 0, 16
     while end <= len(tokens):
         yield (name := hash((name, *tokens[start:end])))
         start, end = end, end + max(16, end // 16)

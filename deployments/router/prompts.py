@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,10 @@ from deployments.router.history import History
 from rollgraph._options import Options
 from rollgraph._wire import Input
 from rollgraph.errors import InvalidRequest
+from weights import vision
 from weights.model_info import ModelInfo, SetupError
 
+IMAGE = {"type": "image"}  # in a message, once its image has been taken out
 # These are arguments of `apply_chat_template` itself. One of them would run a caller's Jinja.
 _NOT_VARIABLES = frozenset(
     {"conversation", "messages", "chat_template", "tools", "tokenize", "tokenizer_kwargs"}
@@ -31,6 +34,9 @@ class Prompts:
             model.source, revision=model.revision, trust_remote_code=model.trust_remote_code
         )
         self._tokenizer = Tokenizer.from_str(model.tokenizer_json)
+        self.processor = vision.processor(model) if model.vision else None
+        if self.processor:  # its template knows images, and the tokenizer's may not
+            self._chat.chat_template = self.processor.chat_template or self._chat.chat_template
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
@@ -53,8 +59,12 @@ class Prompts:
         options: Options,
         history: History | None = None,
         must_fit: bool = False,
+        images: Sequence[str] = (),
     ) -> tuple[list[int], str | None]:
-        """The ids, and their text if they came from one. A `history` lends its turns' ids."""
+        """The ids, and their text if they came from one.
+
+        A `history` lends its turns' ids. `images` take the places of the text's image tokens.
+        """
         if prompt and isinstance(prompt, list) and isinstance(prompt[0], dict):
             text, special, name = (
                 self._render(prompt, options),
@@ -69,10 +79,31 @@ class Prompts:
             text, special, name = prompt, options.add_special_tokens is not False, "prompt"
         else:
             return self.check_ids(prompt, "prompt"), None
+        if images and self.processor:
+            first, *rest = text.split(mark := self.processor.image_token)
+            if len(rest) != len(images):
+                raise InvalidRequest(
+                    f"{name} has {mark} {len(rest)} times, for {len(images)} images", name
+                )
+            text = first + "".join(map(str.__add__, images, rest))
         if history and (found := history.begun_by_text(text)):
             turn, size = found
             return turn.all_ids() + self._encode_text(text[size:], False, must_fit, name), text
         return self._encode_text(text, special, must_fit, name), text
+
+    def piece(self, text: str) -> list[int]:
+        """The ids of some text that is to follow other tokens."""
+        return self._encode_text(text, False, False, "decoding")
+
+    def question(self, prompt: Any) -> str:
+        """A chat's last user message, or all of another prompt."""
+        if isinstance(prompt, str):
+            return prompt
+        if not isinstance(prompt[0], dict):
+            return self.decode(prompt)
+        content = next((m["content"] for m in prompt[::-1] if m["role"] == "user"), "")
+        parts = content if isinstance(content, list) else [content]
+        return "\n".join(filter(None, map(_part_text, parts)))
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
         return str(
@@ -116,6 +147,8 @@ class Prompts:
             if "tool_calls" in message and "tool_calls" not in self.template:  # it would drop them
                 written = [message["content"], *map(_written_call, message["tool_calls"])]
                 message["content"] = "\n".join(filter(None, written))
+            if self.processor and isinstance(message["content"], str):  # its template wants parts
+                message["content"] = [{"type": "text", "text": message["content"]}]
         try:
             text = self._chat.apply_chat_template(
                 plain, tools=options.tools, tokenize=False, **variables
@@ -130,10 +163,16 @@ def _plain_message(index: int, message: Any) -> dict[str, Any]:
         raise InvalidRequest(f"messages[{index}] has no role", "messages")
     plain = {key: value for key, value in message.items() if value is not None}
     content = plain.get("content", "" if plain["role"] == "assistant" else None)
-    if isinstance(content, list) and None not in (parts := [_part_text(part) for part in content]):
-        content = "\n".join(map(str, parts))
-    if not isinstance(content, str):
+    parts = content if isinstance(content, list) else [content]
+    texts = [_part_text(part) for part in parts]
+    if not isinstance(content, str | list) or any(
+        t is None and p is not IMAGE for p, t in zip(parts, texts, strict=True)
+    ):
         raise InvalidRequest(f"messages[{index}].content must be text", "messages")
+    if None in texts:
+        content = [IMAGE if text is None else {"type": "text", "text": text} for text in texts]
+    else:
+        content = "\n".join(map(str, texts))
     if "reasoning" in plain:  # vLLM's name, and the templates'
         plain.setdefault("reasoning_content", plain["reasoning"])
     if isinstance(calls := plain.pop("tool_calls", None), list) and calls:

@@ -14,6 +14,7 @@ from deployments.router.fleet import Fleet
 from deployments.router.history import History
 from deployments.router.jobs import Job
 from deployments.router.leases import Leases, Want
+from deployments.router.replies import Replies
 from deployments.router.scheduler import Scheduler
 from deployments.router.sessions import Session, Sessions
 from deployments.settings import Limits
@@ -39,7 +40,7 @@ class Rollouts:
         leases: Leases,
         sessions: Sessions,
     ) -> None:
-        self._sessions = sessions
+        self._sessions, self.replies = sessions, Replies(limits.reply_cache)
         self._in_session: dict[Job, Session] = {}
         self.admission = admission
         self._limits, self._scheduler, self._fleet, self._leases = limits, scheduler, fleet, leases
@@ -70,8 +71,8 @@ class Rollouts:
 
         async def admit() -> tuple[list[Job], Refusals]:
             jobs = await asyncio.to_thread(self.admission.scoring, request, call)
-            want = request.options.policy, request.options.version
-            return await self._lease(dict.fromkeys(jobs, want), independent=False)
+            wants: dict[Job, Want] = {j: (j.options.policy, j.options.version) for j in jobs}
+            return await self._lease(wants, independent=False)
 
         async for _ in self._run(call, [1] * len(request.sequences), admit):
             pass
@@ -182,7 +183,8 @@ class Rollouts:
                 if isinstance(job.options, Options) and job.options.session:
                     self._join_session(job, job.options.session)
                 job.accepted_at = began if job.sampling else None
-                self._scheduler.submit(job)
+                paused = self._scheduler.pauses  # a pause holds every call, cached or not
+                self._scheduler.submit(job, None if paused else self.replies.find(job))
             timers = [asyncio.create_task(self._expire(*due)) for due in deadlines.items()]
             self.notice_updates()
             self._fleet.dispatch()
@@ -218,8 +220,8 @@ class Rollouts:
         prompts = {prompt.index: prompt for prompt in request.prompts}
         wants: dict[Job, Want] = {}
         for job in jobs:
-            before, options = prompts[job.index].accepted_version, prompts[job.index].options
-            if before is None or options.on_update == "switch":
+            before, options = prompts[job.index].accepted_version, job.options
+            if before is None or _follows(job):
                 wants[job] = options.policy, options.version
             else:
                 wants[job] = VersionKey(options.policy, before)
@@ -227,6 +229,8 @@ class Rollouts:
         return jobs, refusals | unknown
 
     async def _lease(self, wants: dict[Job, Want], independent: bool) -> tuple[list[Job], Refusals]:
+        named = {job.options.policy for job in wants} & self.admission.adapter_policies
+        failed = await self._leases.adopt(named) if named else {}
         jobs, refusals = [], {}
         while True:
             await self._open.wait()
@@ -236,7 +240,10 @@ class Rollouts:
             for job in wants:  # a trainer's step began meanwhile
                 self._leases.release(job)
         for job, answer in answers.items():
-            if isinstance(answer, VersionKey):
+            if job.options.policy in failed:
+                self._leases.release(job)
+                refusals[job.index] = failed[job.options.policy]
+            elif isinstance(answer, VersionKey):
                 job.version, job.base = answer, self._leases.base_of(job, answer)
                 jobs.append(job)
             else:
@@ -281,6 +288,7 @@ class Rollouts:
                 continued=job.continued,
             )
             self._sessions.record(session, time.monotonic(), write)
+        self.replies.keep(job)
         self._leases.release(job)
         self._following.discard(job)
 

@@ -83,13 +83,19 @@ class Scheduler:
         self._running: Counter[str] = Counter()
         self._counter = itertools.count(time.time_ns())  # distinct from an earlier router's
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: Job, known: list[Rollout] | None = None) -> None:
+        """With `known` rollouts, the job ends with them at once."""
         job.order = next(self._counter)
         self.jobs[job] = None
         self.unfinished += job.unfinished
         job.needs_scout = self._worth_a_scout(job)
         if not job.unfinished:
             self._close(job)
+        if known:
+            waiting, job.waiting = job.waiting, []
+            for unit, rollout in zip(waiting, known, strict=True):
+                self._gain(unit, rollout)
+            return
         for unit in list(job.waiting):
             self._prepare_to_continue(unit)
         if job.has_enough:

@@ -20,16 +20,20 @@ app = typer.Typer(
 
 
 def worker(
-    model: Annotated[str, typer.Option(help="A hub id or a folder.")],
-    backend: Annotated[str, typer.Option(help="auto, torch, vllm or mlx.")] = "auto",
+    model: Annotated[str, typer.Option(help="A hub id, a folder or a GGUF.")] = "llama3.2:1b",
+    backend: Annotated[str, typer.Option(help="auto, torch, vllm, mlx or tinygrad.")] = "auto",
     dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
+    max_model_len: Annotated[
+        int | None, typer.Option(min=2, help="Prompt and output together.")
+    ] = None,
 ) -> None:
     """Answer JSON lines on standard input, with no Ray cluster.
 
     {"prompt": "...", "max_tokens": 64, "temperature": 0.7} gives {"response": "..."}.
     """
     # -P keeps the working directory off the import path: it may have a weights.py of its own.
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "graphs.worker", model, backend, dtype])
+    arguments = model, backend, dtype, str(max_model_len or 0)
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "graphs.worker", *arguments])
 
 
 _COMMANDS: tuple[Callable[..., None], ...] = (

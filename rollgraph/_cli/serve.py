@@ -15,8 +15,8 @@ from rollgraph._start import LocalGraph
 
 
 def serve(
-    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
-    backend: Annotated[str, typer.Option(help="auto, torch, vllm or mlx.")] = "auto",
+    model: Annotated[str, typer.Argument(help="A hub id, a folder or a GGUF.")],
+    backend: Annotated[str, typer.Option(help="auto, torch, vllm, mlx or tinygrad.")] = "auto",
     dtype: Annotated[str, typer.Option(help="auto, float32, bfloat16 or float16.")] = "auto",
     replicas: Annotated[int, typer.Option(min=1, help="Each takes a GPU, or else a core.")] = 1,
     host: Annotated[

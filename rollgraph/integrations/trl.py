@@ -58,7 +58,10 @@ def rollout_func(client: Client, **options: Any) -> Callable[[list[Any], Any], d
                 raise RollgraphError(
                     f"a rollout ended with {rollout.error or rollout.finish_reason}"
                 )
+        # TRL leaves the tokens with a 0 here out of its loss.
+        masks = [[int(not forced) for forced in rollout.forced or ()] for _, rollout in pairs]
         return {
+            **({"env_mask": masks} if any(masks) else {}),
             "prompt_ids": [group.prompt_token_ids for group, _ in pairs],
             "completion_ids": [rollout.token_ids for _, rollout in pairs],
             "logprobs": [rollout.logprobs for _, rollout in pairs],

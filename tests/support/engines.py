@@ -52,11 +52,15 @@ class Engine:
         self.backend.load_adapter(VersionKey("default", number), from_buffer(to_buffer(adapter)))
         return number
 
-    def add(self, prompt, n=1, version=0, stream=0, so_far=(), **sampling):
+    def add(
+        self, prompt, n=1, version=0, stream=0, so_far=(), pictures=(), steering=None, **sampling
+    ):
         """Returns a group, which `run` fills."""
         samples = [Sample(next(self._ids), stream + i, list(so_far)) for i in range(n)]
         sampling = Sampling(**{"max_tokens": 8, **sampling})
-        self.backend.add(Generation(VersionKey("default", version), prompt, sampling, samples))
+        salt = str(hash(tuple(picture.data for picture in pictures))) if pictures else ""
+        key = VersionKey("default", version)
+        self.backend.add(Generation(key, prompt, sampling, samples, salt, pictures, steering))
         rollouts = [self._rollouts[sample.id] for sample in samples]
         return Group(
             index=0,

@@ -1,11 +1,13 @@
 """A real Ray cluster for the tests, and graphs deployed on it."""
 
 import contextlib
+import ctypes.util
 import itertools
 import json
 import logging
 import os
 import signal
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -21,12 +23,19 @@ from graphs.config import load
 from graphs.local import free_port
 from graphs.rollout import bind
 from rollgraph import Group, Rollout, Span
+from tests.support import forks
 
 ENDLESS = {"ignore_eos": True, "max_tokens": 2000}
 
 
 def pool(name, **settings):
     return {"name": name, "backend": "torch", "num_cpus": 1, **settings}
+
+
+def with_openblas():
+    """A pool's `runtime_env`, under which MLX's CPU build runs a real model ten times as fast."""
+    variables = {"LD_PRELOAD": ctypes.util.find_library("openblas") or ""}
+    return {"py_executable": sys.executable, "env_vars": variables}
 
 
 def eventually(probe, timeout_s=90):
@@ -48,7 +57,9 @@ class Cluster:
             initialize_head=True, head_node_args={**head, "include_dashboard": False}
         )
         self.address = self.ray.address
-        ray.init(self.address, logging_level=logging.WARNING)
+        self._stack = contextlib.ExitStack()
+        workers = {"py_executable": self._stack.enter_context(forks.server(self.home))}
+        ray.init(self.address, logging_level=logging.WARNING, runtime_env=workers)
         self.port = free_port()
         serve.start(
             proxy_location="HeadOnly",
@@ -60,6 +71,7 @@ class Cluster:
     def __exit__(self, *_):
         ray.shutdown()
         self.ray.shutdown()
+        self._stack.close()
 
     @contextlib.contextmanager
     def deploy(self, replica=Replica, **config):

@@ -56,6 +56,52 @@ def build(folder, family, seed=0, **changes):
     return str(folder)
 
 
+def as_gguf(source, file, kind="F32"):
+    """As llama.cpp's converter would write it."""
+    import gguf
+
+    model, tokenizer = Model(source).load(), AutoTokenizer.from_pretrained(source)
+    config, writer = model.config, gguf.GGUFWriter(file, model.config.model_type)
+    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if kind == "F32" else f"MOSTLY_{kind}"])
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(width := config.head_dim)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(theta := config.rope_parameters["rope_theta"])
+    tokens = tokenizer.convert_ids_to_tokens(range(config.vocab_size))
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    added = tokenizer.added_tokens_decoder
+    writer.add_token_types([3 if id in added else 1 for id in range(len(tokens))])
+    writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_eos_token_id(EOS)
+    writer.add_chat_template(tokenizer.chat_template)
+    if config.rope_parameters["rope_type"] == "llama3":
+        plain = theta ** -(torch.arange(0, width, 2) / width)
+        writer.add_tensor("rope_freqs.weight", (plain / model.model.rotary_emb.inv_freq).numpy())
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.model_type.upper()], 99)
+    for name, tensor in model.named_parameters():
+        values, stored = (
+            tensor.detach(),
+            gguf.GGMLQuantizationType[kind if tensor.dim() > 1 else "F32"],
+        )
+        if config.model_type == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+            values = values.unflatten(0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2)
+        packed = gguf.quantize(values.numpy(), stored)
+        writer.add_tensor(names.get_name(name, (".weight", ".bias")), packed, raw_dtype=stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return str(file)
+
+
 def quantized_for_mlx(source, folder, bits):
     from mlx_lm import convert
 

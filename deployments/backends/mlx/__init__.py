@@ -28,7 +28,7 @@ class Options(Strict):
         return self.max_kv_size is not None
 
     def abilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Abilities:
-        return Abilities(adapts_any_linear=False)
+        return Abilities(watches_attention=False, steers=False, adapts_any_linear=False)
 
     def engine(self) -> Callable[[EngineSpec], Backend]:
         """Imports the engine, which takes seconds."""

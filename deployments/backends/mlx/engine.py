@@ -18,6 +18,7 @@ from deployments.backends.mlx.model import Lora, Model
 from deployments.backends.mlx.pipeline import FirstShard
 from deployments.backends.mlx.sampler import Picks, Row, Sampler, normalized, tempered
 from weights.adapter import Adapter, VersionKey
+from weights.model_info import SetupError
 
 GB = 1 << 30
 BASE = VersionKey("", 0)
@@ -41,6 +42,8 @@ class MlxBackend:
     def __init__(self, spec: EngineSpec, options: Options) -> None:
         if options.cache_limit_gb is not None:
             mx.set_cache_limit(int(options.cache_limit_gb * GB))
+        if spec.shards and spec.model.vision:
+            raise SetupError("a vision model cannot have shards")
         self._spec, self._options = spec, options
         self._model = (FirstShard if spec.shards else Model)(spec, options.max_kv_size)
         self._sampler = Sampler()
@@ -50,6 +53,7 @@ class MlxBackend:
         self._stats = {"prompt_tokens": 0, "cached_tokens": 0, "computed_tokens": 0}
 
     def load_adapter(self, version: VersionKey, adapter: Adapter) -> None:
+        adapter = {name.replace("text_model.", ""): layer for name, layer in adapter.items()}
         if unknown := adapter.keys() - self._model.linears:
             raise ValueError(f"the model has no linear layer {min(unknown)}")
         self._lanes[version] = _Lane(self._model.convert(adapter))
@@ -137,7 +141,7 @@ class MlxBackend:
         self._stats["cached_tokens"] += len(known) - len(rest)
         for start in range(0, len(rest), size):
             chunk: list[int] = rest[start : start + size]
-            self._model(mx.array([chunk]), cache)
+            self._model.chunk(task, chunk, len(known) - len(rest) + start, cache)
             mx.eval([layer.state for layer in cache])
             self._stats["computed_tokens"] += len(chunk)
             yield []
@@ -173,7 +177,7 @@ class MlxBackend:
         tokens, top = task.token_ids, task.top_logprobs
         for start in range(0, len(tokens) - 1, size):
             end = min(start + size, len(tokens) - 1)
-            logits = self._model(mx.array([tokens[start:end]]), cache)[0]
+            logits = self._model.chunk(task, tokens[start:end], start, cache)
             mx.eval([layer.state for layer in cache])
             self._stats["computed_tokens"] += end - start
             first = max(start, task.start - 1)

@@ -14,7 +14,8 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache
 from mlx_lm.utils import load_model
 from transformers import AutoConfig
 
-from deployments.backends.base import EngineSpec
+from deployments.backends.base import EngineSpec, Task, require
+from deployments.backends.sight import Sight
 from weights.adapter import Adapter
 from weights.model_info import SetupError
 
@@ -52,6 +53,8 @@ class Model:
         if spec.dtype == "auto":
             self.dtype = "bfloat16" if mx.metal.is_available() else "float32"
         os.environ.setdefault("MLX_ENABLE_TF32", "0")  # float32 must mean float32
+        self._info = spec.model
+        self.sight: Sight[mx.array] | None = None
         self._config = config = _config(self._original)
         # mlx-lm runs Mistral as a Llama, with no window; a rotating cache gives it one.
         window = config["sliding_window"] if config["model_type"] == "mistral" else None
@@ -62,7 +65,9 @@ class Model:
     def load(self, folder: Path | None) -> None:
         try:
             source = folder or self._original
-            self._model: Any = load_model(source, lazy=True, model_config=self._config)[0]
+            self._model: Any = load_model(
+                source, lazy=True, model_config=self._config, **self._parts(source)
+            )[0]
         except ValueError as error:
             raise SetupError(f"mlx-lm cannot load the model: {error!s:.300}") from error
         adapted = [
@@ -77,10 +82,20 @@ class Model:
         mx.eval(self._model.parameters())  # only now are the files read
 
     def release(self) -> None:
-        self._model = None
+        self._model = self.sight = None
         self.use({})
         gc.collect()
         mx.clear_cache()
+
+    def chunk(self, task: Task, tokens: list[int], start: int, cache: list[Any]) -> mx.array:
+        """The logits of one sequence's `tokens`, which are at `start` and may stand for images."""
+        if not (self.sight and task.pictures):
+            return self(mx.array([tokens]), cache)[0]
+        embedded = self._model.model.embed_tokens(mx.array(tokens))
+        for places, values in self.sight.within(task.pictures, start, start + len(tokens)):
+            embedded[mx.array(places)] = values.astype(embedded.dtype)
+        logits: mx.array = self._model(None, cache=cache, input_embeddings=embedded[None])
+        return logits[0].astype(mx.float32)
 
     def __call__(self, tokens: mx.array, cache: list[Any]) -> mx.array:
         """In float32: mlx-lm normalizes logits in the type that it is given."""
@@ -109,6 +124,16 @@ class Model:
         window = self._window
         return [RotatingKVCache(window) if window else KVCache() for _ in self._model.layers]
 
+    def _parts(self, folder: Path) -> dict[str, Any]:
+        """Of a vision model, mlx-vlm runs the encoder, and mlx-lm the text as usual."""
+        if not self._info.vision:
+            return {}
+        require("mlx_vlm", extra="mlx-vision")
+        from deployments.backends.mlx import vision
+
+        self.sight = Sight(self._info, vision.encoder(folder, getattr(mx, self.dtype)))
+        return {"get_model_classes": vision.text_classes}
+
     def _select(self, model: Any) -> None:
         """A shard drops the parts that are not its own."""
 
@@ -125,7 +150,9 @@ class Model:
 
 def _config(folder: Path) -> dict[str, Any]:
     """The config as transformers reads it, in the words that mlx-lm reads."""
-    config: dict[str, Any] = AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict()
+    whole = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config: dict[str, Any] = whole.get_text_config().to_dict()
+    config["tie_word_embeddings"] = whole.tie_word_embeddings
     if (family := config["model_type"]) not in FAMILIES:
         raise SetupError(
             f"the mlx backend does not run {family!r} models; it runs {', '.join(FAMILIES)}"

@@ -5,11 +5,12 @@ This module is its declaration, and loads no engine. Start reading at `engine.py
 
 from collections.abc import Callable
 from functools import partial
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from deployments.backends.abilities import Abilities
-from deployments.backends.base import Backend, EngineSpec
+from deployments.backends.base import Backend, EngineSpec, require
 from rollgraph._options import Strict
 from rollgraph.types import LogprobsMode
 
@@ -19,9 +20,18 @@ class Options(Strict):
 
     device: str | None = None
     cache_gb: float | None = Field(None, gt=0)
+    cache_share: float | None = Field(None, gt=0, lt=1)
+    quantization: Literal["4bit", "8bit"] | None = None
+    kernels: bool = True
     max_batch_tokens: int = Field(1024, ge=1)
     max_draft_sequences: int = Field(8, ge=0)
     threads: int | None = Field(None, ge=1)
+
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if self.cache_gb and self.cache_share:
+            raise ValueError("cache_share: cannot go with cache_gb")
+        return self
 
     @property
     def devices(self) -> int:
@@ -29,13 +39,15 @@ class Options(Strict):
 
     @property
     def approximate(self) -> bool:
-        return False
+        return self.quantization is not None
 
     def abilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Abilities:
         return Abilities()
 
     def engine(self) -> Callable[[EngineSpec], Backend]:
         """Imports the engine, which takes seconds."""
+        if self.quantization:
+            require("bitsandbytes", extra="quantized")
         from deployments.backends.pytorch.engine import TorchBackend
 
         return partial(TorchBackend, options=self)

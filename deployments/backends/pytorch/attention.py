@@ -15,7 +15,7 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from deployments.backends.pytorch.bundles import Bundle, split
-from deployments.backends.pytorch.scheduler import Chunk
+from deployments.backends.pytorch.step import Queries, Step
 
 NAME = "rollgraph"
 FAR = 1 << 40  # the position of a padding key: after every query
@@ -138,10 +138,9 @@ class Plan:
     `cache` is [layers, slots, keys or values, heads, width].
     """
 
-    def __init__(self, chunks: list[Chunk], positions: Tensor, heads: int, cache: Tensor) -> None:
-        self._cache = cache
-        new = np.concatenate([chunk.sequence.slots[chunk.start :] for chunk in chunks])
-        self._batches = [_Batch(bundles, positions, heads, cache) for bundles in split(chunks)]
+    def __init__(self, step: Step, heads: int, cache: Tensor) -> None:
+        self._cache, new = cache, step.new_slots()
+        self._batches = [_Batch(some, step.positions, heads, cache) for some in split(step.chunks)]
         # For each line of query, where its parts are among the batches' results.
         answers = np.concatenate([batch.answers for batch in self._batches])
         places = np.argsort(answers, kind="stable")[np.count_nonzero(answers < 0) :]
@@ -163,6 +162,7 @@ class Plan:
     ) -> Tensor:
         """The inputs and the result are [1, tokens, heads, width]."""
         layer, width = self._cache[index], query.shape[-1]
+        self.last = Queries(query[0], scale, window)
         layer[self._new] = torch.stack((key, value), 2)[0]
         lines = query.reshape(-1, width), layer.view(-1, width)
         outputs, masses = zip(

@@ -27,17 +27,22 @@ class Bundle:
     whole: bool = False  # its queries see no other keys
 
 
-def split(chunks: list[Chunk]) -> list[list[Bundle]]:
-    """The step's bundles, in batches of like shape."""
+def find(chunks: list[Chunk]) -> list[Bundle]:
     ends = itertools.accumulate(chunk.end - chunk.start for chunk in chunks)
     prefill, decoding = list[Bundle](), list[Bundle]()
     for chunk, end in zip(chunks, ends, strict=True):
         rows = list(range(end - chunk.end + chunk.start, end))
         bundle = Bundle(rows, chunk.sequence.slots, whole=len(rows) > FEW_QUERIES)
         (prefill if bundle.whole else decoding).append(bundle)
-    branches = _branches(decoding)
-    wide = [bundle for bundle in branches if len(bundle.rows) > 1]
-    narrow = [bundle for bundle in branches if len(bundle.rows) == 1]
+    return prefill + _branches(decoding)
+
+
+def split(chunks: list[Chunk]) -> list[list[Bundle]]:
+    """The step's bundles, in batches of like shape."""
+    bundles = find(chunks)
+    prefill = [bundle for bundle in bundles if bundle.whole]
+    wide = [bundle for bundle in bundles if len(bundle.rows) > 1 and not bundle.whole]
+    narrow = [bundle for bundle in bundles if len(bundle.rows) == 1]
     return _alike(prefill) + _alike(wide) + _alike(narrow)
 
 

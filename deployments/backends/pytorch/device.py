@@ -6,14 +6,24 @@ import gc
 import math
 import mmap
 import platform
+from pathlib import Path
 
+import psutil
 import torch
 
 from deployments.backends.base import Dtype
+from deployments.backends.pytorch import Options
 from weights.model_info import SetupError
 
 GB = 1 << 30
 CUDA_CACHE_SHARE = 0.7  # of the memory that is free once the model has loaded
+CACHE_SHARE = 0.05  # elsewhere, the trainer and the other replicas use the same memory
+MAX_SLOTS = 1 << 23
+CGROUP = Path("/sys/fs/cgroup")
+CGROUP_FILES = (
+    ("memory.max", "memory.current"),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+)
 
 
 def pick_device(name: str | None, gpus: float) -> torch.device:
@@ -44,15 +54,28 @@ def pick_dtype(name: Dtype, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def cache_slots(cache_gb: float | None, slot_bytes: int, context: int, device: torch.device) -> int:
-    """How many tokens the cache holds. One sequence of the whole context must fit."""
-    if cache_gb is not None:
-        slots = int(cache_gb * GB) // slot_bytes
-    elif device.type == "cuda":
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
         torch.cuda.empty_cache()
-        slots = int(torch.cuda.mem_get_info(device)[0] * CUDA_CACHE_SHARE) // slot_bytes
+        return torch.cuda.mem_get_info(device)[0]
+    free: int = psutil.virtual_memory().available
+    if device.type == "mps":
+        return min(free, torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory())
+    for limit, used in CGROUP_FILES:  # in a container, the node's free memory is not ours
+        with contextlib.suppress(OSError, ValueError):
+            free = min(free, int((CGROUP / limit).read_text()) - int((CGROUP / used).read_text()))
+    return free
+
+
+def cache_slots(options: Options, slot_bytes: int, context: int, device: torch.device) -> int:
+    """How many tokens the cache holds. One sequence of the whole context must fit."""
+    if options.cache_gb:
+        slots = int(options.cache_gb * GB) // slot_bytes
     else:
-        slots = max(context, min(GB // 2 // slot_bytes, 1 << 20))
+        share = options.cache_share or (CUDA_CACHE_SHARE if device.type == "cuda" else CACHE_SHARE)
+        slots = min(int(free_bytes(device) * share) // slot_bytes, max(context, MAX_SLOTS))
+        if device.type != "cuda" and not options.cache_share:  # unused pages cost nothing
+            slots = max(slots, context)
     if slots < context:
         raise SetupError(
             f"the cache holds {slots} tokens, and max_model_len is {context}: lower that, "

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,9 +16,11 @@ from deployments.backends.grammar import Cursor, Grammars
 from deployments.backends.pytorch import Options, device, sampler
 from deployments.backends.pytorch.cache import SlotCache
 from deployments.backends.pytorch.drafts import Drafts
+from deployments.backends.pytorch.entropy import Attention
 from deployments.backends.pytorch.model import Model
 from deployments.backends.pytorch.sampler import Draw
 from deployments.backends.pytorch.scheduler import Chunk, Scheduler, Sequence
+from deployments.backends.pytorch.step import Queries, Step
 from weights.adapter import Adapter, VersionKey
 
 
@@ -27,16 +30,17 @@ class TorchBackend:
         where = device.pick_device(options.device, spec.gpus)
         dtype = device.pick_dtype(spec.dtype, where)
         self.dtype = str(dtype).removeprefix("torch.")
-        self._model = model = Model(spec.model, where, dtype, shares=bool(spec.sharing))
+        self._model = model = Model(spec.model, options, where, dtype, bool(spec.sharing))
         self._sharing = spec.sharing
         slot = (2, model.kv_heads, model.head_width)
         slot_bytes = model.layers * 2 * model.kv_heads * model.head_width * dtype.itemsize
-        slots = device.cache_slots(options.cache_gb, slot_bytes, spec.model.max_model_len, where)
+        slots = device.cache_slots(options, slot_bytes, spec.model.max_model_len, where)
         self._new_cache = partial(device.reserve, (model.layers, slots, *slot), dtype, where)
         self._kv = self._new_cache()
         self._scheduler = Scheduler(SlotCache(slots), spec.max_sequences, options.max_batch_tokens)
         self._grammars = Grammars(spec.model)
         self._cursors: dict[int, Cursor] = {}  # by sample
+        self._attention: WeakKeyDictionary[Sequence, Attention] = WeakKeyDictionary()
         self._drafts, self._draft_sequences = Drafts(), options.max_draft_sequences
         device.keep_freed_memory()
 
@@ -86,7 +90,9 @@ class TorchBackend:
             return []
         self._draft(chunks)
         wanted = [range(max(c.start, c.sequence.first_needed), c.end) for c in chunks]
-        logits = self._model.forward(chunks, wanted, self._kv)
+        step = Step(chunks, wanted, self._kv.device)
+        logits, queries = self._model.forward(step, self._kv)
+        self._watch(step, queries)
         results = self._score(chunks, wanted, logits) + self._sample(chunks, wanted, logits)
         if ended := {r.id for r in results if isinstance(r, Fault) or r.finish}:
             self.abort(ended)
@@ -124,10 +130,20 @@ class TorchBackend:
             # A grammar's cursor cannot step back over a wrong guess.
             if isinstance(task, Generation) and not task.sampling.grammar:
                 room = len(task.prompt) + task.sampling.max_tokens - len(sequence.tokens) - 1
-                if alone and not sequence.pending:
+                if alone and not sequence.pending and sequence.first_watched is None:
                     rooms[sequence] = room
         for sequence, guesses in zip(rooms, self._drafts.guess(list(rooms)), strict=True):
             self._scheduler.draft(sequence, guesses[: rooms[sequence]])
+
+    def _watch(self, step: Step, queries: Queries) -> None:
+        for chunk, rows in zip(step.chunks, step.rows, strict=True):
+            sequence = chunk.sequence
+            if (first := sequence.first_watched) is not None and first < chunk.end:
+                if first >= chunk.start:
+                    self._attention[sequence] = Attention(len(sequence.tokens))
+                own = slice(rows.start + max(0, first - chunk.start), rows.stop)
+                keys = self._kv[-1, torch.from_numpy(sequence.slots), 0]
+                self._attention[sequence].add(queries, own, keys)
 
     def _score(
         self, chunks: list[Chunk], wanted: list[range], logits: Tensor
@@ -153,10 +169,11 @@ class TorchBackend:
             sequence, task = chunk.sequence, chunk.sequence.task
             if rows and isinstance(task, Generation):
                 sequences.append(sequence)
+                seen = self._attention.get(sequence)
                 for sample, (offset, position) in product(sequence.samples, enumerate(rows)):
                     known = sequence.tokens[: position + 1] if sequence.drafted else sequence.tokens
                     sampled, cursor = len(known) - len(task.prompt), self._cursors.get(sample.id)
-                    draws.append(Draw(sample, task.sampling, known, sampled, cursor))
+                    draws.append(Draw(sample, task.sampling, known, sampled, cursor, seen))
                     sources.append(row + offset)
             row += len(rows)
         if not draws:

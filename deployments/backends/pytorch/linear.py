@@ -4,6 +4,7 @@ Layers that read the same input (q, k and v; gate and up) become one product, an
 adapters. Adapters are never merged into the base weights: 16 bits would round an update away.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,11 +16,13 @@ from transformers.pytorch_utils import Conv1D
 
 from rollgraph._tensors import Array
 from weights.adapter import Adapter
+from weights.vision import is_in_tower
 
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
-Lora = dict[str, tuple[Tensor, Tensor]]
+Lora = dict[str, tuple[Any, Any]]
 """An adapter by projection: A as [in, rank] and B as [rank, out], with its scale."""
+Make = Callable[[dict[str, Any], "Routing", bool], "Projection"]
 
 
 @dataclass
@@ -33,11 +36,19 @@ class Routing:
 class Projection:
     """One product, for one layer or for several siblings."""
 
-    def __init__(self, layers: dict[str, Any], routing: Routing, is_head: bool, pack: bool) -> None:
+    def __init__(
+        self, layers: dict[str, Any], routing: Routing, is_head: bool, pack: bool = True
+    ) -> None:
+        self.widths = {
+            n: m.nf if isinstance(m, Conv1D) else m.out_features for n, m in layers.items()
+        }
+        self.name = next(iter(layers))
+        self._routing, self._is_head = routing, is_head
+        self._take(layers, pack)
+
+    def _take(self, layers: dict[str, Any], pack: bool) -> None:
         weights = [m.weight.T if isinstance(m, Conv1D) else m.weight for m in layers.values()]
         biases = [m.bias for m in layers.values() if m.bias is not None]
-        self.widths = {name: len(w) for name, w in zip(layers, weights, strict=True)}
-        self.name = next(iter(layers))
         weight = weights[0] if len(weights) == 1 else torch.cat(weights)
         weight = weight.contiguous()
         self._transposed = isinstance(layers[self.name], Conv1D)
@@ -47,20 +58,16 @@ class Projection:
             torch.ops.mkldnn._reorder_linear_weight(weight, 64) if self._packed else weight
         )
         self._bias = torch.cat(biases) if biases else None
-        self._routing, self._is_head = routing, is_head
 
     def __call__(self, x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1])
-        if self._packed:
-            y: Tensor = torch.ops.mkldnn._linear_pointwise.default(
-                rows, self._weight, self._bias, "none", [], ""
-            )
-        else:
-            y = functional.linear(rows, self._weight, self._bias)
-        for run, lora in self._routing.head if self._is_head else self._routing.body:
-            if matrices := lora.get(self.name):
-                y[run].addmm_(rows[run] @ matrices[0], matrices[1])
+        y = self.product(x.reshape(-1, x.shape[-1]))
         return y.view(*x.shape[:-1], y.shape[-1])
+
+    def product(self, rows: Tensor) -> Tensor:
+        y = self._base_product(rows)
+        for run, (a, b) in self._adapted_runs():
+            y[run].addmm_(rows[run] @ a, b)
+        return y
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -79,7 +86,7 @@ class Projection:
         """It can still fuse adapters."""
         self._weight = self._like
 
-    def fuse(self, adapter: Adapter) -> tuple[Tensor, Tensor] | None:
+    def fuse(self, adapter: Adapter) -> tuple[Any, Any] | None:
         """The adapter's matrices for this product: A stacked, and B on a block diagonal."""
         layers = [adapter[name] for name in self.widths if name in adapter]
         if not layers:
@@ -93,7 +100,30 @@ class Projection:
                 np.multiply(layer.b.T, layer.scale, out=block)
                 row += len(layer.a)
             column += width
-        return _converted(np.ascontiguousarray(a.T), self._like), _converted(b, self._like)
+        return self._prepare(a.T), self._prepare(b)
+
+    def _base_product(self, rows: Tensor) -> Tensor:
+        if not self._packed:
+            return functional.linear(rows, self._weight, self._bias)
+        packed = torch.ops.mkldnn._linear_pointwise.default
+        y: Tensor = packed(rows, self._weight, self._bias, "none", [], "")
+        return y
+
+    def _adapted_runs(self) -> list[tuple[slice, tuple[Any, Any]]]:
+        runs = self._routing.head if self._is_head else self._routing.body
+        return [(run, lora[self.name]) for run, lora in runs if self.name in lora]
+
+    def _prepare(self, values: Array) -> Any:
+        """In pieces too small for torch to share among threads.
+
+        This runs beside the engine. With a second team of threads in the process, OpenMP sleeps at
+        every barrier instead of spinning, which halves the engine's speed for good.
+        """
+        source = torch.from_numpy(np.ascontiguousarray(values))
+        result = torch.empty_like(source, dtype=self._like.dtype)
+        for part, own in zip(*(t.view(-1).split(30_000) for t in (result, source)), strict=True):
+            part.copy_(own)
+        return result.to(self._like.device)
 
 
 class _Siblings:
@@ -125,10 +155,13 @@ class _Layer(nn.Module):
         return self._siblings.part(self._name, x)
 
 
-def replace_linears(
-    model: nn.Module, head: nn.Module, routing: Routing, pack: bool = True
-) -> list[Projection]:
-    names = [name for name, m in model.named_modules() if isinstance(m, nn.Linear | Conv1D)]
+def replace_linears(model: Any, routing: Routing, make: Make = Projection) -> list[Projection]:
+    head = model.get_output_embeddings()
+    names = [
+        name
+        for name, m in model.named_modules()
+        if isinstance(m, nn.Linear | Conv1D) and not is_in_tower(name)
+    ]
     projections, left = [], set(names)
     for name in names:
         if name not in left:
@@ -138,25 +171,12 @@ def replace_linears(
         if not left.issuperset(family) or len(_has_bias(model, family)) != 1:
             family = [name]
         layers = {member: model.get_submodule(member) for member in family}
-        projections.append(Projection(layers, routing, layers[name] is head, pack))
+        projections.append(make(layers, routing, layers[name] is head))
         siblings = _Siblings(projections[-1])
         for member in family:
             model.set_submodule(member, _Layer(member, siblings))
         left -= set(family)
     return projections
-
-
-def _converted(array: Array, like: Tensor) -> Tensor:
-    """In pieces too small for torch to share among threads.
-
-    This runs beside the engine. With a second team of threads in the process, OpenMP sleeps at
-    every barrier instead of spinning, which halves the engine's speed for good.
-    """
-    source = torch.from_numpy(array)
-    result = torch.empty_like(source, dtype=like.dtype)
-    for part, values in zip(*(t.view(-1).split(30_000) for t in (result, source)), strict=True):
-        part.copy_(values)
-    return result.to(like.device)
 
 
 def _has_bias(model: nn.Module, names: list[str]) -> set[bool]:

@@ -1,18 +1,24 @@
 """Loads a stock transformers model and runs one step's tokens through it."""
 
-import itertools
+import contextlib
+import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.utils import logging as transformers_logging
 
-from deployments.backends.pytorch import attention
-from deployments.backends.pytorch.linear import Lora, Routing, replace_linears
-from deployments.backends.pytorch.scheduler import Chunk
+from deployments.backends.pytorch import Options, attention, quantized
+from deployments.backends.pytorch.linear import Lora, Make, Projection, Routing, replace_linears
+from deployments.backends.pytorch.native import layers, library
+from deployments.backends.pytorch.native.linear import NativeProjection
 from deployments.backends.pytorch.sharing import SharedParameters
+from deployments.backends.pytorch.step import Queries, Step
+from deployments.backends.sight import Sight
+from rollgraph._tensors import Array
 from weights.adapter import Adapter, VersionKey
 from weights.model_info import ModelInfo, SetupError
 
@@ -25,14 +31,20 @@ FAMILIES = (
 
 class Model:
     def __init__(
-        self, info: ModelInfo, device: torch.device, dtype: torch.dtype, shares: bool = False
+        self,
+        info: ModelInfo,
+        options: Options,
+        device: torch.device,
+        dtype: torch.dtype,
+        shares: bool,
     ) -> None:
         info.refuse_remote_model("torch")
         config = AutoConfig.from_pretrained(
             info.source, revision=info.revision, trust_remote_code=False
         )
-        _check_supported(config)
         self._info, self._config, self._device, self._dtype = info, config, device, dtype
+        self._quantization = options.quantization
+        _check_supported(config, config := config.get_text_config())
         self._routing = Routing()
         self.adapters: dict[VersionKey, Lora] = {}
         self._heads = heads = config.num_attention_heads
@@ -40,6 +52,10 @@ class Model:
         self.kv_heads: int = getattr(config, "num_key_value_heads", None) or heads
         self.head_width: int = getattr(config, "head_dim", None) or config.hidden_size // heads
         self._shares = shares
+        native = options.kernels and device.type == "cpu" and dtype != torch.float16
+        self._kernels = library.for_this_cpu() if native else None
+        self._fused: layers.Layers | None = None
+        self._sight: Sight[Tensor] | None = None
         self.shared: SharedParameters | None = None
         self.load(None)
 
@@ -47,9 +63,14 @@ class Model:
         if self.shared:
             self.shared.overwrite(self._read(folder).state_dict())
             return
-        self._model = model = self._read(folder).to(self._device)
-        head = model.get_output_embeddings()
-        self._projections = replace_linears(model, head, self._routing, pack=not self._shares)
+        self._model = model = self._read(folder)
+        if self._info.vision:
+            self._sight = Sight(self._info, partial(_encode_tiles, model))
+        self._projections = replace_linears(model, self._routing, self._make_projection())
+        if self._kernels and layers.suits(
+            self._kernels, self._config.get_text_config(), self.head_width
+        ):
+            self._fused = layers.Layers(self._kernels, model, self._projections)
         if self._shares:
             self.shared = SharedParameters(model, self._projections)
             return
@@ -58,7 +79,7 @@ class Model:
 
     def release(self) -> None:
         if not self.shared:
-            self._model = None
+            self._model = self._fused = self._sight = None
             for projection in self._projections:
                 projection.release()
 
@@ -69,61 +90,89 @@ class Model:
             p.name: lora for p in self._projections if (lora := p.fuse(adapter))
         }
 
-    def forward(self, chunks: list[Chunk], wanted: list[range], cache: Tensor) -> Tensor:
-        """Compute `chunks`, sorted by version. Returns logits for their `wanted` positions."""
-        tokens: list[int] = []
-        positions: list[int] = []
-        keep: list[int] = []
+    def forward(self, step: Step, cache: Tensor) -> tuple[Tensor, Queries]:
+        """The logits of the step's kept rows."""
+        adapted = [(run, self.adapters[run[0]]) for run in step.runs if run[0].number]
+        self._routing.body = [(rows, lora) for (_, rows, _), lora in adapted]
+        self._routing.head = [(kept, lora) for (_, _, kept), lora in adapted]
+        logits, queries = (self._fused or self._stock)(step, self._embed(step), cache)
         self._routing.body, self._routing.head = [], []
-        pairs = zip(chunks, wanted, strict=True)
-        for version, run in itertools.groupby(pairs, lambda pair: pair[0].sequence.task.version):
-            first_token, first_kept = len(tokens), len(keep)
-            for chunk, rows in run:
-                keep += (len(tokens) + position - chunk.start for position in rows)
-                tokens += chunk.sequence.tokens[chunk.start : chunk.end]
-                positions += range(chunk.start, chunk.end)
-            if version.number:
-                lora = self.adapters[version]
-                self._routing.body.append((slice(first_token, len(tokens)), lora))
-                self._routing.head.append((slice(first_kept, len(keep)), lora))
-        at = torch.tensor(positions, device=self._device)
-        output = self._model(
-            input_ids=torch.tensor([tokens], device=self._device),
-            position_ids=at[None],
-            logits_to_keep=torch.tensor(keep or [0], device=self._device),
-            use_cache=False,
-            plan=attention.Plan(chunks, at, self._heads, cache),
-        )
-        self._routing.body, self._routing.head = [], []
-        logits: Tensor = output.logits[0, : len(keep)]
-        return logits
+        return logits[: step.kept], queries
+
+    def _embed(self, step: Step) -> Tensor:
+        embedded: Tensor = self._model.get_input_embeddings()(step.tokens)
+        for chunk, rows in zip(step.chunks, step.rows, strict=True) if self._sight else ():
+            assert self._sight
+            for places, values in self._sight.within(
+                chunk.sequence.task.pictures, chunk.start, chunk.end
+            ):
+                embedded[rows][places] = values
+        return embedded
+
+    def _stock(self, step: Step, embedded: Tensor, cache: Tensor) -> tuple[Tensor, Queries]:
+        plan = attention.Plan(step, self._heads, cache)
+        with contextlib.ExitStack() as hooks:
+            for layer in step.nudges:
+                decoder = self._model.get_decoder()
+                block = (decoder.h if hasattr(decoder, "h") else decoder.layers)[layer]
+                hooks.enter_context(block.register_forward_hook(partial(_nudge, step, layer)))
+            output = self._model(
+                inputs_embeds=embedded[None],
+                position_ids=step.positions[None],
+                logits_to_keep=step.keep,
+                use_cache=False,
+                plan=plan,
+            )
+        return output.logits[0], plan.last
+
+    def _make_projection(self) -> Make:
+        if self._quantization:
+            return partial(quantized.projection, self._dtype)
+        if self._shares:  # a trainer must find the weights as transformers lays them out
+            return partial(Projection, pack=False)
+        if self._kernels and self._dtype == torch.float32:
+            return partial(NativeProjection, self._kernels)
+        return Projection
 
     def _read(self, folder: Path | None) -> Any:
         transformers_logging.disable_progress_bar()
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
+        on_text = {"text_config": attention.NAME, "vision_config": "sdpa"}
+        packing = quantized.arguments(self._quantization, self._dtype, self._device)
+        loaded: Any = self._info.auto_class().from_pretrained(
             folder or self._info.source,
             revision=None if folder else self._info.revision,
             trust_remote_code=False,
-            config=self._config,
+            config=copy.deepcopy(self._config),  # quantizing changes it
             dtype=self._dtype,
             use_safetensors=True,
-            attn_implementation=attention.NAME,
+            attn_implementation=on_text if self._info.vision else attention.NAME,
             output_loading_info=True,
+            **packing,
         )
         model, report = loaded
         if missing := sorted(report["missing_keys"]):  # transformers would make them random
             raise SetupError(f"the checkpoint lacks {len(missing)} tensors, such as {missing[0]}")
-        return model.eval().requires_grad_(False)
+        return (model if packing else model.to(self._device)).eval().requires_grad_(False)
 
 
-def _check_supported(config: Any) -> None:
+def _encode_tiles(model: Any, tiles: Array) -> Tensor:
+    """One at a time, which bounds the memory."""
+    pixels = torch.from_numpy(tiles).to(model.device).split(1)
+    return torch.cat([model.get_image_features(one[None]).pooler_output[0] for one in pixels])
+
+
+def _nudge(step: Step, layer: int, _block: Any, _inputs: Any, output: Any) -> None:
+    step.nudge(layer, (output[0] if isinstance(output, tuple) else output)[0])
+
+
+def _check_supported(whole: Any, config: Any) -> None:
     if config.model_type not in FAMILIES:
         raise SetupError(
             f"the torch backend does not run {config.model_type!r} models; "
             f"it runs {', '.join(FAMILIES)}"
         )
     for key in ("quantization_config", "use_bidirectional_attention", "add_cross_attention"):
-        if getattr(config, key, None):
+        if getattr(whole, key, None):
             raise SetupError(f"the torch backend does not run a model with {key}")
     rope = getattr(config, "rope_parameters", None) or {}
     for part in (rope, *(value for value in rope.values() if isinstance(value, dict))):

@@ -12,6 +12,7 @@ from torch.nn import functional
 from deployments.backends.base import COLDEST, NOT_FINITE, Fault, Sample, Sampling, Scoring, Token
 from deployments.backends.grammar import Cursor
 from deployments.backends.noise import BLOCK, race_times
+from deployments.backends.pytorch import entropy
 
 LIKELY = 1024  # top_p looks among this many tokens before it sorts the whole vocabulary
 
@@ -23,6 +24,7 @@ class Draw:
     tokens: list[int]  # the prompt, then the output so far
     sampled: int  # how many of them are output
     cursor: Cursor | None = None
+    attention: entropy.Attention | None = None
 
 
 def sample(raw: Tensor, draws: list[Draw]) -> list[Token | Fault]:
@@ -31,12 +33,17 @@ def sample(raw: Tensor, draws: list[Draw]) -> list[Token | Fault]:
     logits = raw.to(torch.float32, copy=True)
     _constrain(logits, draws)
     _adjust(logits, draws)
+    choices = _choose_by_entropy(logits, draws)
+    for row, choice in choices.items():
+        params[row] = choice.sampling
     temperatures = [_divisor(p.temperature) for p in params]
     if any(t != 1 for t in temperatures):
         logits /= logits.new_tensor(temperatures)[:, None]
     if rows := [row for row, p in enumerate(params) if p.truncates]:
         logits[rows] = _truncate(logits[rows], [params[row] for row in rows])
     logprobs = logits.log_softmax(-1)
+    for row in (row for row, choice in choices.items() if choice.keeps_likeliest):
+        logprobs[row] = entropy.likeliest_of_draws(logprobs[row])
     token_ids = _race(torch.exp(logprobs, out=logits), draws)
     if rows := [row for row, p in enumerate(params) if not p.temperature]:
         token_ids[rows] = logprobs[rows].argmax(-1)
@@ -51,8 +58,10 @@ def sample(raw: Tensor, draws: list[Draw]) -> list[Token | Fault]:
     for row, (result, draw) in enumerate(zip(results, draws, strict=True)):
         if isinstance(result, Token):
             result.finish = draw.sampling.finish(result.token_id, draw.sampled + 1)
+            if row in choices:
+                result.forced = choices[row].forced
             if row in masks:
-                greedy = not draw.sampling.temperature
+                greedy = not params[row].temperature
                 result.mask = [result.token_id] if greedy else masks[row].nonzero()[:, 0].tolist()
         elif draw.cursor:
             result.message = draw.cursor.error or result.message
@@ -88,6 +97,18 @@ def _report(
         else:
             results.append(Token(id, token_id, value))
     return results
+
+
+def _choose_by_entropy(logits: Tensor, draws: list[Draw]) -> dict[int, entropy.Choice]:
+    choices = {}
+    for row, draw in enumerate(draws):
+        if draw.attention:
+            choices[row] = entropy.choose(
+                logits[row], draw.attention, draw.sampling, draw.tokens[-1]
+            )
+            if (only := choices[row].only) is not None:
+                logits[row].fill_(-math.inf)[only] = 0
+    return choices
 
 
 def _constrain(logits: Tensor, draws: list[Draw]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from deployments.backends.base import Sample, Scoring, Task
+from deployments.backends.base import Generation, Sample, Scoring, Task
 from deployments.backends.pytorch.cache import NO_SLOTS, SlotCache, Slots
 
 
@@ -31,6 +31,13 @@ class Sequence:
         if isinstance(self.task, Scoring):
             return self.task.start - 1 + self.scored
         return len(self.tokens) - 1 - self.drafted
+
+    @property
+    def first_watched(self) -> int | None:
+        """Under entropy decoding: the first position whose attention the next draw looks at."""
+        if not isinstance(self.task, Generation) or self.task.sampling.clarifier is None:
+            return None
+        return 0 if len(self.tokens) == len(self.task.prompt) else len(self.tokens) - 1
 
 
 @dataclass(frozen=True)
@@ -131,7 +138,8 @@ class Scheduler:
         seats = sum(len(other.samples) for other in self.running) + len(sequence.samples)
         if self.running and seats > self._max_sequences:
             return None
-        known = self.cache.lookup(sequence.task, sequence.tokens[: sequence.first_needed])
+        end = sequence.first_needed if sequence.first_watched is None else sequence.first_watched
+        known = self.cache.lookup(sequence.task, sequence.tokens[:end])
         needed = sequence.pending - len(known) + self.cache.unused(known)
         # Leave the others room to go on for a while, or this one would be preempted at once.
         reserve = sum(other.pending for other in self.running) + 8 * seats

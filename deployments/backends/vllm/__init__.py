@@ -58,6 +58,8 @@ class Options(BaseModel):
             continues_constraints=False,  # its grammar would start again
             # Masks are read off the top logprobs, which need room for tokens that tie.
             max_mask_top_k=self.max_logprobs // 2,
+            watches_attention=False,
+            steers=False,
             # On the CPU, every request pays for the largest rank.
             max_rank=self.max_lora_rank or (64 if gpus else 16),
             adapts_any_linear=False,

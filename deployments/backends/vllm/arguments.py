@@ -10,6 +10,7 @@ from weights.model_info import SetupError
 
 
 def engine_arguments(spec: EngineSpec, options: Options) -> dict[str, Any]:
+    spec.model.refuse_gguf("vllm")
     abilities = options.abilities(spec.logprobs_mode, spec.gpus)
     arguments: dict[str, Any] = {
         "model": spec.model.source,
@@ -32,6 +33,7 @@ def engine_arguments(spec: EngineSpec, options: Options) -> dict[str, Any]:
         # Its workers are children of the replica, on the devices that Ray gave it.
         "distributed_executor_backend": "uni" if options.devices == 1 else "mp",
         **(_for_gpu(spec) if spec.gpus else _for_cpu(spec)),
+        **({"mm_processor_kwargs": spec.model.image_options} if spec.model.vision else {}),
         **options.model_dump(),
         "max_lora_rank": abilities.max_rank,
     }

@@ -27,6 +27,7 @@ from deployments.backends.base import (
     EngineSpec,
     Fault,
     Generation,
+    Picture,
     Sample,
     Scoring,
     Task,
@@ -37,6 +38,7 @@ from deployments.backends.vllm.arguments import cpu_environment, engine_argument
 from deployments.backends.vllm.folders import AdapterFolders
 from deployments.backends.vllm.stats import logger_into
 from rollgraph._options import UnknownKey
+from weights import vision
 from weights.adapter import Adapter, LoraLayer, VersionKey
 from weights.model_info import SetupError
 
@@ -60,6 +62,7 @@ class VllmBackend:
         self._cleanups: set[asyncio.Task[None]] = set()
         self._results: queue.SimpleQueue[Token | Fault] = queue.SimpleQueue()
         self._max_logprobs = options.max_logprobs
+        self._image_token_id = getattr(self._llm.model_config.hf_config, "image_token_id", -1)
         self._model, self._asleep = spec.model, False
         self._folder: Path | None = None
         # On the CPU, a request with no adapter silently gets that of another in its batch.
@@ -197,7 +200,7 @@ class VllmBackend:
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
         )
-        outputs = self._outputs(sample.id, task.prompt + sample.token_ids, task.salt, params, lora)
+        outputs = self._outputs(sample.id, task.prompt + sample.token_ids, task, params, lora)
         async with contextlib.aclosing(outputs):
             async for output in outputs:
                 [part] = output.outputs
@@ -216,7 +219,7 @@ class VllmBackend:
         params = SamplingParams(
             max_tokens=1, temperature=0, prompt_logprobs=task.top_logprobs, detokenize=False
         )
-        stream = self._outputs(task.id, task.token_ids, task.salt, params, lora)
+        stream = self._outputs(task.id, task.token_ids, task, params, lora)
         outputs = [output async for output in stream]
         tables, last = outputs[-1].prompt_logprobs, len(task.token_ids) - 1
         for at in range(task.start, last + 1):
@@ -227,14 +230,20 @@ class VllmBackend:
         self,
         id: int,
         prompt: list[int],
-        salt: str,
+        task: Task,
         params: SamplingParams,
         lora: LoRARequest | None,
     ) -> AsyncGenerator[Any, None]:
         """Closing this aborts the request."""
-        plain = hashlib.sha256(ascii(salt).encode()).hexdigest() if salt else None
-        given = {"prompt_token_ids": prompt, "cache_salt": plain}
+        plain = hashlib.sha256(ascii(task.salt).encode()).hexdigest() if task.salt else None
+        given: dict[str, Any] = {"prompt_token_ids": prompt, "cache_salt": plain}
+        if task.pictures:
+            given |= await asyncio.to_thread(
+                _with_images, prompt, task.pictures, self._image_token_id
+            )
         [rendered] = await self._llm.renderer.render_cmpl_async([given])
+        if task.pictures and rendered["prompt_token_ids"] != prompt:
+            raise RuntimeError("it lays the images out in other tokens than the prompt's")
         outputs = self._llm.generate(rendered, params, str(id), lora_request=lora)
         async with contextlib.aclosing(outputs):
             output = await anext(outputs)
@@ -271,7 +280,17 @@ def _zero_adapter(config: Any) -> Adapter:
     text = config.hf_text_config
     a = np.zeros((1, text.num_attention_heads * config.get_head_size()), np.float32)
     b = np.zeros((text.hidden_size, 1), np.float32)
-    return {"model.layers.0.self_attn.o_proj": LoraLayer(a, b, 1.0)}
+    decoder = "model" if text is config.hf_config else "model.text_model"
+    return {f"{decoder}.layers.0.self_attn.o_proj": LoraLayer(a, b, 1.0)}
+
+
+def _with_images(prompt: list[int], pictures: tuple[Picture, ...], token_id: int) -> dict[str, Any]:
+    """vLLM wants one token for each image, and expands it itself."""
+    short = list(prompt)
+    for picture in reversed(pictures):
+        short[picture.start : picture.start + len(picture.token_ids)] = [token_id]
+    images = [vision.decode(picture.data)[0] for picture in pictures]
+    return {"prompt_token_ids": short, "multi_modal_data": {"image": images}}
 
 
 def _seed(stream: int, offset: int) -> int:

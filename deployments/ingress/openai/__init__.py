@@ -1,13 +1,16 @@
 """OpenAI's completions, chat completions and model list, with vLLM's additions for RL."""
 
+import contextlib
+
 from fastapi import APIRouter, Request, Response
 
 from deployments.ingress.bodies import documented, take_session
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.openai import chat, completions
-from deployments.ingress.responses import json_response
+from deployments.ingress.responses import Json, json_response
 from rollgraph import _wire
 from rollgraph._options import Options
+from rollgraph.errors import Unavailable
 
 
 def routes(gateway: Gateway) -> APIRouter:
@@ -19,21 +22,32 @@ def routes(gateway: Gateway) -> APIRouter:
     )
     async def create_completion(request: Request) -> Response:
         body = await gateway.json_object(request)
-        return await completions.answer(gateway, take_session(request, body) | body)
+        return await completions.answer(
+            gateway.of(body.get("model")), take_session(request, body) | body
+        )
 
     @api.post("/chat/completions", openapi_extra=documented(Options, chat.Body))
     async def create_chat_completion(request: Request) -> Response:
         body = await gateway.json_object(request)
-        return await chat.answer(gateway, take_session(request, body) | body)
+        return await chat.answer(gateway.of(body.get("model")), take_session(request, body) | body)
 
     @api.get("/models")
     async def list_models() -> Response:
-        model, status = (await gateway.served()).model, await gateway.call(_wire.STATUS, None)
-        card = {"object": "model", "created": 0, "owned_by": "rollgraph"}
-        card["max_model_len"] = model.max_model_len
-        policies = [name for name, latest in status["policies"].items() if latest]
-        cards = [{"id": model.name, **card, "parent": None}]
-        cards += [{"id": name, **card, "parent": model.name} for name in policies]
+        cards = await _cards(gateway)
+        for other in gateway.listed.values():
+            with contextlib.suppress(Unavailable):  # one that cannot start hides no other
+                cards += (await _cards(other))[
+                    :1
+                ]  # only the default model's policies are models too
         return json_response({"object": "list", "data": cards})
 
     return api
+
+
+async def _cards(gateway: Gateway) -> list[Json]:
+    model, status = (await gateway.served()).model, await gateway.call(_wire.STATUS, None)
+    card = {"object": "model", "created": 0, "owned_by": "rollgraph"}
+    card["max_model_len"] = model.max_model_len
+    policies = [name for name, latest in status["policies"].items() if latest]
+    cards = [{"id": model.name, **card, "parent": None}]
+    return cards + [{"id": name, **card, "parent": model.name} for name in policies]

@@ -25,6 +25,7 @@ from deployments.ingress.run import Run
 from deployments.ingress.vocabulary import Vocabulary
 from deployments.settings import ToolFormatName
 from rollgraph import _wire
+from rollgraph._decoding import OWN_OPTIONS
 from rollgraph._options import CONSTRAINTS, Options, parse
 from rollgraph.errors import InvalidRequest
 from rollgraph.types import Rollout
@@ -92,7 +93,9 @@ def gather_template_variables(given: Json) -> None:
     variables = decoded(given.get(name, {}), name)
     if not isinstance(variables, dict):
         raise InvalidRequest(f"{name} must be an object", name)
-    given[name] = {key: given.pop(key) for key in TEMPLATE_FIELDS if key in given} | variables
+    taken = OWN_OPTIONS.get(str(given.get("decoding")), ())
+    fields = [key for key in TEMPLATE_FIELDS if key in given and key not in taken]
+    given[name] = {key: given.pop(key) for key in fields} | variables
 
 
 def _options(body: Body, given: Json, model: str) -> Options:
@@ -142,6 +145,8 @@ def _forced(body: Body, options: Options, schemas: Schemas) -> Schemas:
 
 async def _starts_thinking(gateway: Gateway, body: Body, options: Options) -> bool:
     """The prompt's end tells, since a template opens or closes the thought itself."""
+    if options.decoding in ("thinkdeeper", "autothink"):
+        return True
     prompt = await gateway.call(_wire.TOKENIZE, _wire.TokenizeRequest(body.messages, options))
     vocabulary = (await gateway.served()).vocabulary
     variables = gateway.settings.chat_template_kwargs | (options.chat_template_kwargs or {})
@@ -179,6 +184,8 @@ class _Reply(Reply):
     def _content(self, index: int, rollout: Rollout, first: bool) -> Json:
         body, message = self._body, self._message(index, rollout, first)
         content: Json = {"delta" if body.stream else "message": message, "logprobs": None}
+        if rollout.confidence is not None:  # where optillm has it
+            message["logprobs"] = {"confidence_score": rollout.confidence}
         if body.logprobs:
             places = positions(rollout.token_ids, rollout, self._run.options.top_logprobs)
             entries = [

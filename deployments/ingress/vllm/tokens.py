@@ -63,13 +63,17 @@ class _Detokenize(Strict):
     tokens: list[StrictInt]
 
 
-def routes(gateway: Gateway) -> APIRouter:
+def routes(default: Gateway) -> APIRouter:
     api = APIRouter()
+
+    async def read(request: Request) -> tuple[Gateway, Json]:
+        fields = await default.json_object(request)
+        return default.of(fields.get("model")), fields
 
     @api.post("/inference/v1/generate", openapi_extra=documented(_Generate))
     async def generate_tokens(request: Request) -> Response:
-        served, fields = await gateway.served(), await gateway.json_object(request)
-        session = take_session(request, fields)
+        gateway, fields = await read(request)
+        served, session = await gateway.served(), take_session(request, fields)
         body, rest = split(_Generate, fields)
         parse(Strict, rest)  # refuses whatever is left
         params, given = split(SamplingParams, without_nulls(body.sampling_params))
@@ -85,7 +89,8 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @api.post("/tokenize", openapi_extra=documented(_Tokenize))
     async def tokenize(request: Request) -> Response:
-        served, fields = await gateway.served(), await gateway.json_object(request)
+        gateway, fields = await read(request)
+        served = await gateway.served()
         if "messages" in fields:
             gather_template_variables(fields)
         body = parse(_Tokenize, fields)
@@ -101,7 +106,8 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @api.post("/detokenize", openapi_extra=documented(_Detokenize))
     async def detokenize(request: Request) -> Response:
-        body = parse(_Detokenize, await gateway.json_object(request))
+        gateway, fields = await read(request)
+        body = parse(_Detokenize, fields)
         message = _wire.DetokenizeRequest(body.tokens, Options(skip_special_tokens=False))
         return json_response({"prompt": await gateway.call(_wire.DETOKENIZE, message)})
 

@@ -1,0 +1,64 @@
+"""A projection whose products, its adapters' too, run on our kernels. For float32."""
+
+import ctypes
+from ctypes import CDLL, c_long, c_void_p
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from deployments.backends.pytorch.linear import Projection, Routing
+from rollgraph._tensors import Array
+
+
+class Matrix(ctypes.Structure):
+    """As in products.cpp. Packing uses one thread, since adapters are packed beside the engine."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("data", "spans", "bias")),
+        *((name, c_long) for name in ("depth", "width", "narrow")),
+    )
+
+    def __init__(self, kernels: CDLL, values: Array, bias: Tensor | None = None) -> None:
+        """`values` is [depth, width], with any strides. The width grows to whole vectors."""
+        (depth, real), lanes = values.shape, kernels.lanes()
+        width = real + -real % lanes
+        whole = values.flags.forc and kernels.fits_bfloat16(values.ctypes.data, values.size)
+        self._data = torch.empty(depth * width, dtype=torch.bfloat16 if whole else torch.float32)
+        self._spans = np.empty(2 * width // lanes, np.int32)
+        self._bias = None if bias is None else np.pad(bias.numpy(), (0, width - real))
+        bias_at = None if self._bias is None else self._bias.ctypes.data
+        super().__init__(
+            self._data.data_ptr(), self._spans.ctypes.data, bias_at, depth, width, whole
+        )
+        self.address = ctypes.addressof(self)
+        strides = (stride // values.itemsize for stride in values.strides)
+        kernels.pack(self.address, values.ctypes.data, depth, real, *strides)
+
+
+class NativeProjection(Projection):
+    def __init__(
+        self, kernels: CDLL, layers: dict[str, Any], routing: Routing, is_head: bool
+    ) -> None:
+        super().__init__(layers, routing, is_head, pack=False)
+        self._kernels, self._width = kernels, len(self._weight)
+        self._matrix: Matrix | None = Matrix(kernels, self._weight.numpy().T, self._bias)
+        super().release()
+
+    def product(self, rows: Tensor) -> Tensor:
+        kernels, matrix, threads = self._kernels, self._matrix, torch.get_num_threads()
+        rows = rows.contiguous()
+        assert matrix is not None and (rows.dtype, rows.shape[1]) == (torch.float32, matrix.depth)
+        y = rows.new_empty(rows.shape[0], matrix.width)
+        x_at, y_at = rows.data_ptr(), y.data_ptr()
+        kernels.project(matrix.address, x_at, rows.shape[0], y_at, threads)
+        for run, (a, b) in self._adapted_runs():
+            kernels.adapt(a.address, b.address, x_at, run.start, run.stop, y_at, threads)
+        return y if matrix.width == self._width else y[:, : self._width].contiguous()
+
+    def release(self) -> None:
+        self._matrix = None
+
+    def _prepare(self, values: Array) -> Matrix:
+        return Matrix(self._kernels, values)

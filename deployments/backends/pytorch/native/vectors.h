@@ -1,0 +1,132 @@
+// Vectors of floats, and the tile of a matrix product that every kernel is built on.
+#pragma once
+#include <immintrin.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+// A tile is ROWS by 3 vectors, which leaves just enough registers for its operands.
+#if defined(__AVX512F__)
+constexpr long LANES = 16, ROWS = 8;
+#elif defined(__AVX2__) && defined(__FMA__)
+constexpr long LANES = 8, ROWS = 4;
+#else
+#error "the kernels need AVX2"
+#endif
+constexpr long PANEL = 3 * LANES;
+constexpr long CACHE_LINE = 64;
+
+using Vec = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+
+struct BFloat16 {
+  uint16_t bits;
+  BFloat16() = default;
+  BFloat16(float value) {  // to the nearest even; a NaN stays one
+    uint32_t all = __builtin_bit_cast(uint32_t, value);
+    bits = value == value ? (all + 0x7FFF + (all >> 16 & 1)) >> 16 : 0x7FC0;
+  }
+  operator float() const { return __builtin_bit_cast(float, uint32_t(bits) << 16); }
+};
+
+inline Vec load(const float* from) {
+  Vec values;
+  std::memcpy(&values, from, sizeof values);
+  return values;
+}
+
+inline Vec load(const BFloat16* from) {
+#if defined(__AVX512F__)
+  return Vec(Ints(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i*)from))) << 16);
+#else
+  return Vec(Ints(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)from))) << 16);
+#endif
+}
+
+inline void store(float* to, Vec values) { std::memcpy(to, &values, sizeof values); }
+
+inline void store(BFloat16* to, Vec values) {
+#pragma omp simd
+  for (long i = 0; i < LANES; i++) to[i] = values[i];
+}
+
+inline Vec all(float value) { return value - Vec{}; }
+inline Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
+inline Ints lane_numbers() {
+  Ints numbers;
+  for (int i = 0; i < LANES; i++) numbers[i] = i;
+  return numbers;
+}
+
+// e^x for x <= 0, to the last bit or two: x = n ln 2 + r, and Taylor's series in r.
+inline Vec exponential(Vec x) {
+  constexpr float ROUNDER = 12582912.f;  // 1.5 * 2^23: adding it leaves an integer in the low bits
+  Vec rounded = x * 1.44269504f + ROUNDER, n = rounded - ROUNDER;
+  Vec r = x - n * 0.693359375f + n * 2.12194440e-4f, series = all(1.f / 5040);
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f}) {
+    series = series * r + term;
+  }
+  return x < -87.f ? Vec{} : series * Vec((Ints(rounded) + 127) << 23);
+}
+
+inline void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// Calls `use` with `count`, from 1 to MOST, as a constant.
+template <long MOST, class Use>
+inline void as_constant(long count, Use use) {
+  if constexpr (MOST > 1) {
+    if (count < MOST) return as_constant<MOST - 1>(count, use);
+  }
+  use(std::integral_constant<long, MOST>{});
+}
+
+// Calls `use` with a value of the model's type.
+template <class Use>
+inline void as_type(long narrow, Use use) {
+  narrow ? use(BFloat16{}) : use(float{});
+}
+
+// Memory that the calling thread keeps from call to call, on a cache line's boundary.
+inline float* scratch(long count) {
+  struct alignas(CACHE_LINE) Line {
+    float values[CACHE_LINE / 4];
+  };
+  thread_local std::vector<Line> lines;
+  lines.resize(std::max<size_t>(lines.size(), count * 4 / CACHE_LINE + 1));
+  return lines[0].values;
+}
+
+struct Rows {
+  float* data;
+  long stride, step = 1;  // to the next row, and to the next column
+  Rows from(long row) const { return {data ? data + row * stride : data, stride, step}; }
+};
+
+// y = start + x w, for R rows and V vectors. No `start` means 0. `between` runs at each row of w.
+template <long R, long V, class W, class Between>
+inline void tile(Rows x, const W* w, long depth, Rows start, Rows y, Between between) {
+  Vec sums[R][V];
+#pragma GCC unroll 24
+  for (long i = 0; i < R * V; i++) {
+    sums[i / V][i % V] = start.data ? load(start.from(i / V).data + i % V * LANES) : Vec{};
+  }
+  for (long k = 0; k < depth; k++, w += V * LANES) {
+    between(k);
+    Vec weights[V];
+#pragma GCC unroll 3
+    for (long v = 0; v < V; v++) weights[v] = load(w + v * LANES);
+#pragma GCC unroll 24
+    for (long i = 0; i < R * V; i++) {
+      sums[i / V][i % V] += x.data[i / V * x.stride + k * x.step] * weights[i % V];
+    }
+  }
+#pragma GCC unroll 24
+  for (long i = 0; i < R * V; i++) store(y.from(i / V).data + i % V * LANES, sums[i / V][i % V]);
+}

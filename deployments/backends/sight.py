@@ -1,0 +1,45 @@
+"""Turns a prompt's pictures into the embeddings of their tokens."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from deployments.backends.base import Picture
+from rollgraph._tensors import Array
+from weights import vision
+from weights.model_info import ModelInfo
+
+KEPT = 32  # images. The encoder takes no adapter, so their embeddings hold for every version.
+
+T = TypeVar("T")
+
+
+class Sight(Generic[T]):
+    def __init__(self, model: ModelInfo, encode: Callable[[Array], T]) -> None:
+        """`encode` takes [tiles, channels, height, width], and gives a row for each image token."""
+        processor = vision.processor(model)
+        self._token_id = processor.image_token_id
+
+        @functools.lru_cache(maxsize=KEPT)
+        def embeddings(data: bytes) -> Any:
+            return encode(vision.tiles(processor, vision.decode(data)[0])["pixel_values"][0])
+
+        self._embeddings = embeddings
+
+    def within(
+        self, pictures: tuple[Picture, ...], start: int, end: int
+    ) -> Iterator[tuple[list[int], T]]:
+        """For the positions from `start` to `end`: which of them, and their embeddings."""
+        for picture in pictures:
+            if picture.start < end and start < picture.start + len(picture.token_ids):
+                places = (
+                    np.flatnonzero(np.array(picture.token_ids) == self._token_id) + picture.start
+                )
+                low, high = map(int, np.searchsorted(places, (start, end)))
+                if low < high:
+                    yield (
+                        (places[low:high] - start).tolist(),
+                        self._embeddings(picture.data)[low:high],
+                    )

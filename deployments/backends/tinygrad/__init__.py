@@ -1,0 +1,42 @@
+"""The tinygrad backend, for GGUF files. This module is its declaration, and loads no engine."""
+
+from collections.abc import Callable
+from functools import partial
+
+from pydantic import Field
+
+from deployments.backends.abilities import Abilities
+from deployments.backends.base import Backend, EngineSpec, require
+from rollgraph._options import Strict
+from rollgraph.types import LogprobsMode
+
+
+class Options(Strict):
+    """A tinygrad pool's `engine` options."""
+
+    device: str | None = Field(None, min_length=1)
+    dequantize: bool = True
+
+    @property
+    def devices(self) -> int:
+        return 1
+
+    @property
+    def approximate(self) -> bool:
+        return False
+
+    def abilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Abilities:
+        return Abilities(
+            watches_attention=False,
+            steers=False,
+            takes_weights=False,
+            adapts_any_linear=False,
+            adapts_deepseek=False,
+        )
+
+    def engine(self) -> Callable[[EngineSpec], Backend]:
+        """Imports the engine, which takes seconds."""
+        require("tinygrad", extra="tinygrad")
+        from deployments.backends.tinygrad.engine import TinygradBackend
+
+        return partial(TinygradBackend, options=self)

@@ -1,0 +1,123 @@
+"""Runs one sequence at a time, in order. The draws are the torch backend's, on the logits."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from deployments.backends.base import EngineSpec, Fault, Generation, Sample, Scoring, Task, Token
+from deployments.backends.grammar import Grammars
+from deployments.backends.pytorch import sampler
+from deployments.backends.tinygrad import Options
+from deployments.backends.tinygrad.model import CHUNK, Model
+from rollgraph._tensors import Array
+from weights.adapter import Adapter, VersionKey
+
+Steps = Iterator[list[Token | Fault]]
+
+
+class TinygradBackend:
+    dtype = "float32"
+
+    def __init__(self, spec: EngineSpec, options: Options) -> None:
+        torch.set_num_threads(1)
+        self._spec, self._options = spec, options
+        self._model: Model | None = Model(spec, options)
+        self._grammars = Grammars(spec.model)
+        self._queue: dict[int, Steps] = {}
+        self._salt, self._cached = "", list[int]()  # the tokens whose keys the model has
+        self._stats = {"prompt_tokens": 0, "cached_tokens": 0, "computed_tokens": 0}
+
+    def load_adapter(self, version: VersionKey, adapter: Adapter) -> None:
+        raise ValueError("the tinygrad backend takes no adapters")
+
+    def unload_adapter(self, version: VersionKey) -> None:
+        """It has none."""
+
+    def load_weights(self, folder: Path | None) -> None:
+        if folder:
+            raise ValueError("the tinygrad backend takes no full weights")
+        self._model = self._model or Model(self._spec, self._options)
+
+    def sleep(self) -> None:
+        self._model, self._cached = None, []
+
+    def add(self, task: Task) -> None:
+        if isinstance(task, Scoring):
+            self._queue[task.id] = self._score(task)
+        else:
+            self._queue |= {sample.id: self._generate(task, sample) for sample in task.samples}
+
+    def abort(self, ids: set[int]) -> None:
+        self._queue = {id: steps for id, steps in self._queue.items() if id not in ids}
+
+    def step(self) -> list[Token | Fault]:
+        results = next(next(iter(self._queue.values()))) if self._queue else []
+        self.abort({r.id for r in results if isinstance(r, Fault) or r.finish})
+        return results
+
+    def reset_prefix_cache(self) -> bool:
+        if not self._queue:
+            self._cached = []
+        return not self._queue
+
+    def check(self) -> None:
+        """It can die only inside `step`."""
+
+    def stats(self) -> dict[str, int]:
+        return dict(self._stats)
+
+    def close(self) -> None:
+        """It owns nothing but memory."""
+
+    def _generate(self, task: Generation, sample: Sample) -> Steps:
+        tokens, grammar = task.prompt + sample.token_ids, task.sampling.grammar
+        cursor = self._grammars.cursor(grammar) if grammar else None
+        self._reuse(task.salt, tokens, len(tokens) - 1)
+        while True:
+            hidden = self._compute(tokens)
+            if len(self._cached) < len(tokens):
+                yield []
+                continue
+            draw = sampler.Draw(
+                sample, task.sampling, tokens, len(tokens) - len(task.prompt), cursor
+            )
+            [result] = sampler.sample(self._logits(hidden[-1:]), [draw])
+            yield [result]
+            assert isinstance(result, Token)  # a fault ends it
+            tokens.append(result.token_id)
+
+    def _score(self, task: Scoring) -> Steps:
+        *tokens, _ = task.token_ids
+        self._reuse(task.salt, tokens, task.start - 1)
+        while True:
+            first, hidden = max(len(self._cached), task.start - 1), self._compute(tokens)
+            following = task.token_ids[first + 1 : len(self._cached) + 1]
+            results = (
+                sampler.score(self._logits(hidden[-len(following) :]), following, task)
+                if following
+                else []
+            )
+            if len(self._cached) == len(tokens) and isinstance(results[-1], Token):
+                results[-1].finish = "length"
+            yield results
+
+    def _reuse(self, salt: str, tokens: list[int], most: int) -> None:
+        pairs = zip(self._cached if salt == self._salt else (), tokens[:most], strict=False)
+        same = [a == b for a, b in pairs]
+        self._salt, self._cached = salt, tokens[: [*same, False].index(False)]
+        self._stats["prompt_tokens"] += len(tokens)
+        self._stats["cached_tokens"] += len(self._cached)
+
+    def _compute(self, tokens: list[int]) -> Array:
+        """The next few that the cache lacks."""
+        assert self._model
+        start = len(self._cached)
+        hidden = self._model.run(tokens[start : start + CHUNK], start)
+        self._cached += tokens[start : start + len(hidden)]
+        self._stats["computed_tokens"] += len(hidden)
+        return hidden
+
+    def _logits(self, hidden: Array) -> torch.Tensor:
+        assert self._model
+        return torch.stack([torch.tensor(self._model.logits(row)) for row in hidden])

@@ -1,0 +1,99 @@
+"""`cot_decoding`: follow each of the k likeliest first tokens, and keep the surest path."""
+
+import math
+import random
+import statistics
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+from deployments.backends.base import Sampling, Token
+from deployments.decoders.base import Course, Feed
+from deployments.messages import TextRules
+from deployments.replica.text import TextStream
+
+
+@dataclass(frozen=True)
+class Paths:
+    k: int
+    aggregate: bool
+    rules: TextRules
+
+    def probe(self, sampling: Sampling) -> Sampling:
+        """For the first token's rivals."""
+        return replace(
+            sampling,
+            max_tokens=1,
+            min_tokens=min(1, sampling.min_tokens),
+            temperature=0,
+            top_logprobs=self.k,
+            mask=False,
+        )
+
+    def follow(self, sampling: Sampling) -> Sampling:
+        return replace(sampling, top_logprobs=max(2, sampling.top_logprobs))
+
+    def begin(self, course: Course) -> Feed:
+        """Nothing is delivered before the end, so a sample that is moved starts again."""
+        return _Search(self, course).feed
+
+
+@dataclass
+class _Path:
+    text: TextStream
+    tokens: list[Token] = field(default_factory=list)
+    ended: bool = False
+
+    def add(self, token: Token, min_tokens: int) -> None:
+        self.tokens.append(token)
+        may_stop = len(self.tokens) > min_tokens
+        stopped = token.finish == "stop" or self.text.add(token.token_id, may_stop) is not None
+        self.ended = stopped or bool(token.finish)
+
+    @property
+    def confidence(self) -> float:
+        tops = ([*(token.top_logprobs or ()), -math.inf] for token in self.tokens[1:])
+        return statistics.fmean([math.exp(top[0]) - math.exp(top[1]) for top in tops] or [0])
+
+
+class _Search:
+    def __init__(self, plan: Paths, course: Course) -> None:
+        self._plan, self._course, self._sampling = plan, course, course.task.sampling
+        self._paths: list[_Path] = []
+        self._by_leg: dict[int, _Path] = {}
+        course.go_on([(course.sample.stream, [])], plan.probe(self._sampling))
+
+    def feed(self, token: Token) -> None:
+        if not self._paths:
+            self._branch(token.top_token_ids or [])
+        else:
+            (path := self._by_leg[token.id]).add(token, self._sampling.min_tokens)
+            if path.ended:
+                self._course.cancel({token.id})
+        if not self._course.legs:
+            self._choose()
+
+    def _branch(self, firsts: list[int]) -> None:
+        course, streams = self._course, random.Random(self._course.sample.stream)
+        for token_id in firsts:
+            self._paths.append(
+                _Path(TextStream(course.tokenizer, course.task.prompt, self._plan.rules))
+            )
+            self._paths[-1].add(course.forced(token_id, 1), self._sampling.min_tokens)
+        going = [path for path in self._paths if not path.ended]
+        starts = [(streams.getrandbits(64), [path.tokens[0].token_id]) for path in going]
+        legs = course.go_on(starts, self._plan.follow(self._sampling))
+        self._by_leg = dict(zip(legs, going, strict=True))
+
+    def _choose(self) -> None:
+        alike: dict[object, list[_Path]] = defaultdict(list)
+        for number, path in enumerate(self._paths):
+            alike["".join(path.text.take()) if self._plan.aggregate else number].append(path)
+        best = max(alike.values(), key=lambda paths: sum(path.confidence for path in paths))
+        tokens = max(best, key=lambda path: path.confidence).tokens
+        tokens[0].confidence = sum(path.confidence for path in best)
+        for token in tokens:
+            if (top := self._sampling.top_logprobs) and token.top_token_ids and token.top_logprobs:
+                del token.top_token_ids[top:], token.top_logprobs[top:]
+            else:
+                token.top_token_ids = token.top_logprobs = token.rank = None
+            self._course.emit(token)

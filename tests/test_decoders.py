@@ -1,0 +1,292 @@
+"""The reasoning decoders on SmolLM2, through a graph, against their plain definitions."""
+
+import contextlib
+import json
+import random
+from collections import Counter
+
+import openai
+import pyarrow as pa
+import pytest
+import torch
+from pyarrow import parquet
+
+import rollgraph
+from deployments.backends.base import Sample, Sampling
+from deployments.backends.pytorch import entropy, sampler
+from deployments.decoders.datasets import read_vectors
+from rollgraph import InvalidRequest, Prompt
+from tests.support import decoders, hub, models
+from tests.support.engines import Engine
+from tests.support.graphs import pool
+from tests.support.models import TOLERANCE, gap, ids
+
+QUESTION = [{"role": "user", "content": "What is 7 plus 5?"}]
+WIDTH, LAYER = 576, 0
+BRIEF = {"min_thinking_tokens": 4, "max_thinking_tokens": 9, "max_tokens": 22}
+ONE_PHRASE = {"thought_switch_tokens": ["Wait,"], "temperature": 0}
+CONTEXTS = ["Nothing like it was ever said.", "<think>\nLet me see. Hm, 7"]
+
+
+def vector_rows(contexts, width):
+    vectors = torch.randn(len(contexts), width, generator=torch.manual_seed(0)).tolist()
+    return [
+        {
+            "pivot_context": c,
+            "steering_vector": v,
+            "reasoning_pattern": "exploration",
+            "prob_delta": -0.9,
+        }
+        for c, v in zip(contexts, vectors, strict=True)
+    ]
+
+
+@pytest.fixture(scope="module")
+def real(cluster, smol, tmp_path_factory):
+    file = tmp_path_factory.mktemp("steering") / "vectors.json"
+    file.write_text(json.dumps(vector_rows(CONTEXTS, WIDTH)))
+    config = {"steering_datasets": [str(file)], "pools": [pool("cpu")]}
+    with cluster.deploy(model=smol.source, **config) as graph:
+        yield graph
+
+
+@pytest.fixture(scope="module")
+def trained(real, smol):
+    """A policy's name, and its model."""
+    adapter = smol.new_adapter(1, std=0.005)
+    real.client.publish(adapter, policy="trained")
+    return {"policy": "trained"}, adapter
+
+
+def one(graph, **options):
+    [group] = graph.client.generate([QUESTION], **options)
+    return group.prompt_token_ids, group.rollouts[0]
+
+
+def test_cot_decoding(real, smol, trained):
+    prompt, rollout = one(real, decoding="cot_decoding", k=3, max_tokens=7, **trained[0])
+    tokens, confidence = decoders.cot(trained[1], smol.tokenizer, prompt, 3, 7)
+    assert (rollout.token_ids, rollout.top_logprobs) == (tokens, None)
+    assert rollout.confidence == pytest.approx(confidence, abs=TOLERANCE)
+    assert [span.version for span in rollout.weight_versions] == [1]
+    decoders.assert_true(trained[1], prompt, rollout)
+
+
+def test_cot_decoding_adds_up_paths_of_the_same_text(real):
+    options = {"decoding": "cot_decoding", "k": 2, "max_tokens": 2, "logit_bias": {7: 100, 8: 100}}
+    summed, best = (one(real, aggregate_paths=flag, **options)[1] for flag in (True, False))
+    assert summed.text == best.text == ""  # both are special tokens
+    assert best.confidence < summed.confidence <= 2 * best.confidence
+
+
+def test_entropy_decoding(real, smol, trained):
+    options = {"decoding": "entropy_decoding", "max_tokens": 16, "temperature": 0.7, "top_p": 0.9}
+    groups = [
+        real.client.generate([QUESTION], n=2, seed=0, **options, **trained[0])[0] for _ in "ab"
+    ]
+    assert [r.token_ids for r in groups[0].rollouts] == [r.token_ids for r in groups[1].rollouts]
+    trained[1].set_attn_implementation("eager")
+    [clarifier], rules = smol.tokenizer.encode(" ..."), set()
+    for rollout in groups[1].rollouts:  # its prompt was in the cache
+        output = groups[1].prompt_token_ids, rollout.token_ids
+        steps = list(decoders.entropy_steps(trained[1], *output, clarifier, t=0.7, p=0.9))
+        expected = [float(table[token]) for (_, table), token in zip(steps, output[1], strict=True)]
+        assert gap(rollout.logprobs, expected) < 5 * TOLERANCE  # five draws
+        rules |= {rule for rule, _ in steps}
+    assert len(rules) > 1
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_attention_statistics_add_up_over_a_prompt_in_chunks(tmp_path, monkeypatch, kernels):
+    model = models.Model(models.build(tmp_path, "mistral", sliding_window=50))
+    model.base.set_attn_implementation("eager")
+    seen, choose = [], entropy.choose
+    monkeypatch.setattr(entropy, "choose", lambda *a: seen.append(a[1].statistics()) or choose(*a))
+    engine = Engine(model.source, max_batch_tokens=70, kernels=kernels)
+    [rollout] = engine.add(ids(150), max_tokens=2, clarifier=5).rollouts
+    engine.run()
+    tokens = torch.tensor([ids(150) + rollout.token_ids[:1]])
+    attention = model.base(tokens, output_attentions=True).attentions[-1][0].detach()
+    for got, rows in zip(seen, (attention[:, :150, :150], attention[:, 150:]), strict=True):
+        assert got == pytest.approx(decoders.entropy_statistics(rows), abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("rule", "peak", "spread", "previous"),
+    [(1, 30, 1, 0), (2, 0, 0.1, 0), (2, 0, 0.1, 5), (3, 10, 1, 0), (4, 0, 1.7, 0), (5, 0, 0.7, 0)],
+)
+def test_each_entropy_rule_draws_as_defined(rule, peak, spread, previous):
+    row, count = spread * torch.randn(600, generator=torch.manual_seed(0)), 1000
+    row[9] += peak
+    attention = entropy.Attention(10, [torch.tensor([[0.5, 1.5]])], 1.0, 40.0)
+    sampling = Sampling(max_tokens=9, top_k=4, min_p=0.03, clarifier=5)
+    draws = [
+        sampler.Draw(Sample(0, i), sampling, [previous], 0, None, attention) for i in range(count)
+    ]
+    tokens = sampler.sample(row.expand(count, -1), draws)
+    found, table = decoders.entropy_distribution(
+        row.double(), attention.statistics(), previous, 5, k=4
+    )
+    assert found == rule
+    assert (
+        gap([t.logprob for t in tokens], table[[t.token_id for t in tokens]].tolist()) < TOLERANCE
+    )
+    assert {token.forced for token in tokens} == {(rule, previous) == (2, 0)}
+    seen = Counter(token.token_id for token in tokens)
+    assert max(abs(seen[id] / count - p) for id, p in enumerate(table.exp().tolist())) < 0.06
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prefill": "The sum"},
+        {"prefill": "The answer is 12.", "max_thoughts": 1, "logit_bias": {models.EOS: 20}},
+        {"prefill": "7 plus 5 is", "end_think_token": " a classic", "min_thinking_tokens": 2},
+    ],
+    ids=["too long", "ends early", "closes early"],
+)
+def test_thinkdeeper(real, smol, trained, options):
+    options = {**BRIEF, **ONE_PHRASE, **options}
+    prompt, rollout = one(real, decoding="thinkdeeper", **options, **trained[0])
+    assert (rollout.token_ids, rollout.forced) == decoders.think(
+        trained[1], smol.tokenizer, prompt, **options
+    )
+    assert ("Wait," in rollout.text) == (options["prefill"] != "The sum")
+    if "logit_bias" not in options:
+        decoders.assert_true(trained[1], prompt, rollout)
+
+
+def test_a_thought_is_the_same_when_continued_and_is_masked_for_a_trainer(real, smol):
+    options = {"decoding": "thinkdeeper", "seed": 3, "logit_bias": {models.EOS: 12}, **BRIEF}
+    [whole] = real.client.generate([QUESTION], session="thought", **options)
+    [rollout] = whole.rollouts
+    for cut in (2, 8, 12):
+        [part] = real.client.generate([QUESTION], **{**options, "max_tokens": cut})
+        assert part.rollouts[0].token_ids == rollout.token_ids[:cut]
+        if part.rollouts[0].finish_reason == "length":
+            part.rollouts[0].finish_reason = "abort"
+        [rest] = real.client.continue_rollouts([part], max_tokens=BRIEF["max_tokens"])[0].rollouts
+        assert (rest.token_ids, rest.text) == (rollout.token_ids, rollout.text)
+    mask = [False] * len(whole.prompt_token_ids) + [not forced for forced in rollout.forced]
+    assert rollgraph.to_tensors([whole]).mask[0].tolist() == mask
+    assert real.client.trajectory("thought")[0].mask == mask
+
+
+@pytest.mark.parametrize(("effort", "most"), [(None, 6), ("medium", 13), ("high", 18)])
+def test_reasoning_effort_over_the_chat_route(real, smol, effort, most):
+    chat = openai.OpenAI(base_url=f"{real.url}/v1", api_key="none").chat.completions
+    extra = {"decoding": "thinkdeeper", "ignore_eos": True, "max_thoughts": 99}
+    options = {"model": smol.source, "messages": QUESTION, "max_tokens": 20, "temperature": 0}
+    chunks = list(chat.create(reasoning_effort=effort, stream=True, extra_body=extra, **options))
+    forced = [flag for chunk in chunks for flag in chunk.choices[0].forced]
+    opening = len(smol.tokenizer.encode("<think>\n"))
+    assert (len(forced), sum(forced[opening : opening + most])) == (20, 0)
+    assert forced[opening + most : opening + most + 1] in ([], [True])
+
+
+def test_confidence_over_the_chat_route(real, smol):
+    chat = openai.OpenAI(base_url=f"{real.url}/v1", api_key="none").chat.completions
+    extra = {"decoding": "cot_decoding", "k": 2, "num_beams": 1, "length_penalty": 1.0}
+    [choice] = chat.create(
+        model=smol.source, messages=QUESTION, max_tokens=4, extra_body=extra
+    ).choices
+    rollout = one(real, decoding="cot_decoding", k=2, max_tokens=4)[1]
+    assert choice.message.content == rollout.text
+    assert choice.message.logprobs["confidence_score"] == pytest.approx(
+        rollout.confidence, abs=1e-4
+    )
+
+
+def test_autothink_steers_from_the_first_match_on(real, smol):
+    options = {**BRIEF, **ONE_PHRASE, "prefill": "Let me see. Hm,"}
+    options |= {"max_tokens": 24, "logit_bias": {}}
+    prompt, plain = one(real, decoding="autothink", steering_dataset="", **options)
+    rollout = one(real, decoding="autothink", target_layer=LAYER, **options)[1]
+    rows, found = vector_rows(CONTEXTS, WIDTH), []
+
+    def steer(history):
+        if (
+            not found
+            and (row := decoders.matching_row(CONTEXTS, smol.tokenizer, history)) is not None
+        ):
+            vector = torch.tensor(rows[row]["steering_vector"])
+            found.extend(
+                [smol.base.model.layers[LAYER], 2 * 0.9 * vector / vector.norm(), len(history) - 1]
+            )
+        return decoders.steered(*found) if found else contextlib.nullcontext()
+
+    expected = decoders.think(smol.base, smol.tokenizer, prompt, steer=steer, **options)
+    assert (rollout.token_ids, rollout.forced) == expected
+    with decoders.steered(*found):
+        decoders.assert_true(smol.base, prompt, rollout)
+    assert gap(rollout.logprobs[:16], plain.logprobs[:16]) > 10 * TOLERANCE
+    # The steered keys must not be found by a request that is not steered.
+    [turn] = real.client.generate([prompt + rollout.token_ids], max_tokens=2)
+    models.assert_true_to(smol.base, turn)
+
+
+def test_autothink_judges_the_last_question(real):
+    hard = "Explain why and how the proof works, step by step, and compare it with another one."
+    chats = [[{"role": "user", "content": hard}], [{"role": "user", "content": hard}, *QUESTION]]
+    prompts = [*chats, Prompt(QUESTION, complexity="HIGH")]
+    groups = real.client.generate(prompts, decoding="autothink", max_tokens=1)
+    assert [group.options["complexity"] for group in groups] == ["HIGH", "LOW", "HIGH"]
+
+
+def test_contexts_are_matched_as_defined(tiny, tmp_path, monkeypatch):
+    rng = random.Random(0)
+
+    def words(most):
+        return "".join(
+            rng.choices([" a", " be", " of", " up"], [6, 2, 1, 1], k=rng.randint(1, most))
+        )
+
+    contexts = [words(most) for most in (3, 6, 14, 14, 40, 400)]
+    folder = hub.cached(monkeypatch, tmp_path, "datasets", "someone/vectors")
+    for split, rows in (("test", ["never read"]), ("train", contexts)):
+        parquet.write_table(
+            pa.Table.from_pylist(vector_rows(rows, 4)), folder / f"{split}-0.parquet"
+        )
+    vectors, found = read_vectors("someone/vectors", 4, tiny.tokenizer.encode), Counter()
+    for _ in range(400):
+        text = rng.choice([words(20), words(3) + rng.choice(contexts).replace(" be", " on")])
+        history = tiny.tokenizer.encode(text)
+        by_tokens = vectors.by_tokens(history)
+        row = vectors.by_text(text) if by_tokens is None else by_tokens
+        assert row == decoders.matching_row(contexts, tiny.tokenizer, history)
+        found[by_tokens is None, row is None] += 1
+    assert len(found) == 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"steering_vector": "[1, 2]"}, "2 values.*width is 3"),
+        ({"steering_vector": [0, 0, 0]}, "zeros"),
+        ({"pivot_context": None}, "pivot_context"),
+        ({"prob_delta": "much"}, "row 1"),
+    ],
+)
+def test_a_bad_row_of_vectors_is_named(tmp_path, changes, named):
+    (tmp_path / "v.jsonl").write_text(json.dumps(vector_rows(["a"], 3)[0] | changes))
+    with pytest.raises(ValueError, match=named):
+        read_vectors(str(tmp_path / "v.jsonl"), 3, lambda text: [1])
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"decoding": "beam"}, "decoding"),
+        ({"k": 3}, "k: needs decoding='cot_decoding'"),
+        ({"decoding": "cot_decoding", "num_beams": 2}, "num_beams"),
+        ({"decoding": "cot_decoding", "on_update": "switch"}, "on_update"),
+        ({"decoding": "thinkdeeper", "regex": "a"}, "decoding: cannot go with regex"),
+        ({"decoding": "thinkdeeper", **BRIEF, "min_thinking_tokens": 10}, "min_thinking_tokens"),
+        ({"decoding": "entropy_decoding", "clarifying_token": "a b c"}, "one token"),
+        ({"decoding": "autothink", "steering_dataset": "other.json"}, "steering_datasets"),
+        ({"decoding": "autothink", "target_layer": 30}, "30 layers"),
+    ],
+)
+def test_mistakes_are_named(real, options, named):
+    with pytest.raises(InvalidRequest, match=named):
+        one(real, **options)
