@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import os
 import random
 import statistics
 import tempfile
@@ -12,6 +13,7 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import httpx
@@ -26,6 +28,8 @@ from benchmarks.workload import MODEL, adapted_model, base_model, random_ids
 
 PROMPT = list(range(1000, 1016))
 PUBLISH_EVERY_S = 2
+
+Clients = dict[str, rollgraph.Client]
 
 
 def publish_and_sample(client: rollgraph.Client, model: Any) -> None:
@@ -70,10 +74,13 @@ def publish_into_vllm(server: Server, model: Any) -> None:
     ).raise_for_status()
 
 
-def first_tokens(graph: Server, client: rollgraph.Client, model: Any, rounds: int) -> None:
+def first_tokens(graph: Server, clients: Clients, model: Any, rounds: int) -> None:
     with contest.tuned_vllm() as vllm:
         peers: dict[str, tuple[Callable[[], None], list[Server]]] = {
-            "publish": (lambda: publish_and_sample(client, model), [vllm]),
+            **{
+                f"publish {way}": (partial(publish_and_sample, c, model), [vllm])
+                for way, c in clients.items()
+            },
             "save, load into vllm serve": (lambda: publish_into_vllm(vllm, model), [graph]),
             "save, reload in transformers": (lambda: save_and_reload(model), [graph, vllm]),
         }
@@ -91,14 +98,14 @@ def first_tokens(graph: Server, client: rollgraph.Client, model: Any, rounds: in
         print(f"{name}, then a token: median {median * 1e3:.0f} ms (at first, {first * 1e3:.0f})")
 
 
-def steady_rate(client: rollgraph.Client, model: Any, publishing: bool) -> float:
+def steady_rate(client: rollgraph.Client, model: Any, publishing: rollgraph.Client | None) -> float:
     """Tokens a second over 16 groups, 8 at a time. Each is sent as another ends."""
     done, rng = threading.Event(), random.Random()
 
     def publish() -> None:
         due = time.monotonic()
         while publishing and not done.wait((due := due + PUBLISH_EVERY_S) - time.monotonic()):
-            client.publish(model)
+            publishing.publish(model)
 
     def group(max_tokens: int) -> int:
         [reply] = client.generate(
@@ -123,10 +130,14 @@ def main() -> None:
 
     model = adapted_model(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
     with contest.private(), contest.graph() as server, rollgraph.connect(server.url) as client:
-        first_tokens(server, client, model, rounds)
-        rates = [[steady_rate(client, model, flag) for flag in (False, True)] for _ in range(3)]
-        calm, busy = map(statistics.median, zip(*rates, strict=True))
-        print(f"{calm:.0f} tok/s, and {busy:.0f} while publishing: {busy / calm:.2f}")
+        os.environ.update(server.env)  # its Ray's folder and token
+        clients = {"through Ray": rollgraph.connect(), "over HTTP": client}
+        first_tokens(server, clients, model, rounds)
+        trainers = {"no publishing": None, **clients}
+        rates = [[steady_rate(client, model, one) for one in trainers.values()] for _ in range(3)]
+        calm, *busy = map(statistics.median, zip(*rates, strict=True))
+        for way, rate in zip(clients, busy, strict=True):
+            print(f"{calm:.0f} tok/s, and {rate:.0f} while publishing {way}: {rate / calm:.2f}")
         for publishes in (0, 5):
             gaps = token_gaps(server.url, client, model, publishes)
             print(

@@ -13,7 +13,7 @@ from rollgraph.types import LogprobsMode
 from weights import gguf
 from weights.model_info import SetupError
 
-# An entry of `models` may have these keys. For all but the second kind, it starts from the graph's.
+# The keys of an entry of `models`: those that start from the graph's values, and those that do not.
 INHERITED = ("dtype", "logprobs_mode", "keep_versions", "allow_approximate", "images")
 OWN = (
     *("model", "revision", "trust_remote_code", "max_model_len", "chat_template"),

@@ -160,7 +160,8 @@ def _weights_settings(config: GraphConfig, settings: GraphSettings, base: Path) 
 def _pool_settings(config: GraphConfig, pool: PoolConfig, base: Path, suffix: str) -> PoolSettings:
     gpus = pool.num_gpus
     if gpus is None:
-        wants_gpu = pool.backend != "mlx" and pool.engine.get("device") not in ("cpu", "mps")
+        device = str(pool.engine.get("device")).lower()
+        wants_gpu = pool.backend != "mlx" and device not in ("cpu", "mps", "metal")
         gpus = pool.devices if wants_gpu and "GPU" in ray.cluster_resources() else 0
     cpus = pool.devices if pool.num_cpus is None else pool.num_cpus
     resources = {"CPU": cpus, "GPU": gpus, **pool.resources}

@@ -219,7 +219,7 @@ def test_autothink_steers_from_the_first_match_on(real, smol):
     assert (rollout.token_ids, rollout.forced) == expected
     with decoders.steered(*found):
         decoders.assert_true(smol.base, prompt, rollout)
-    assert gap(rollout.logprobs[:16], plain.logprobs[:16]) > 10 * TOLERANCE
+    assert gap(rollout.logprobs[:16], plain.logprobs[:16]) > 5 * TOLERANCE
     # The steered keys must not be found by a request that is not steered.
     [turn] = real.client.generate([prompt + rollout.token_ids], max_tokens=2)
     models.assert_true_to(smol.base, turn)

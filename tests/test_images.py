@@ -4,6 +4,8 @@ import base64
 import http.server
 import io
 import threading
+from functools import partial
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -17,6 +19,7 @@ from deployments.router.prompts import Prompts
 from deployments.settings import ImageSettings
 from rollgraph import InvalidAdapter, InvalidRequest
 from rollgraph._options import Options
+from tests.support.docs import block
 from tests.support.engines import ALL, Engine, need
 from tests.support.graphs import pool, with_openblas
 from tests.support.models import TOLERANCE, gap
@@ -185,12 +188,29 @@ def test_images_go_with_a_continuation_and_a_scoring(seeing, trained):
         client.score(sequences)
 
 
+def test_a_session_takes_no_turn_that_saw_another_image(seeing):
+    options = {"pool": "torch", "session": "looks", "max_tokens": 1}
+    [first] = seeing.client.generate([chat(data_url(RED))], **options)
+    history = first.prompt_token_ids + first.rollouts[0].token_ids
+    for file in (BLUE, RED):
+        seeing.client.generate([history], images=[data_url(file)], **options)
+    assert [sum(branch.mask) for branch in seeing.client.trajectory("looks")] == [1, 2]
+
+
 def test_the_chat_route_fetches_from_an_allowed_host(seeing, site):
     completions = openai.OpenAI(base_url=f"{seeing.url}/v1", api_key="none").chat.completions
     options = {"model": SMOLVLM, "max_tokens": 2, "temperature": 0, "extra_body": {"pool": "torch"}}
     reply = completions.create(messages=chat(f"http://127.0.0.1:{site.server_port}/red"), **options)
     assert "red" in reply.choices[0].message.content.lower()
     assert completions.create(messages=[{"role": "user", "content": "Hi"}], **options).choices
+
+
+def test_the_docs_example(seeing, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photo.png").write_bytes(RED)
+    client = SimpleNamespace(generate=partial(seeing.client.generate, pool="torch"))
+    exec(block("photo.png"), given := {"client": client})
+    assert given["group"].options["images"] == [data_url(RED)]
 
 
 def test_bad_images_are_refused_by_name(seeing, site):

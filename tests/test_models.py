@@ -10,6 +10,7 @@ import pytest
 from graphs.config import load
 from rollgraph import InvalidAdapter, InvalidRequest, Prompt, UnknownVersion
 from tests.support import models
+from tests.support.docs import block
 from tests.support.graphs import Stream, eventually, pool
 from tests.support.models import TOLERANCE, assert_true_to, gap, ids
 from weights.model_info import SetupError
@@ -56,6 +57,10 @@ def test_a_listed_model_loads_on_first_use_and_unloads_when_idle(several, tiny, 
         [score] = scorer.score([ids(6) + output], start=6)
         assert (scorer.max_model_len, len(scorer.versions(policy="own"))) == (99, 1)
     assert gap(score.logprobs, models.logprobs(other.base, ids(6), output)) < TOLERANCE
+
+    given = {"client": client, "prompts": [], "sequences": [ids(6) + output]}
+    exec(block("SmolLM2-360M").replace("HuggingFaceTB/SmolLM2-360M-Instruct", name), given)
+    assert gap(given["teacher"][0].logprobs[5:], score.logprobs) < TOLERANCE
 
     api = openai.OpenAI(base_url=f"{several.url}/v1", api_key="none")
     assert {tiny.source, name} <= {model.id for model in api.models.list()}

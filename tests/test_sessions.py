@@ -158,7 +158,7 @@ def test_sessions_are_bounded_in_number_size_and_age():
         sessions.record(
             sessions.use(name, now),
             now,
-            lambda history: history.record(ids(size), "", rollouts, ("p", "raw"), str, False),
+            lambda history: history.record(ids(size), "", rollouts, ("p", "raw"), [], str, False),
         )
 
     def assert_lost(name, why):

@@ -14,20 +14,11 @@ from ray.serve.schema import ServeDeploySchema
 import rollgraph
 from benchmarks.server import ROOT
 from graphs.config import load
+from tests.support.docs import BLOCKS, block
 from tests.support.engines import need
 from tests.support.models import EOS, TOLERANCE, assert_sampled_from, assert_true_to, ids
 
-BLOCKS = [
-    (page.name, code)
-    for page in sorted((ROOT / "docs").glob("*.md"))
-    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
-]
-OWN_TESTS = ("GRPOTrainer(", "get_model_state_dict", "client.attach()")
-
-
-def block(mark):
-    [code] = [code for _, code in BLOCKS if mark in code]
-    return code
+OWN_TESTS = ("GRPOTrainer(", "get_model_state_dict", "client.attach()", "SmolLM2-360M", "photo.png")
 
 
 def test_tensors_line_up_with_a_forward_pass(graph, tiny):

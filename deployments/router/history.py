@@ -23,6 +23,7 @@ class Turn:
     spans: list[Span]
     finish_reason: FinishReason | None
     line: tuple[str, LogprobsMode]  # a trajectory has one policy and one mode
+    images: list[int]  # the hashes of those that its ids stand for
     length: int  # of the whole conversation, as are the rest; digests keep it linear in size
     ids_digest: bytes
     spellings: dict[int, bytes]  # the length and digest of each text that stands for it
@@ -70,12 +71,13 @@ class History:
         text: str | None,
         rollouts: list[Rollout],
         line: tuple[str, LogprobsMode],
+        images: list[int],
         decode: Decode,
         continued: bool,
     ) -> None:
         """`text` is the prompt's, if it came as text. `decode` keeps special tokens."""
         parent = self.begun_by_ids(prompt)
-        if parent and parent.line != line:
+        if parent and (parent.line, parent.images) != (line, images[: len(parent.images)]):
             parent = None
         text, seam = decode(prompt) if text is None else text, decode(prompt[-4:])
         for rollout in filter(lambda rollout: rollout.token_ids, rollouts):
@@ -91,6 +93,7 @@ class History:
                 spans=rollout.weight_versions,
                 finish_reason=rollout.finish_reason,
                 line=line,
+                images=images,
                 length=len(ids),
                 ids_digest=_digest(memoryview(array("i", ids))),
                 spellings={len(text + one): _text_digest(text + one) for one in said},

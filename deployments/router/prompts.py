@@ -93,7 +93,12 @@ class Prompts:
 
     def piece(self, text: str) -> list[int]:
         """The ids of some text that is to follow other tokens."""
-        return self._encode_text(text, False, False, "decoding")
+        ids = self._encode_text(text, False, False, "decoding")
+        if text and not ids:
+            raise InvalidRequest(
+                f"decoding: the tokenizer makes nothing of {text!r:.80}", "decoding"
+            )
+        return ids
 
     def question(self, prompt: Any) -> str:
         """A chat's last user message, or all of another prompt."""

@@ -284,6 +284,7 @@ class Rollouts:
                 text=job.text,
                 rollouts=[unit.rollout for unit in job.units],
                 line=(job.version.policy, job.sampling.logprobs_mode),
+                images=[hash(picture.data) for picture in job.pictures],
                 decode=self.admission.prompts.decode,
                 continued=job.continued,
             )

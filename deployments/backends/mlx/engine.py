@@ -42,8 +42,8 @@ class MlxBackend:
     def __init__(self, spec: EngineSpec, options: Options) -> None:
         if options.cache_limit_gb is not None:
             mx.set_cache_limit(int(options.cache_limit_gb * GB))
-        if spec.shards and spec.model.vision:
-            raise SetupError("a vision model cannot have shards")
+        if spec.model.vision and (spec.shards or spec.model.quantized):
+            raise SetupError("the mlx backend does not run a vision model in shards, or quantized")
         self._spec, self._options = spec, options
         self._model = (FirstShard if spec.shards else Model)(spec, options.max_kv_size)
         self._sampler = Sampler()

@@ -19,10 +19,9 @@ GB = 1 << 30
 CUDA_CACHE_SHARE = 0.7  # of the memory that is free once the model has loaded
 CACHE_SHARE = 0.05  # elsewhere, the trainer and the other replicas use the same memory
 MAX_SLOTS = 1 << 23
-CGROUP = Path("/sys/fs/cgroup")
-CGROUP_FILES = (
-    ("memory.max", "memory.current"),
-    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+CGROUPS = (
+    (Path("/sys/fs/cgroup"), "memory.max", "memory.current"),
+    (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", "memory.usage_in_bytes"),
 )
 
 
@@ -61,9 +60,11 @@ def free_bytes(device: torch.device) -> int:
     free: int = psutil.virtual_memory().available
     if device.type == "mps":
         return min(free, torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory())
-    for limit, used in CGROUP_FILES:  # in a container, the node's free memory is not ours
-        with contextlib.suppress(OSError, ValueError):
-            free = min(free, int((CGROUP / limit).read_text()) - int((CGROUP / used).read_text()))
+    for folder, limit, used in CGROUPS:  # in a container, the node's free memory is not ours
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            room = int((folder / limit).read_text()) - int((folder / used).read_text())
+            free = min(free, room + int(stat["inactive_file"]))  # cached files make way
     return free
 
 

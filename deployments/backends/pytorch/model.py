@@ -39,12 +39,13 @@ class Model:
         shares: bool,
     ) -> None:
         info.refuse_remote_model("torch")
-        config = AutoConfig.from_pretrained(
+        whole = AutoConfig.from_pretrained(
             info.source, revision=info.revision, trust_remote_code=False
         )
-        self._info, self._config, self._device, self._dtype = info, config, device, dtype
+        self._info, self._config, self._device, self._dtype = info, whole, device, dtype
         self._quantization = options.quantization
-        _check_supported(config, config := config.get_text_config())
+        _check_supported(whole)
+        config = whole.get_text_config()
         self._routing = Routing()
         self.adapters: dict[VersionKey, Lora] = {}
         self._heads = heads = config.num_attention_heads
@@ -67,9 +68,8 @@ class Model:
         if self._info.vision:
             self._sight = Sight(self._info, partial(_encode_tiles, model))
         self._projections = replace_linears(model, self._routing, self._make_projection())
-        if self._kernels and layers.suits(
-            self._kernels, self._config.get_text_config(), self.head_width
-        ):
+        text = self._config.get_text_config()
+        if self._kernels and layers.suits(self._kernels, text, self.head_width):
             self._fused = layers.Layers(self._kernels, model, self._projections)
         if self._shares:
             self.shared = SharedParameters(model, self._projections)
@@ -101,12 +101,11 @@ class Model:
 
     def _embed(self, step: Step) -> Tensor:
         embedded: Tensor = self._model.get_input_embeddings()(step.tokens)
-        for chunk, rows in zip(step.chunks, step.rows, strict=True) if self._sight else ():
-            assert self._sight
-            for places, values in self._sight.within(
-                chunk.sequence.task.pictures, chunk.start, chunk.end
-            ):
-                embedded[rows][places] = values
+        if sight := self._sight:
+            for chunk, rows in zip(step.chunks, step.rows, strict=True):
+                pictures = chunk.sequence.task.pictures
+                for places, values in sight.within(pictures, chunk.start, chunk.end):
+                    embedded[rows][places] = values
         return embedded
 
     def _stock(self, step: Step, embedded: Tensor, cache: Tensor) -> tuple[Tensor, Queries]:
@@ -165,7 +164,8 @@ def _nudge(step: Step, layer: int, _block: Any, _inputs: Any, output: Any) -> No
     step.nudge(layer, (output[0] if isinstance(output, tuple) else output)[0])
 
 
-def _check_supported(whole: Any, config: Any) -> None:
+def _check_supported(whole: Any) -> None:
+    config = whole.get_text_config()
     if config.model_type not in FAMILIES:
         raise SetupError(
             f"the torch backend does not run {config.model_type!r} models; "

@@ -180,7 +180,9 @@ void merge(const Plan& p, long row, T* output) {
   float* shares = scratch(end - begin);
   for (long head = 0; head < p.heads; head++, output += p.width) {
     float peak = LOWEST, mass = 0;
-    for (auto part = begin; part < end; part++) peak = std::max(peak, p.peaks[*part * p.heads + head]);
+    for (auto part = begin; part < end; part++) {
+      peak = std::max(peak, p.peaks[*part * p.heads + head]);
+    }
     for (auto part = begin; part < end; part++) {
       shares[part - begin] = exponential(all(p.peaks[*part * p.heads + head] - peak))[0];
       mass += shares[part - begin] * p.masses[*part * p.heads + head];

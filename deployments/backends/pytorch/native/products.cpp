@@ -8,7 +8,7 @@ struct Matrix {
   int32_t* spans;  // for each panel, the start and the end of its rows that are not all zero
   float* bias;
   long depth, width;
-  long narrow;  // every weight is a bfloat16, and is kept as one: the same result from half the reads
+  long narrow;  // each weight is a bfloat16, and is kept as one: the same sums, half the reads
 };
 
 namespace {

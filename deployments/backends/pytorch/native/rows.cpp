@@ -59,7 +59,9 @@ void rotate(const void* qkv, const void* query_norm, const void* key_norm, const
       float* x = scratch(width);
       for (long head = 0; head < heads + kv_heads; head++, from += width) {
         for (long i = 0; i < width; i += LANES) store(x + i, load(from + i));
-        if (query_norm) normalize(x, (const T*)(head < heads ? query_norm : key_norm), width, epsilon, x);
+        if (auto* weight = (const T*)(head < heads ? query_norm : key_norm)) {
+          normalize(x, weight, width, epsilon, x);
+        }
         if (head < heads) {
           turn(x, c, s, width / 2, scale, queries + (row * heads + head) * width);
         } else {
