@@ -100,7 +100,10 @@ def vllm_serve(model: str, *flags: str, env: dict[str, str] | None = None) -> It
         env = {**os.environ, **private_env(home), "PYTHONPATH": str(ROOT), **(env or {})}
         env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
         with (home / "log").open("wb") as log:
-            process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
+            # A session of its own: a frozen process is hung up on when its group's shell exits.
+            process = subprocess.Popen(
+                command, env=env, stdout=log, stderr=log, start_new_session=True
+            )
         try:
             server = Server(f"http://127.0.0.1:{port}", home, env, process)
             while "Application startup complete" not in server.log():
