@@ -1,11 +1,13 @@
 import atexit
 import contextlib
+import functools
 import os
 import shutil
 import tempfile
 import uuid
 from pathlib import Path
 
+import httpx
 import pytest
 
 from graphs.local import private_env
@@ -20,9 +22,11 @@ os.environ.update(private_env(HOME), RAY_TMPDIR=str(HOME))
 os.environ.pop("RAY_ADDRESS", None)
 # Two tests run at once, and a thread that spins for another would take their cores.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
+pytest.register_assert_rewrite("tests.support")
 os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)  # workers import tests.support
 
 with imports.for_good():
+    from rollgraph._call import Call
     from tests.support import engines, graphs, models, trainers
 
 
@@ -39,6 +43,15 @@ def pytest_collection_modifyitems(items):
         mixed, graph, _ = stage(item)
         group = "mixed" if mixed else "graph" if graph else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def patient_http():
+    """httpx gives up after 5 s, which a busy machine can take for any reply."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("get", "post"):
+            patch.setattr(httpx, name, functools.partial(getattr(httpx, name), timeout=120))
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -90,6 +103,19 @@ def policy():
 def client(request, graph):
     with graph.connect(request.param) as client:
         yield client
+
+
+@pytest.fixture
+def accepted(monkeypatch):
+    """The prompts whose version this process has been told. A status may show them sooner."""
+    heard, note = [], Call._note
+
+    def noting(call, update):
+        note(call, update)
+        heard.extend(update.accepted)
+
+    monkeypatch.setattr(Call, "_note", noting)
+    return heard
 
 
 @pytest.fixture

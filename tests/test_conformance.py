@@ -285,11 +285,11 @@ def test_more_versions_at_once_than_the_engine_keeps(pool, tiny, policy):
         assert_true_to(tiny.adapter(seed), group)
 
 
-def test_aborting_running_and_queued_work_then_unloading(pool, mixed, tiny, policy):
+def test_aborting_running_and_queued_work_then_unloading(pool, mixed, tiny, policy, accepted):
     pool.client.publish(tiny.adapter(1), policy=policy)
     options = {"n": 4, "pool": pool.name, "policy": policy, **ENDLESS}
     futures = [pool.client.submit(ids(5, i), **options) for i in range(8)]
-    eventually(mixed.running)
+    eventually(lambda: len(accepted) == 8 and mixed.running())
     pool.client.delete_policy(policy)
     for future in reversed(futures):
         for rollout in future.abort().rollouts:

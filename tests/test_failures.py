@@ -159,15 +159,18 @@ def test_a_request_that_keeps_killing_replicas_fails_by_name(graph, tiny):
 
 
 @pytest.mark.parametrize("part", ["router", "weights", "ingress"])
-def test_calls_complete_by_themselves(graph, tiny, policy, part):
+def test_calls_complete_by_themselves(graph, tiny, policy, part, accepted):
     client, adapters = graph.client, [tiny.adapter(1), tiny.adapter(2)]
     client.publish(adapters[0], policy=policy)
     prompts, options = [ids(5), ids(6), ids(5)], {**LONG, "n": 2, "policy": policy}
     calm = client.generate(prompts, **options)
     victim = httpx.get(f"{graph.url}/v1/status").json()[part]
+    accepted.clear()
+    client.pause("keep")  # so that both calls start together
     with graph.connect("http") as over_http, concurrent.futures.ThreadPoolExecutor() as threads:
         calls = [threads.submit(c.generate, prompts, **options) for c in (client, over_http)]
-        eventually(lambda: graph.running() == 12)
+        eventually(lambda: len(accepted) == 6)
+        client.resume()
         client.publish(adapters[1], policy=policy)  # only the calls' leases keep version 1 now
         graph.kill(victim)
         assert over_http.publish(adapters[1], policy=policy) == 3
@@ -178,18 +181,42 @@ def test_calls_complete_by_themselves(graph, tiny, policy, part):
 
 
 def test_a_version_waits_for_a_caller_whose_finished_group_died_with_the_ingress(
-    graph, tiny, policy
+    graph, tiny, policy, accepted
 ):
     graph.client.publish(adapter := tiny.adapter(1), policy=policy)
     ingress = httpx.get(f"{graph.url}/v1/status").json()["ingress"]
     with graph.connect("http") as over_http:
         future = over_http.submit(ids(5), **LONG, policy=policy)
-        eventually(graph.running)
+        eventually(lambda: accepted)
         os.kill(ingress["pid"], signal.SIGSTOP)
         eventually(lambda: not graph.running())
         graph.kill(ingress)
         graph.client.publish(tiny.adapter(2), policy=policy)
-        assert_true_to(adapter, future.result(200))
+        group = future.result(200)
+    assert [span.version for span in group.rollouts[0].weight_versions] == [1]
+    assert_true_to(adapter, group)
+
+
+def test_a_call_that_was_never_acknowledged_is_new_and_names_its_version(
+    graph, tiny, policy, monkeypatch
+):
+    graph.client.publish(tiny.adapter(1), policy=policy)
+    with graph.connect("http") as over_http:
+        transport = over_http._async._transport
+        stream = transport.stream
+
+        async def lose_the_first_update(route, request):
+            monkeypatch.undo()
+            async with contextlib.aclosing(stream(route, request)) as updates:
+                assert [prompt.version for prompt in (await anext(updates)).accepted] == [1]
+            await asyncio.to_thread(graph.client.publish, tiny.adapter(2), policy=policy)
+            raise _wire.Disconnected("injected")
+            yield
+
+        monkeypatch.setattr(transport, "stream", lose_the_first_update)
+        [group] = over_http.generate([ids(5)], **LONG, policy=policy)
+    assert [span.version for span in group.rollouts[0].weight_versions] == [2]
+    assert_true_to(tiny.adapter(2), group, unlike=tiny.adapter(1))
 
 
 def test_a_publish_whose_reply_was_lost_makes_one_version(graph, tiny, policy, monkeypatch):

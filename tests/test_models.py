@@ -68,13 +68,12 @@ def test_a_listed_model_loads_on_first_use_and_unloads_when_idle(several, tiny, 
     reply = api.chat.completions.create(
         model=f"{name}@1", messages=CHAT, max_tokens=3, logprobs=True, extra_body=extra
     )
+    status = {"url": f"{several.url}/v1/status", "params": {"model": name}, "timeout": 60}
+    assert httpx.get(**status).json()["replicas"]
     got = [entry.logprob for entry in reply.choices[0].logprobs.content]
     models.assert_sampled_from(
         other.adapter(1), reply.prompt_token_ids, reply.choices[0].token_ids, got
     )
-
-    status = {"url": f"{several.url}/v1/status", "params": {"model": name}}
-    assert httpx.get(**status).json()["replicas"]
     eventually(lambda: not httpx.get(**status).json()["replicas"])
     assert len(several.replicas()) == 1
 

@@ -41,7 +41,7 @@ def test_a_deadline_returns_what_exists_and_it_can_be_continued(client, pool, ti
     options = {"n": 2, "pool": pool, "policy": policy, "top_logprobs": 2, **ENDLESS}
     client.generate([ids(5)], **{**options, "max_tokens": 1})  # so that the version is loaded
     [cut] = pickle.loads(
-        pickle.dumps(client.generate([Prompt(ids(5), "note")], deadline_s=0.7, **options))
+        pickle.dumps(client.generate([Prompt(ids(5), "note")], deadline_s=1.5, **options))
     )
     assert {rollout.finish_reason for rollout in cut.rollouts} == {"deadline"}
     assert_true_to(tiny.adapter(1), cut)
@@ -107,14 +107,16 @@ def test_first_ends_a_group_early(client, pool):
     assert 2 <= reasons.count("stop") <= 4  # more than two may end in one step
 
 
-def test_switching_versions_in_flight(client, mixed, pool, tiny, policy):
+def test_switching_versions_in_flight(client, mixed, pool, tiny, policy, accepted):
     client.publish(tiny.adapter(1), policy=policy)
     options = {"pool": pool, "policy": policy, **ENDLESS}
     keeps = client.submit(ids(5), **options)
+    eventually(lambda: accepted)
     with Stream(mixed, prompt=ids(5), on_update="switch", **options) as stream:
         stream.read(5)
         for seed in (2, 3):
             client.publish(tiny.adapter(seed), policy=policy)
+            client.generate([ids(5)], **{**options, "max_tokens": 2})  # the version is loaded
             time.sleep(1)
         client.pause("abort", policy)
         group = stream.finish()
@@ -137,10 +139,10 @@ def test_pause_abort(client, mixed, pool):
     assert later.result(60).rollouts[0].finish_reason == "length"
 
 
-def test_pause_wait(client, mixed, pool):
+def test_pause_wait(client, mixed, pool, accepted):
     options = {"n": 6, "pool": pool, "max_tokens": 20, "ignore_eos": True}
     futures = [client.submit(ids(5, i), **options) for i in range(4)]
-    eventually(lambda: mixed.running() or futures[0].done())
+    eventually(lambda: len(accepted) == 4)
     client.pause("wait")
     assert (mixed.running(), client.status()["queued"]) == (0, 0)
     assert {r.finish_reason for future in futures for r in future.result(30).rollouts} == {"length"}
@@ -159,7 +161,7 @@ def test_pause_keep_one_policy_and_publish_meanwhile(client, mixed, pool, tiny, 
     assert client.generate([ids(5)], pool=pool, max_tokens=2)  # another policy goes on
     client.publish(tiny.adapter(2), policy=policy)
     under_way(mixed, pool, lambda: client.resume(policy))
-    time.sleep(0.5)
+    client.generate([ids(5)], **{**options, "max_tokens": 20})  # both have new tokens by now
     groups = [future.abort() for future in futures]
     assert [[s.version for s in g.rollouts[0].weight_versions] for g in groups] == [[1], [1, 2]]
     for group in groups:

@@ -76,7 +76,7 @@ def test_configs_that_cannot_share_are_refused():
             load({"model": "m", "pools": pools})
 
 
-def test_training_in_place(running, tiny, new_trainer):
+def test_training_in_place(running, tiny, new_trainer, accepted):
     client, trainer, [replica] = running.client, new_trainer(), running.replicas("shared")
     assert trainer(steps.attach, running.url) == 0
     assert_served(client, 0, tiny.base, None)
@@ -94,9 +94,10 @@ def test_training_in_place(running, tiny, new_trainer):
         client.generate([PROMPT], version=0)
 
     # Accepted work ends first, work that follows updates is held, and a new call gets the new one.
+    accepted.clear()
     finishing = client.submit(ids(9), max_tokens=250, ignore_eos=True, pool="shared")
     following = client.submit(ids(9), on_update="switch", pool="shared", **ENDLESS)
-    eventually(lambda: running.running() == 2)
+    eventually(lambda: len(accepted) == 2)
     stepping = trainer.start(steps.train, "wait", 2)
     eventually(lambda: running.replicas("shared")[0]["base"] < 0)
     [during] = client.generate([PROMPT], max_tokens=3, pool="shared")
