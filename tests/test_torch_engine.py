@@ -139,7 +139,7 @@ def test_drafts_change_no_token_and_no_logprob(tiny, options):
             stats = engine.run()
         return rollouts, stats
 
-    (drafted, stats), (plain, plain_stats) = run(), run(max_draft_sequences=0)
+    (drafted, stats), (plain, plain_stats) = (run(max_draft_sequences=n) for n in (8, 0))
     assert stats["drafted_tokens"] > stats["accepted_tokens"] > 10
     assert plain_stats["drafted_tokens"] == stats["cache_tokens_used"] == 0
     for one, other in zip(drafted, plain, strict=True):
@@ -148,7 +148,7 @@ def test_drafts_change_no_token_and_no_logprob(tiny, options):
 
 
 def test_wrong_guesses_never_reach_the_prefix_cache(tiny):
-    engine = Engine(tiny.source, context=128, cache_gb=150 * SLOT_GB)
+    engine = Engine(tiny.source, context=128, cache_gb=150 * SLOT_GB, max_draft_sequences=8)
     bias = dict.fromkeys([5, 6, 7], 30)
     first = engine.add(ids(20), n=4, max_tokens=60, logit_bias=bias)
     stats = engine.run()
