@@ -250,15 +250,16 @@ def test_an_adapter_on_quantized_weights_is_as_in_qlora(tiny, bits):
     packed.load = lambda: AutoModelForCausalLM.from_pretrained(
         tiny.source, dtype=torch.float32, quantization_config=config, device_map="cpu"
     )
+    base, adapted = packed.base.train(), packed.adapter(1).train()  # as a trainer has them
     engine = Engine(tiny.source, quantization=bits)
     for _ in ("loaded", "woken"):
         group = engine.add(ids(20), n=2, version=engine.load(tiny.adapter(1)))
         engine.run()
         for rollout in group.rollouts:
             args = ids(20), rollout.token_ids
-            own = gap(rollout.logprobs, models.logprobs(packed.adapter(1), *args))
+            own = gap(rollout.logprobs, models.logprobs(adapted, *args))
             assert own < (TOLERANCE if bits == "4bit" else 0.15)  # 8 bits round the inputs too
-            assert own < gap(rollout.logprobs, models.logprobs(packed.base, *args)) / 3
+            assert own < gap(rollout.logprobs, models.logprobs(base, *args)) / 3
             assert gap(rollout.logprobs, models.logprobs(tiny.adapter(1), *args)) > 10 * TOLERANCE
         engine.backend.load_weights(None)
 

@@ -38,6 +38,9 @@ class _Quantized(Projection):
 
     def _take(self, layers: dict[str, Any], pack: bool) -> None:
         self._layers = list(layers.values())
+        for layer in self._layers:
+            # That shortcut rounds the scales and inputs to bfloat16, which a trainer's does not.
+            layer.support_avx512bf16_for_cpu = False
 
     def _base_product(self, rows: Tensor) -> Tensor:
         return torch.cat([layer(rows) for layer in self._layers], -1)
