@@ -1,7 +1,6 @@
 """Finds the base model and describes it, without loading its weights."""
 
 import hashlib
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,8 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from rollgraph._checkpoints import INDEX_FILE, WEIGHTS_FILE
 from weights import gguf, vision
-from weights.model_info import Gguf, ModelInfo, SetupError
+from weights.model_info import Gguf, ModelInfo, SetupError, metadata_files, weights_files
 
 
 def describe(
@@ -72,7 +70,7 @@ def _metadata_folder(name: str, source: str, revision: str | None, with_code: bo
         return Path(source)
     if Path(source).is_absolute():
         raise SetupError(f"model {name!r} was not found: there is no folder {source}")
-    small_files = ["*.json", "*.txt", "*.jinja", "*.model", *(["*.py"] if with_code else [])]
+    small_files = metadata_files(with_code)
     disable_progress_bars()
     try:
         return Path(
@@ -89,11 +87,8 @@ def _metadata_folder(name: str, source: str, revision: str | None, with_code: bo
 
 def _fingerprint(name: str, source: str, revision: str | None, folder: Path) -> str:
     """The same wherever the files lie, and across hub commits that leave them alone."""
-    files = [WEIGHTS_FILE]
-    if (folder / INDEX_FILE).exists():
-        files = sorted(set(json.loads((folder / INDEX_FILE).read_text())["weight_map"].values()))
     digests = []
-    for file in files:
+    for file in weights_files(folder):
         try:
             if revision is None or (folder / file).exists():
                 digests.append(_sha256(folder / file))

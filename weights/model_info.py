@@ -1,14 +1,27 @@
 """What every part of the graph must agree on about the base model."""
 
+import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rollgraph._checkpoints import INDEX_FILE, WEIGHTS_FILE
 from rollgraph.errors import UnknownVersion
 
 
 class SetupError(Exception):
     """The config asks for something that cannot work; trying again will not help."""
+
+
+def metadata_files(with_code: bool) -> list[str]:
+    """Patterns for a model's config, tokenizer and processor."""
+    return ["*.json", "*.txt", "*.jinja", "*.model", *(["*.py"] if with_code else [])]
+
+
+def weights_files(folder: Path) -> list[str]:
+    if (folder / INDEX_FILE).exists():
+        return sorted(set(json.loads((folder / INDEX_FILE).read_text())["weight_map"].values()))
+    return [WEIGHTS_FILE]
 
 
 class Gguf(NamedTuple):
@@ -42,8 +55,12 @@ class ModelInfo:
             return Path(self.source)
         from huggingface_hub import snapshot_download
 
-        files = ["*.json", "model*.safetensors"]
-        return Path(snapshot_download(self.source, revision=self.revision, allow_patterns=files))
+        def fetch(files: list[str]) -> Path:
+            return Path(
+                snapshot_download(self.source, revision=self.revision, allow_patterns=files)
+            )
+
+        return fetch(weights_files(fetch(metadata_files(self.trust_remote_code))))
 
     def refuse_gguf(self, backend: str) -> None:
         if self.gguf:

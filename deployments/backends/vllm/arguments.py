@@ -13,8 +13,7 @@ def engine_arguments(spec: EngineSpec, options: Options) -> dict[str, Any]:
     spec.model.refuse_gguf("vllm")
     abilities = options.abilities(spec.logprobs_mode, spec.gpus)
     arguments: dict[str, Any] = {
-        "model": spec.model.source,
-        "revision": spec.model.revision,
+        "model": str(spec.model.folder()),  # by name, it needs a listing that mirrors may lack
         "trust_remote_code": spec.model.trust_remote_code,
         "load_format": "safetensors",
         "dtype": spec.dtype,
