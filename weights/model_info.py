@@ -53,14 +53,18 @@ class ModelInfo:
         """With the weights in it, which are downloaded if need be."""
         if not self.revision:
             return Path(self.source)
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download, snapshot_download
 
         def fetch(files: list[str]) -> Path:
             return Path(
                 snapshot_download(self.source, revision=self.revision, allow_patterns=files)
             )
 
-        return fetch(weights_files(fetch(metadata_files(self.trust_remote_code))))
+        folder = fetch(metadata_files(self.trust_remote_code))
+        fetch(files := weights_files(folder))
+        for file in files:  # with no listing from the hub, `fetch` settles for what is cached
+            hf_hub_download(self.source, file, revision=self.revision)
+        return folder
 
     def refuse_gguf(self, backend: str) -> None:
         if self.gguf:
