@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator, Iterable
 from dataclasses import replace
 
 from rollgraph import _wire
+from rollgraph._rollouts import extend
 from rollgraph._transport import Patience, Transport, retrying
 from rollgraph._wire import AbortRequest, Disconnected, GenerateRequest, PromptRequest, Update
 from rollgraph.errors import RollgraphError
@@ -82,7 +83,7 @@ class Call:
         for delta in update.deltas:
             prompt = self._open[delta.index]
             prompt.rollouts = prompt.rollouts or [Rollout() for _ in range(prompt.options.n)]
-            _wire.extend(prompt.rollouts[delta.sample], delta.gained)
+            extend(prompt.rollouts[delta.sample], delta.gained)
         for index in [group.index for group in update.groups] + list(update.failures):
             del self._open[index]
 

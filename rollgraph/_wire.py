@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, Literal, Self, TypeVar
 
@@ -288,31 +288,3 @@ ROUTES: dict[str, Route[Any, Any]] = {
 STREAMS = (GENERATE, SCORE)
 # These change weights or state, so over HTTP they need the admin key.
 CHANGES = (PAUSE, SLEEP, LEND, PUBLISH, OFFER, UPLOAD, ROLLBACK, PIN, DELETE_POLICY)
-
-
-def extend_optional(rollout: Rollout, name: str, items: list[Any]) -> None:
-    """Append to one of the lists that a rollout has only on request."""
-    if getattr(rollout, name) is None:
-        setattr(rollout, name, [])
-    getattr(rollout, name).extend(items)
-
-
-def extend(rollout: Rollout, gained: Rollout) -> None:
-    """Append `gained` to `rollout`, joining spans that touch."""
-    rollout.token_ids += gained.token_ids
-    rollout.logprobs += gained.logprobs
-    rollout.text += gained.text
-    for name in ("top_token_ids", "top_logprobs", "ranks", "sampling_mask", "forced"):
-        if (items := getattr(gained, name)) is not None:
-            extend_optional(rollout, name, items)
-    if gained.confidence is not None:
-        rollout.confidence = gained.confidence
-    spans = rollout.weight_versions
-    for span in gained.weight_versions:
-        if spans and (spans[-1].version, spans[-1].replica) == (span.version, span.replica):
-            spans[-1] = replace(spans[-1], end=span.end)
-        else:
-            spans.append(span)
-    rollout.finish_reason = gained.finish_reason
-    rollout.stop_reason = gained.stop_reason
-    rollout.error = gained.error

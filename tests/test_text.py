@@ -11,7 +11,7 @@ from deployments.backends.base import Generation, Sample, Sampling, Token
 from deployments.messages import TextRules, Work
 from deployments.replica.ledger import Ledger
 from rollgraph import Rollout
-from rollgraph._wire import extend
+from rollgraph._rollouts import extend
 from tests.support.models import SMOL
 from weights.adapter import VersionKey
 

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from deployments.backends.base import Fault, Generation, Token
 from deployments.messages import Progress, Work
 from deployments.replica.text import TextStream
-from rollgraph._wire import extend_optional
+from rollgraph._rollouts import extend_optional
 from weights.adapter import VersionKey
 
 QUIET_S = 0.5

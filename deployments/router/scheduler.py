@@ -18,7 +18,7 @@ from deployments.router.lengths import Lengths
 from deployments.router.prefixes import Prefixes
 from deployments.router.queue import SUSPECT_STRIKES, FairQueue, Lane
 from rollgraph._options import Options
-from rollgraph._wire import extend
+from rollgraph._rollouts import extend
 from rollgraph.types import FinishReason, PauseMode, Rollout, Span
 from weights.adapter import VersionKey
 

@@ -1,0 +1,34 @@
+"""Joins the parts of a rollout, which arrive a few tokens at a time."""
+
+from dataclasses import replace
+from typing import Any
+
+from rollgraph.types import Rollout
+
+
+def extend_optional(rollout: Rollout, name: str, items: list[Any]) -> None:
+    """Append to one of the lists that a rollout has only on request."""
+    if getattr(rollout, name) is None:
+        setattr(rollout, name, [])
+    getattr(rollout, name).extend(items)
+
+
+def extend(rollout: Rollout, gained: Rollout) -> None:
+    """Append `gained` to `rollout`, joining spans that touch."""
+    rollout.token_ids += gained.token_ids
+    rollout.logprobs += gained.logprobs
+    rollout.text += gained.text
+    for name in ("top_token_ids", "top_logprobs", "ranks", "sampling_mask", "forced"):
+        if (items := getattr(gained, name)) is not None:
+            extend_optional(rollout, name, items)
+    if gained.confidence is not None:
+        rollout.confidence = gained.confidence
+    spans = rollout.weight_versions
+    for span in gained.weight_versions:
+        if spans and (spans[-1].version, spans[-1].replica) == (span.version, span.replica):
+            spans[-1] = replace(spans[-1], end=span.end)
+        else:
+            spans.append(span)
+    rollout.finish_reason = gained.finish_reason
+    rollout.stop_reason = gained.stop_reason
+    rollout.error = gained.error
