@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from rollgraph import InvalidAdapter
-from tests import test_conformance as conformance
+from tests.engines import test_conformance as conformance
 from tests.support import hub, models
 from tests.support.engines import Engine, need
 from tests.support.models import LLAMA3_ROPE, TOLERANCE, assert_true_to, gap, ids
-from tests.test_worker import run
+from tests.engines.test_worker import run
 from weights.base_model import describe
 from weights.model_info import SetupError
 
