@@ -59,7 +59,8 @@ def _transport(address: str | None, app: str, api_key: str | None) -> Transport:
     # Imported here, so that a client over HTTP does not pay for Ray.
     import ray
 
-    from rollgraph._handles import HandleTransport
+    from rollgraph._handles import ServeRuntime
+    from rollgraph._runtime import HandleTransport
 
     if not ray.is_initialized():
         try:
@@ -71,7 +72,7 @@ def _transport(address: str | None, app: str, api_key: str | None) -> Transport:
                 f"cannot join a Ray cluster: {error} Start the graph with "
                 "`serve run serve_config.yaml`, or pass its URL, such as http://127.0.0.1:8000"
             ) from None
-    return HandleTransport(app)
+    return HandleTransport(ServeRuntime(app))
 
 
 async def ready_client(

@@ -1,11 +1,9 @@
-"""Reaches the graph through Serve handles. Its deployments call each other the same way."""
+"""The runtime on Ray Serve: calls go through its handles, and objects through Ray's store."""
 
 import asyncio
 import contextvars
-import functools
-import uuid
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
 
 import ray
 from ray import serve
@@ -13,38 +11,77 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from rollgraph._streams import Opening, Poller
-from rollgraph._wire import Disconnected, Rep, Req, Route, suffix
+from rollgraph._runtime import Remote
+from rollgraph._wire import Disconnected
 from rollgraph.errors import RollgraphError, Unavailable
 
 APP_CHECK_S = 10.0
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def endpoint(
-    method: Callable[P, Awaitable[T]],
-) -> Callable[P, Coroutine[Any, Any, T | RollgraphError]]:
-    """Return a method's RollgraphError as a value: Serve logs a traceback for a raised one."""
+class ServeRuntime:
+    """With no `app`, it is that of the Serve replica which it is passed to."""
 
-    @functools.wraps(method)
-    async def wrapper(*args: P.args, **kwargs: P.kwargs) -> T | RollgraphError:
+    def __init__(self, app: str | None = None) -> None:
+        self._app = app
+
+    @property
+    def app(self) -> str:
+        return self._app or serve.get_replica_context().app_name
+
+    @property
+    def replica_id(self) -> str:
+        return str(serve.get_replica_context().replica_tag)
+
+    @property
+    def node_id(self) -> str:
+        return ray.get_runtime_context().get_node_id()
+
+    def remote(self, deployment: str) -> Remote:
+        return _ServeRemote(self, deployment)
+
+    def put(self, value: T) -> Awaitable[T]:
+        reference: Awaitable[T] = ray.put(value)
+        return reference
+
+    async def run_apart(self, function: Callable[..., T], *args: Any) -> T:
+        here = {"ray.io/node-id": self.node_id}
+        task: Any = ray.remote(num_cpus=0, max_calls=1, label_selector=here)(function)
+        result: T = await task.remote(*args)
+        return result
+
+    def nodes(self) -> list[dict[str, Any]]:
+        return list(ray.nodes())
+
+    def url(self) -> str | None:
+        """Only Serve's REST API tells, so a cluster with no dashboard gives None."""
+        # Imported here, because they are slow and only the router asks.
+        from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
+        from ray.dashboard.utils import get_address_for_submission_client
+
         try:
-            return await method(*args, **kwargs)
-        except RollgraphError as error:
-            return error
+            dashboard = get_address_for_submission_client(ray.get_runtime_context().gcs_address)
+            details = ServeSubmissionClient(dashboard).get_serve_details()
+            http = details["http_options"]
+            prefix = details["applications"][self.app]["route_prefix"]
+            scheme = "https" if http.get("ssl_certfile") else "http"
+            return f"{scheme}://{http['host']}:{http['port']}{prefix.rstrip('/')}"
+        except Exception:
+            return None
 
-    return wrapper
 
-
-class Remote:
-    """One deployment of the graph. Raises only rollgraph's errors."""
-
-    def __init__(self, deployment: str, app: str) -> None:
-        self._deployment, self._app = deployment, app
+class _ServeRemote(Remote):
+    def __init__(self, runtime: ServeRuntime, deployment: str) -> None:
+        super().__init__(runtime)
+        self._deployment, self._app = deployment, runtime.app
         self._methods: dict[str, DeploymentHandle[Any]] = {}
-        self._poller = Poller(functools.partial(self.call, "poll"))
+
+    def tell(self, method: str, *args: Any) -> None:
+        # With no handle yet, nothing has been sent that would need a follow-up.
+        if (handle := next(iter(self._methods.values()), None)) and ray.is_initialized():
+            # Outside this request: if it was cancelled, Serve cancels the calls that it makes.
+            contextvars.Context().run(handle.options(method_name=method).remote, *args)
 
     async def call(self, method: str, *args: Any) -> Any:
         return await self._reply(self._send(await self._handle(method), args))
@@ -60,26 +97,6 @@ class Remote:
             if response is not None:
                 response.cancel()
             raise
-
-    async def stream(self, method: str, *args: Any) -> AsyncGenerator[Any, None]:
-        """Read an async generator method of a `Streaming` deployment. Closing this cancels it."""
-        id, ended, hang_up = uuid.uuid4().hex, False, await self._handle("hang_up")
-        opening: Opening | None = Opening(method, args, self._pulse)
-        try:
-            while not ended:
-                (items, ended), opening = await self._poller.next(id, opening), None
-                for item in items:
-                    if isinstance(item, Exception):
-                        raise item
-                    yield item
-        finally:
-            if not ended and ray.is_initialized():
-                # Outside this request: if it was cancelled, Serve cancels the calls that it makes.
-                contextvars.Context().run(hang_up.remote, id)
-
-    @functools.cached_property
-    def _pulse(self) -> "ray.ObjectRef[None]":
-        return ray.put(None)
 
     async def _handle(self, method: str) -> DeploymentHandle[Any]:
         if method not in self._methods:
@@ -123,24 +140,3 @@ class Remote:
             return self._app in serve.status().applications
         except (RayError, RayServeException):
             return True  # the controller is restarting
-
-
-class HandleTransport:
-    url: str | None = None
-
-    def __init__(self, app: str, listed: str | None = None) -> None:
-        self._app = app
-        self.remote = functools.cache(lambda deployment: Remote(deployment + suffix(listed), app))
-
-    def to(self, listed: str) -> "HandleTransport":
-        return HandleTransport(self._app, listed)
-
-    async def call(self, route: Route[Req, Rep], request: Req) -> Rep:
-        reply: Rep = await self.remote(route.deployment).call(route.method, request)
-        return reply
-
-    def stream(self, route: Route[Req, Rep], request: Req) -> AsyncGenerator[Rep, None]:
-        return self.remote(route.deployment).stream(route.method, request)
-
-    async def close(self) -> None:
-        self.remote.cache_clear()

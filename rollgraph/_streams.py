@@ -15,7 +15,6 @@ from contextvars import Context, ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-import ray
 from ray.exceptions import RayError
 
 from rollgraph._wire import Disconnected
@@ -37,12 +36,12 @@ class Opening:
 
     method: str
     args: tuple[Any, ...]
-    pulse: "ray.ObjectRef[None]"
+    pulse: Awaitable[None]
 
 
 @dataclass
 class _Stream:
-    pulse: "ray.ObjectRef[None]"
+    pulse: Awaitable[None]
     unread: asyncio.Queue[Any] = field(default_factory=lambda: asyncio.Queue(1))
     pump: asyncio.Task[None] = field(init=False)
     stirred: asyncio.Event = field(default_factory=asyncio.Event)  # that of its latest poll
@@ -67,7 +66,7 @@ class Streaming:
 
     def __init__(self) -> None:
         self._streams: dict[str, _Stream] = {}
-        self._watchers: dict[ray.ObjectRef[None], asyncio.Task[None]] = {}
+        self._watchers: dict[Awaitable[None], asyncio.Task[None]] = {}
         self._hung_up: deque[str] = deque(maxlen=4096)  # a goodbye may overtake its opening
 
     async def poll(self, asks: Asks) -> dict[str, News]:
@@ -105,7 +104,7 @@ class Streaming:
         if opening.pulse not in self._watchers:
             self._watchers[opening.pulse] = asyncio.create_task(self._watch(opening.pulse))
 
-    async def _watch(self, pulse: "ray.ObjectRef[None]") -> None:
+    async def _watch(self, pulse: Awaitable[None]) -> None:
         def its_streams() -> list[str]:
             return [id for id, stream in self._streams.items() if stream.pulse == pulse]
 

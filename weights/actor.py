@@ -3,15 +3,13 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import ray
-
 from rollgraph import _wire
-from rollgraph._handles import endpoint
 from rollgraph._options import DEFAULT_POLICY
+from rollgraph._runtime import Runtime, endpoint
 from rollgraph._streams import Streaming
 from rollgraph._tensors import Buffer
 from rollgraph.errors import (
@@ -36,9 +34,9 @@ from weights.store import Record
 
 
 class WeightsActor(Streaming):
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, runtime: Runtime, settings: Settings) -> None:
         super().__init__()
-        self._settings = settings
+        self._runtime, self._settings = runtime, settings
         self._failure: str | None = None
         self._sessions: set[str] = set()
         try:
@@ -190,12 +188,12 @@ class WeightsActor(Streaming):
             await self._shelf.alter(lambda: asyncio.sleep(0))
 
     @endpoint
-    async def fetch(self, key: VersionKey) -> list[ray.ObjectRef[Buffer]]:
+    async def fetch(self, key: VersionKey) -> list[Awaitable[Buffer]]:
         """A version's object, in a list so that Ray passes the reference and not the value."""
         self._check_open()
         self._registry.servable(key)
         if (reference := self._shelf.objects.get(key)) is None:
-            reference = await asyncio.to_thread(lambda: ray.put(self._shelf.read(key)[1]))
+            reference = await asyncio.to_thread(lambda: self._runtime.put(self._shelf.read(key)[1]))
             self._shelf.objects[key] = reference
         return [reference]
 
@@ -234,13 +232,11 @@ class WeightsActor(Streaming):
                 "verify needs a model that transformers loads in float32: make that the graph's "
                 "model, and the quantized one or the GGUF a pool's"
             )
-        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        task = ray.remote(num_cpus=0, max_calls=1, label_selector=here)(reference_logprobs)
         model, full = self._model, base_key(self._registry.base_of(key))
         if full.number:
             model = replace(model, source=str(self._store.folder(full)), revision=None)
         folder = self._store.folder(key) if key.number and key != full else None
-        base, adapted = await task.remote(model, folder, pairs)
+        base, adapted = await self._runtime.run_apart(reference_logprobs, model, folder, pairs)
         return self._registry.record(key).digest if key.number else None, base, adapted
 
     @endpoint
@@ -281,7 +277,7 @@ class WeightsActor(Streaming):
         self._model = replace(self._model, image_options=s.image_options)
         self._shelf = shelf = Shelf(s, self._model)
         self._registry, self._store = shelf.registry, shelf.store
-        self._publisher = publisher = Publisher(s, self._model, shelf)
+        self._publisher = publisher = Publisher(self._runtime, s, self._model, shelf)
         self._receiver = Receiver(s, publisher.checker.check, publisher.adapter)
         self._pointer = Pointer(s.weights_dir, s.base, publisher.folder) if s.weights_dir else None
 

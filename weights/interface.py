@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rollgraph import _wire
-from rollgraph._handles import Remote
+from rollgraph._runtime import Remote
 from weights.adapter import Adapter, VersionKey
 from weights.model_info import ModelInfo
 from weights.store import Record

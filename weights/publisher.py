@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
-import ray
 
 from rollgraph import _adapters, _checkpoints, _tensors, _wire
 from rollgraph._options import DEFAULT_POLICY
+from rollgraph._runtime import Runtime
 from rollgraph._tensors import Buffer
 from rollgraph.errors import (
     InvalidAdapter,
@@ -35,12 +35,15 @@ UNVERSIONED = "there are no versions under shared_weights: unannounced"
 
 
 class Publisher:
-    def __init__(self, settings: Settings, model: ModelInfo, shelf: Shelf) -> None:
+    def __init__(
+        self, runtime: Runtime, settings: Settings, model: ModelInfo, shelf: Shelf
+    ) -> None:
         with imports.for_good():  # here, so that the other deployments need not load torch
             from weights.layout import Layout
             from weights.lora import LoraChecker
 
         self.checker, self._layout = LoraChecker(model), Layout(model)
+        self._runtime = runtime
         self.count, self.seconds = 0, 0.0
         self._adopted: dict[str, int] = {}  # since start-up: the version of each
         self._adopting: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -213,7 +216,7 @@ class Publisher:
 
     def _check_and_write(
         self, record: Record, config: dict[str, Any], tensors: Buffer
-    ) -> ray.ObjectRef[Buffer]:
+    ) -> Awaitable[Buffer]:
         if len(tensors) > self._settings.max_adapter_bytes:
             raise InvalidAdapter(f"the adapter has {len(tensors) >> 20} MB, over max_adapter_mb")
         config, adapter = self.checker.check(config, _tensors.unpack(tensors)[0])
@@ -226,7 +229,7 @@ class Publisher:
                 raise InvalidAdapter(f"pool {pool!r} cannot serve this adapter: {reason}")
         buffer = to_buffer(adapter)
         # First: after the write nothing may fail.
-        reference: ray.ObjectRef[Buffer] = ray.put(buffer)
+        reference = self._runtime.put(buffer)
         record.base, record.base_digest = self._registry.base, self._model.fingerprint
         if record.base:
             record.base_digest = self._registry.record(base_key(record.base)).digest

@@ -4,8 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-import ray
-
 from rollgraph._tensors import Buffer
 from rollgraph.errors import (
     Unavailable,
@@ -30,7 +28,7 @@ class Shelf:
         self.store = Store(settings.state_dir, settings.source, model.fingerprint)
         self.uploads = Uploads(self.store)
         self.registry = Registry(self.store.restore(), settings.keep_versions)
-        self.objects: dict[VersionKey, ray.ObjectRef[Buffer]] = {}  # a cache of the disk
+        self.objects: dict[VersionKey, Awaitable[Buffer]] = {}  # a cache of the disk
         self.router: RouterState | None = None
         self.writing, self.changed = asyncio.Lock(), asyncio.Event()
         for name in self.registry.policies:

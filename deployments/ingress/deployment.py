@@ -5,7 +5,6 @@ import contextlib
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from ray import serve
 from starlette.exceptions import HTTPException
 
 from deployments.ingress import atropos, mlxsmith, nccl, openai, rpc, vllm, watching
@@ -14,6 +13,7 @@ from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import Json, error_body, json_response, status_of
 from deployments.settings import IngressSettings
 from rollgraph import _wire
+from rollgraph._runtime import Runtime
 from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable, UnknownVersion
 from weights.log import get_logger
 
@@ -24,8 +24,8 @@ logger = get_logger()
 
 
 class Ingress:
-    def __init__(self, settings: IngressSettings, *_bound: object) -> None:
-        self._gateway = Gateway(serve.get_replica_context().app_name, settings)
+    def __init__(self, runtime: Runtime, settings: IngressSettings, *_bound: object) -> None:
+        self._gateway = Gateway(runtime, settings)
         keys = sorted(settings.key_digests | key_digests())
         logger.info("HTTP is guarded by %s", " and ".join(keys) or "no API key")
 

@@ -12,7 +12,7 @@ from deployments.ingress.responses import Json
 from deployments.ingress.vocabulary import Vocabulary
 from deployments.settings import IngressSettings
 from rollgraph import _wire
-from rollgraph._handles import HandleTransport
+from rollgraph._runtime import HandleTransport, Runtime
 from rollgraph._transport import retrying
 from rollgraph._wire import Rep, Req, Route
 from rollgraph.errors import InvalidAdapter, InvalidRequest, UnknownVersion
@@ -31,9 +31,11 @@ class Served:
 
 
 class Gateway:
-    def __init__(self, app: str, settings: IngressSettings, listed: str | None = None) -> None:
-        self.transport = HandleTransport(app, listed)
-        self.listed = {name: Gateway(app, own, name) for name, own in settings.models.items()}
+    def __init__(
+        self, runtime: Runtime, settings: IngressSettings, listed: str | None = None
+    ) -> None:
+        self.transport = HandleTransport(runtime, listed)
+        self.listed = {name: Gateway(runtime, own, name) for name, own in settings.models.items()}
         self.settings = settings
         self._served: Served | None = None
         self._describing = asyncio.Lock()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from deployments.backends.scratch import scratch_folder
 from rollgraph._checkpoints import chunks
-from rollgraph._handles import Remote
+from rollgraph._runtime import Remote
 from rollgraph._transport import retrying
 from rollgraph.errors import InvalidAdapter
 from weights.checkpoint import Draft, Manifest

@@ -14,8 +14,6 @@ import uuid
 from dataclasses import replace
 from typing import cast
 
-import ray
-from ray import serve
 from ray.exceptions import ObjectLostError
 from tokenizers import Tokenizer
 
@@ -30,7 +28,7 @@ from deployments.replica.runner import Runner
 from deployments.replica.shards import RayShards
 from deployments.settings import GraphSettings, PoolSettings
 from rollgraph import _wire
-from rollgraph._handles import Remote
+from rollgraph._runtime import Runtime
 from rollgraph._transport import retrying
 from rollgraph.errors import RollgraphError
 from weights import imports
@@ -48,11 +46,10 @@ logger = get_logger()
 
 
 class Replica:
-    async def __init__(self, graph: GraphSettings, pool: PoolSettings) -> None:  # type: ignore[misc]
-        context = serve.get_replica_context()
-        self._graph, self._pool = graph, pool
-        self._router = Remote(_wire.ROUTER + pool.suffix, context.app_name)
-        self._weights = Remote(_wire.WEIGHTS + pool.suffix, context.app_name)
+    async def __init__(self, runtime: Runtime, graph: GraphSettings, pool: PoolSettings) -> None:  # type: ignore[misc]
+        self._runtime, self._graph, self._pool = runtime, graph, pool
+        self._router = runtime.remote(_wire.ROUTER + pool.suffix)
+        self._weights = runtime.remote(_wire.WEIGHTS + pool.suffix)
         self._loop = asyncio.get_running_loop()
         self._wake = asyncio.Event()
         self._runner: Runner | None = None
@@ -60,12 +57,11 @@ class Replica:
         self._replaceable = True
         self._digests: dict[str, str] = {}
         self._bases = Bases(self._weights)
-        self._app = context.app_name
         self._info = ReplicaInfo(
-            id=f"{pool.name}-{context.replica_tag}",
+            id=f"{pool.name}-{runtime.replica_id}",
             pool=pool.name,
             backend=pool.backend,
-            node=ray.get_runtime_context().get_node_id(),
+            node=runtime.node_id,
             pid=os.getpid(),
         )
         self._link = asyncio.create_task(self._stay_attached())
@@ -115,7 +111,7 @@ class Replica:
         name = best_for_this_node(gpus, pool.dtype) if pool.backend == "auto" else pool.backend
         options = BACKENDS[name].model_validate(pool.engine)
         self._info = replace(self._info, backend=name, abilities=options.abilities(mode, gpus))
-        shards = RayShards(pool, self._app) if pool.shards > 1 else None
+        shards = RayShards(pool) if pool.shards > 1 else None
         create = await asyncio.to_thread(imports.for_good()(options.engine))
         shared, _ = await describe_model(self._weights)
         model = await asyncio.to_thread(local_model, shared, pool.model)
@@ -233,7 +229,9 @@ class Replica:
         return self._info
 
     def _share_of_cpus(self) -> int:
-        nodes = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+        nodes = {
+            node["NodeID"]: node["Resources"] for node in self._runtime.nodes() if node["Alive"]
+        }
         replicas = sum(pool.max_replicas for pool in self._graph.pools)
         hosts = sum("CPU" in resources for resources in nodes.values())
         return max(1, int(nodes[self._info.node].get("CPU", 1)) // math.ceil(replicas / hosts))

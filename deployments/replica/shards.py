@@ -20,14 +20,14 @@ from deployments.replica.bases import Bases
 from deployments.replica.checkpoint import local_model
 from deployments.settings import PoolSettings
 from rollgraph import _wire
-from rollgraph._handles import Remote
+from rollgraph._handles import ServeRuntime
 from weights.model_info import ModelInfo
 
 PING_S = 1.0
 
 
 class RayShards:
-    def __init__(self, pool: PoolSettings, app: str) -> None:
+    def __init__(self, pool: PoolSettings) -> None:
         self.count = pool.shards - 1
         group, resources = get_current_placement_group(), dict(pool.resources)
         assert group
@@ -40,7 +40,7 @@ class RayShards:
                 resources=resources,
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
             )
-            .remote(app, pool.suffix)
+            .remote(ServeRuntime().app, pool.suffix)
             for rank in range(1, pool.shards)
         ]
         self._pings: list[Future[Any]] = []
@@ -82,7 +82,7 @@ class RayShards:
 
 class _Shard:
     def __init__(self, app: str, suffix: str) -> None:
-        self._bases = Bases(Remote(_wire.WEIGHTS + suffix, app))
+        self._bases = Bases(ServeRuntime(app).remote(_wire.WEIGHTS + suffix))
         self._fetched: tuple[int, Path | None] = 0, None
         self._thread = ThreadPoolExecutor(1)  # an engine belongs to one thread
 

@@ -9,10 +9,7 @@ import time
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
-from ray import serve
-
 from deployments.messages import Orders, ReplicaInfo, Report
-from deployments.router.address import application_url
 from deployments.router.admission import Admission
 from deployments.router.fleet import Fleet
 from deployments.router.leases import Leases
@@ -23,8 +20,8 @@ from deployments.router.sessions import Session, Sessions
 from deployments.router.verify import verify
 from deployments.settings import GraphSettings
 from rollgraph import _wire
-from rollgraph._handles import Remote, endpoint
 from rollgraph._options import Selection
+from rollgraph._runtime import Runtime, endpoint
 from rollgraph._streams import Streaming
 from rollgraph._transport import retrying
 from rollgraph.errors import RollgraphError, Unavailable
@@ -43,15 +40,15 @@ logger = get_logger()
 
 
 class Router(Streaming):
-    async def __init__(self, settings: GraphSettings, *_bound: object) -> None:  # type: ignore[misc]
+    async def __init__(self, runtime: Runtime, settings: GraphSettings, *_bound: object) -> None:  # type: ignore[misc]
         """The other deployments are bound only so that Serve starts them with this one."""
         Streaming.__init__(self)
         gc.set_threshold(YOUNG_OBJECTS)
         self._settings = settings
-        self._app = serve.get_replica_context().app_name
-        self._weights = Remote(_wire.WEIGHTS + _wire.suffix(settings.listed), self._app)
+        self._runtime = runtime
+        self._weights = runtime.remote(_wire.WEIGHTS + _wire.suffix(settings.listed))
         self._scheduler = Scheduler(names_versions=settings.sharing != "unannounced")
-        self._fleet = Fleet(settings, self._scheduler, self._app)
+        self._fleet = Fleet(settings, self._scheduler, runtime)
         self._leases = Leases(self._weights, self._state_to_keep)
         self._sessions = Sessions(settings.limits, self._session_changed)
         self._rollouts: Rollouts | None = None
@@ -254,7 +251,7 @@ class Router(Streaming):
     async def _say_when_ready(self, model: ModelInfo) -> None:
         while self._fleet.health()[0] != "ready":
             await asyncio.sleep(0.1)
-        url = await asyncio.to_thread(application_url, self._app)
+        url = await asyncio.to_thread(self._runtime.url)
         logger.info("%s is ready%s", model.name, f" at {url}" if url else "")
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:

@@ -7,8 +7,6 @@ from collections.abc import AsyncGenerator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-import ray
-
 from deployments.messages import Orders, ReplicaInfo, Report
 from deployments.router.changeover import Changeover
 from deployments.router.meter import Meter
@@ -17,6 +15,7 @@ from deployments.router.queue import Lane
 from deployments.router.scheduler import Scheduler, Seat
 from deployments.router.stragglers import Stragglers
 from deployments.settings import GraphSettings
+from rollgraph._runtime import Runtime
 from rollgraph._wire import Disconnected
 from rollgraph.errors import Unavailable
 from weights.log import get_logger
@@ -37,8 +36,9 @@ class _Link:
 
 
 class Fleet:
-    def __init__(self, settings: GraphSettings, scheduler: Scheduler, app: str) -> None:
-        self.pools = {pool.name: Pool(pool, app) for pool in settings.pools}
+    def __init__(self, settings: GraphSettings, scheduler: Scheduler, runtime: Runtime) -> None:
+        self.pools = {pool.name: Pool(pool, runtime) for pool in settings.pools}
+        self._runtime = runtime
         self.fingerprint: str | None = None  # of the base weights, once the router knows it
         self.meter = Meter()
         self._settings, self._scheduler = settings, scheduler
@@ -136,7 +136,7 @@ class Fleet:
             pool.ask_for(queued + sum(len(self._links[s].seat.units) for s in pool.replicas))
         self._fail_stranded(now)
         empty = any(pool.state()[0] in ("starting", "waiting") for pool in self.pools.values())
-        nodes = await asyncio.to_thread(ray.nodes) if empty else None
+        nodes = await asyncio.to_thread(self._runtime.nodes) if empty else None
         for pool in self.pools.values():
             pool.review(nodes)
 

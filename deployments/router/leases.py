@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from rollgraph._handles import Remote
+from rollgraph._runtime import Remote
 from rollgraph._streams import reader_died
 from rollgraph._transport import retrying
 from rollgraph.errors import RollgraphError

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from deployments.backends.abilities import Abilities
 from deployments.messages import ReplicaInfo
 from deployments.settings import PoolSettings
-from rollgraph._handles import Remote
+from rollgraph._runtime import Runtime
 from rollgraph.errors import RollgraphError
 from weights.log import get_logger
 
@@ -27,12 +27,12 @@ def tag(pool: str, backend: str) -> str:
 
 
 class Pool:
-    def __init__(self, settings: PoolSettings, app: str) -> None:
+    def __init__(self, settings: PoolSettings, runtime: Runtime) -> None:
         self.settings = settings
         self.replicas: dict[str, ReplicaInfo] = {}  # by session
         self.reported: dict[str, Abilities] = {}  # by backend
         self.approximate = settings.approximate
-        self._remote = Remote(settings.deployment, app)
+        self._remote = runtime.remote(settings.deployment)
         self._holds: list[asyncio.Task[None]] = []
         self._load_error: str | None = None
         self._has_node = True

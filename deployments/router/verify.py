@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from deployments.messages import ReplicaInfo
-from rollgraph._handles import Remote
 from rollgraph._options import Options
+from rollgraph._runtime import Remote
 from rollgraph._wire import PromptRequest
 from rollgraph.errors import RollgraphError
 from rollgraph.types import Group, Verdict, Verification

@@ -16,7 +16,7 @@ import pytest
 
 from deployments.messages import ReplicaInfo
 from rollgraph import Prompt, Unavailable, UnknownVersion, _wire
-from rollgraph._handles import Remote
+from rollgraph._handles import ServeRuntime
 from rollgraph._processes import family
 from tests.support.faults import HANGS, KILLS, RAISES, FaultyReplica
 from tests.support.graphs import ENDLESS, Stream, eventually, pool
@@ -92,7 +92,7 @@ def test_a_router_that_was_frozen_blames_no_replica(graph):
 def test_a_replica_that_attaches_again_with_no_goodbye_has_one_seat(graph):
     async def seats_after_attaching_twice():
         info = ReplicaInfo(id="twice", pool="cpu", backend="torch", node="", pid=0)
-        router = Remote(_wire.ROUTER, graph.app)
+        router = ServeRuntime(graph.app).remote(_wire.ROUTER)
         async with contextlib.AsyncExitStack() as stack:
             for session in ("old", "new"):
                 orders = router.stream("attach", session, info)

@@ -4,14 +4,14 @@ import re
 
 import psutil
 import pytest
-import ray
 
 from benchmarks.server import ROOT
 from deployments.backends import BACKENDS, best_for_this_node
 from deployments.backends.base import EngineSpec
 from deployments.backends.vllm.arguments import engine_arguments
 from graphs.config import load
-from graphs.rollout import _pool_options, _pool_settings
+from graphs.rollout import _pool_options
+from graphs.settings import resolve
 from rollgraph import InvalidAdapter, InvalidRequest
 from tests.support import models
 from tests.support.engines import ALL, need
@@ -171,12 +171,12 @@ def test_config_mistakes_about_engines():
             load({"model": "m", "pools": pools})
 
 
-def test_parallel_sizes_reserve_gpus_and_reach_vllm(tiny, monkeypatch):
-    monkeypatch.setattr(ray, "cluster_resources", lambda: {"GPU": 8})
+def test_parallel_sizes_reserve_gpus_and_reach_vllm(tiny):
     engine = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "max_loras": 2}
     config = load({"model": "m", "pools": [{"backend": "vllm", "engine": engine}]})
     [own] = config.pools
-    actor = _pool_options(own, _pool_settings(config, own, ROOT, ""))["ray_actor_options"]
+    _, [model] = resolve(config, ROOT, cluster_has_gpus=True)
+    actor = _pool_options(own, model.graph.pools[0])["ray_actor_options"]
     assert (actor["num_gpus"], actor["num_cpus"]) == (4, 4)
     spec = EngineSpec(describe(tiny.source, tiny.source, None, None), gpus=4)
     arguments = engine_arguments(spec, own.candidates()["vllm"])

@@ -10,7 +10,7 @@ import rollgraph
 from benchmarks.server import ROOT
 from deployments.router.sessions import Sessions
 from graphs.config import load
-from graphs.rollout import _limits
+from graphs.settings import _limits
 from rollgraph import Rollout, UnknownSession, UnknownVersion
 from tests.support.graphs import eventually
 from tests.support.models import EOS, TOLERANCE, gap, ids, logprobs
