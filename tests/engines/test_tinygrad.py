@@ -10,10 +10,10 @@ import torch
 
 from rollgraph import InvalidAdapter
 from tests.engines import test_conformance as conformance
+from tests.engines.test_worker import run
 from tests.support import hub, models
 from tests.support.engines import Engine, need
 from tests.support.models import LLAMA3_ROPE, TOLERANCE, assert_true_to, gap, ids
-from tests.engines.test_worker import run
 from weights.base_model import describe
 from weights.model_info import SetupError
 

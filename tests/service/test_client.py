@@ -175,8 +175,7 @@ def test_threads_share_a_client(client, tiny):
 @pytest.mark.parametrize("transport", ["handle", "http"])
 def test_the_async_client(graph, tiny, policy, transport):
     async def use():
-        address = graph.url if transport == "http" else None
-        async with await rollgraph.connect_async(address, app=graph.app, policy=policy) as client:
+        async with await graph.connect_async(transport, policy=policy) as client:
             assert await client.publish(tiny.adapter(1)) == 1
             [group], future = (
                 await client.generate([CHAT], max_tokens=4),

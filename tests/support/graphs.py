@@ -40,10 +40,10 @@ def with_openblas():
 
 def eventually(probe, timeout_s=90):
     """The first true value that `probe` gives."""
-    deadline, pause_s = time.monotonic() + timeout_s, 0.02
+    deadline, pause_s = time.monotonic() + timeout_s, 0.005
     while not (value := probe()):
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(pause_s := min(0.5, pause_s * 1.3))
+        time.sleep(pause_s := min(0.5, pause_s * 1.2))
     return value
 
 
@@ -83,17 +83,12 @@ class Cluster:
             graph.close()
 
 
-class Graph:
-    def __init__(self, app, port, replica, config):
-        self.app, self.url = app, f"http://127.0.0.1:{port}/{app}"
+class BaseGraph:
+    """What tests ask of a graph, on Ray or in memory."""
+
+    def __init__(self, config):
         self.state_dir = Path(config["state_dir"])
         self._client = None
-        application = bind(load(config), Path.cwd(), replica)
-        target = serve.RunTarget(application, name=self.app, route_prefix=f"/{self.app}")
-        serve.run_many([target], wait_for_applications_running=False)
-
-    def connect(self, transport="handle", **options):
-        return rollgraph.connect(self.url if transport == "http" else None, app=self.app, **options)
 
     @property
     def client(self):
@@ -121,14 +116,33 @@ class Graph:
         leases = status["weights"]["leases"] if status["weights"] else 1
         return not (any(used) or status["queued"] or leases)
 
+    def close(self):
+        if self._client:
+            self._client.close()
+
+
+class Graph(BaseGraph):
+    def __init__(self, app, port, replica, config):
+        self.app, self.url = app, f"http://127.0.0.1:{port}/{app}"
+        super().__init__(config)
+        application = bind(load(config), Path.cwd(), replica)
+        target = serve.RunTarget(application, name=self.app, route_prefix=f"/{self.app}")
+        serve.run_many([target], wait_for_applications_running=False)
+
+    def connect(self, transport="handle", **options):
+        return rollgraph.connect(self.url if transport == "http" else None, app=self.app, **options)
+
+    def connect_async(self, transport="handle", **options):
+        address = self.url if transport == "http" else None
+        return rollgraph.connect_async(address, app=self.app, **options)
+
     def kill(self, part):
         """Kill the process of one of this graph's replicas, or of its `router` or `weights`."""
         facts = eventually(lambda: self.client.status()[part]) if isinstance(part, str) else part
         os.kill(facts["pid"], signal.SIGKILL)
 
     def close(self):
-        if self._client:
-            self._client.close()
+        super().close()
         serve.delete(self.app)
 
 

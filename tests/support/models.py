@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import random
 from importlib.util import find_spec
 from pathlib import Path
@@ -197,7 +198,17 @@ def logprobs(model, prompt, output, temperature=1.0):
 
 
 def gap(got, expected):
-    return max((abs(a - b) for a, b in zip(got, expected, strict=True)), default=0.0)
+    """The largest difference. It fails for NaN or for no values, which would pass any bound."""
+    gaps = [abs(a - b) for a, b in zip(got, expected, strict=True)]
+    assert gaps and not any(map(math.isnan, gaps)), (got, expected)
+    return max(gaps)
+
+
+def sampled(groups):
+    """`groups`, if every rollout of them ran to its end. A list of failed groups is true too."""
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    assert rollouts and all(r.finish_reason in ("stop", "length") for r in rollouts), rollouts
+    return groups
 
 
 def assert_true_to(model, group, temperature=1.0, unlike=None):

@@ -1,0 +1,24 @@
+"""These tests run the graph in one process: see tests/support/memory.py."""
+
+import math
+
+import pytest
+
+from tests.support import memory
+from tests.support.graphs import pool
+
+
+@pytest.fixture(scope="package")
+def running(tiny):
+    pools = [pool("cpu", replicas=2, max_sequences=16)]
+    with memory.deploy(model=tiny.source, dtype="float32", keep_versions=3, pools=pools) as graph:
+        yield graph
+
+
+@pytest.fixture
+def graph(running):
+    """Two torch replicas. Tests share them, so each publishes to a policy of its own."""
+    running.wait_for_replicas(2)
+    yield running
+    running.steps_left, running.intercept = math.inf, None
+    running.client.resume()
