@@ -9,8 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from deployments.backends import BACKENDS, best_for_this_node
 from deployments.backends.base import Backend, EngineSpec, Generation, Sample, Sampling
 from deployments.messages import TextRules, Work
@@ -42,7 +40,7 @@ class Worker:
                 model, max_model_len=min(model.max_model_len, GGUF_CONTEXT)
             )
         self._prompts = Prompts(model, None, {})
-        self._tokenizer = Tokenizer.from_str(model.tokenizer_json)
+        self._tokenizer = self._prompts.vocabulary.tokenizer
         ends = {self._tokenizer.token_to_id(token) for token in END_TOKENS} | model.end_token_ids
         self._ends = frozenset(end for end in ends if end is not None and end < model.vocab_size)
         gpus = int(torch.cuda.device_count() > 0)

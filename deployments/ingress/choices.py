@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from deployments.ingress.responses import Json
 from deployments.ingress.run import Run
-from deployments.ingress.vocabulary import Vocabulary
+from deployments.vocabulary import Vocabulary
 from rollgraph.types import Rollout, Score
 
 

@@ -9,8 +9,8 @@ from typing import Any
 from starlette.requests import Request
 
 from deployments.ingress.responses import Json
-from deployments.ingress.vocabulary import Vocabulary
 from deployments.settings import IngressSettings
+from deployments.vocabulary import Vocabulary
 from rollgraph import _wire
 from rollgraph._runtime import HandleTransport, Runtime
 from rollgraph._transport import retrying
@@ -56,7 +56,7 @@ class Gateway:
             if self._served is None:
                 router = self.transport.remote(_wire.ROUTER)
                 model, template = await retrying(lambda: router.call("describe"))
-                vocabulary = await asyncio.to_thread(Vocabulary, model.tokenizer_json)
+                vocabulary = await asyncio.to_thread(Vocabulary.from_json, model.tokenizer_json)
                 self._served = Served(model, template, vocabulary)
         return self._served
 

@@ -9,7 +9,7 @@ from deployments.ingress.bodies import StreamOptions
 from deployments.ingress.choices import Tally
 from deployments.ingress.responses import Json, json_response
 from deployments.ingress.run import Run
-from deployments.ingress.vocabulary import Vocabulary
+from deployments.vocabulary import Vocabulary
 from rollgraph._wire import Delta, Update
 from rollgraph.types import Rollout
 
@@ -48,6 +48,10 @@ class Reply(ABC):
     def _opening(self) -> Json:
         """Fields of the reply, or of its first chunk."""
 
+    def _settled(self, index: int, rollout: Rollout) -> Rollout:
+        """What can be sent of a choice, now that `rollout` has come. A route may hold some back."""
+        return rollout
+
     def _chunks(self, update: Update | None) -> list[Json]:
         assert self._stream is not None
         if update is None:
@@ -63,6 +67,7 @@ class Reply(ABC):
 
     def _choice(self, prompt: int, sample: int, rollout: Rollout) -> Json:
         index = prompt * self._run.options.n + sample
+        rollout = self._settled(index, rollout)
         content = self._content(index, rollout, self._tally.is_new(index))
         return self._tally.choice(index, rollout) | content
 

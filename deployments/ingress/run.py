@@ -10,7 +10,7 @@ from starlette.responses import Response, StreamingResponse
 from deployments.ingress.bodies import Extras
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import Json, error_body
-from deployments.ingress.vocabulary import Vocabulary
+from deployments.vocabulary import Vocabulary
 from rollgraph import _wire
 from rollgraph._call import Call, scores
 from rollgraph._options import Options, ScoreOptions, Selection
@@ -144,5 +144,5 @@ class Run:
         stop = rollout.stop_reason
         if not isinstance(stop, int):
             return stop or ""
-        skipped = self.options.skip_special_tokens and vocabulary.is_special(stop)
+        skipped = self.options.skip_special_tokens and stop in vocabulary.special
         return "" if skipped else vocabulary.token_text(stop)

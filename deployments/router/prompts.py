@@ -2,13 +2,13 @@
 
 import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from deployments.router.history import History
+from deployments.vocabulary import Vocabulary
 from rollgraph._options import Options
 from rollgraph._wire import Input
 from rollgraph.errors import InvalidRequest
@@ -33,13 +33,11 @@ class Prompts:
         self._chat: Any = AutoTokenizer.from_pretrained(
             model.source, revision=model.revision, trust_remote_code=model.trust_remote_code
         )
-        self._tokenizer = Tokenizer.from_str(model.tokenizer_json)
+        self.vocabulary = Vocabulary.from_json(model.tokenizer_json)
         self.processor = vision.processor(model) if model.vision else None
         if self.processor:  # its template knows images, and the tokenizer's may not
             self._chat.chat_template = self.processor.chat_template or self._chat.chat_template
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self._longest_token = max(map(len, self._tokenizer.get_vocab()))
+        self._longest_token = max(map(len, self.vocabulary.tokenizer.get_vocab()))
         if template:
             try:
                 self._chat.chat_template = (
@@ -86,14 +84,19 @@ class Prompts:
                     f"{name} has {mark} {len(rest)} times, for {len(images)} images", name
                 )
             text = first + "".join(map(str.__add__, images, rest))
+        most = self._model.max_model_len
+        if must_fit and len(text) > most * self._longest_token:  # not worth tokenizing
+            raise InvalidRequest(f"{name} is far longer than max_model_len, {most} tokens", name)
         if history and (found := history.begun_by_text(text)):
             turn, size = found
-            return turn.all_ids() + self._encode_text(text[size:], False, must_fit, name), text
-        return self._encode_text(text, special, must_fit, name), text
+            rest = self._encoded(self.vocabulary.encode_piece, text[size:], name)
+            return turn.all_ids() + rest, text
+        encode = partial(self.vocabulary.encode, add_special_tokens=special)
+        return self._encoded(encode, text, name), text
 
     def piece(self, text: str) -> list[int]:
         """The ids of some text that is to follow other tokens."""
-        ids = self._encode_text(text, False, False, "decoding")
+        ids = self._encoded(self.vocabulary.encode_piece, text, "decoding")
         if text and not ids:
             raise InvalidRequest(
                 f"decoding: the tokenizer makes nothing of {text!r:.80}", "decoding"
@@ -111,9 +114,8 @@ class Prompts:
         return "\n".join(filter(None, map(_part_text, parts)))
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
-        return str(
-            self._tokenizer.decode(self.check_ids(token_ids, "token_ids"), skip_special_tokens)
-        )
+        ids = self.check_ids(token_ids, "token_ids")
+        return str(self.vocabulary.tokenizer.decode(ids, skip_special_tokens))
 
     def check_ids(self, ids: Any, name: str) -> list[int]:
         size = self._model.vocab_size
@@ -124,15 +126,11 @@ class Prompts:
             )
         return list(ids)
 
-    def _encode_text(self, text: str, add_special: bool, must_fit: bool, name: str) -> list[int]:
-        most = self._model.max_model_len
-        if must_fit and len(text) > most * self._longest_token:  # not worth minutes of tokenizing
-            raise InvalidRequest(f"{name} is far longer than max_model_len, {most} tokens", name)
+    def _encoded(self, encode: Callable[[str], list[int]], text: str, name: str) -> list[int]:
         try:
-            [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special)
+            return self.check_ids(encode(text), name)
         except TypeError:
             raise InvalidRequest(f"{name} is not valid Unicode", name) from None
-        return self.check_ids(encoding.ids, name)
 
     def _render(self, messages: list[Any], options: Options) -> str:
         if not self._chat.chat_template:

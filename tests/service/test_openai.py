@@ -100,6 +100,53 @@ def test_a_stream_adds_up_to_the_whole_reply(api, tiny, chat):
         assert own[-1].weight_versions == choice.weight_versions
 
 
+def completed(api, stream, **extra):
+    """The text, tokens and offsets of a completion, and its last part."""
+    reply = api.completions.create(
+        model="default",
+        prompt=extra.pop("prompt", "é:"),
+        max_tokens=40,
+        logprobs=0,
+        stream=stream,
+        extra_body={"return_tokens_as_token_ids": True, **IDS, **extra},
+    )
+    parts = [chunk.choices[0] for chunk in (reply if stream else [reply])]
+    offsets = [offset for part in parts for offset in part.logprobs.text_offset]
+    tokens = [token for part in parts for token in part.token_ids]
+    return "".join(part.text for part in parts), tokens, offsets, parts[-1]
+
+
+def saying(tokens):
+    return {"grammar": "start: " + " ".join(f"<[{token}]>" for token in tokens)}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("said", "extra", "text", "offsets"),
+    [
+        ("red green blue", {}, "red green blue", [0, 3, 9, 14]),
+        ("red green", {"echo": True}, "é:red green", [0, 1, 2, 5, 11]),
+        ("red", {"echo": True, "prompt": [1, 42]}, "<|im_start|>:red", [0, 12, 13, 16]),
+        ("red<|im_start|> green", {}, "red green", [0, 3, 3, 9]),
+        ("a<|im_start|>b", {"skip_special_tokens": False}, "a<|im_start|>b", [0, 1, 13, 14]),
+        ("a漢b", {}, "a漢b", [0, 1, 1, 1, 2, 3]),
+        ("red green blue sky", {"stop": "een blue sky"}, "red gr", [0, 3, 6, 6]),
+    ],
+)
+def test_text_offset_counts_the_characters_of_text(api, tiny, stream, said, extra, text, offsets):
+    got, _, at, _ = completed(api, stream, **saying(tiny.tokenizer.encode(said)), **extra)
+    assert (got, at) == (text, offsets)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("kept", [False, True])
+def test_a_special_token_stops_as_a_string(api, tiny, stream, kept):
+    said, stop = tiny.tokenizer.encode("red<|im_start|>user"), "<|im_start|>"
+    extra = {"stop": [stop], "include_stop_str_in_output": kept, **saying(said)}
+    text, tokens, _, last = completed(api, stream, **extra)
+    assert (text, tokens, last.stop_reason) == ("red" + stop * kept, said[:2], stop)
+
+
 def test_the_model_field_names_a_policy_and_a_version(api, graph, tiny, policy):
     for seed in (1, 2):
         graph.client.publish(tiny.adapter(seed), policy=policy)

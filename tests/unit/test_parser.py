@@ -9,7 +9,7 @@ from deployments.backends.grammar import Grammars
 from deployments.ingress.openai import forcing
 from deployments.ingress.openai.parser import MessageParser
 from deployments.ingress.openai.tool_formats import FORMATS, pick
-from deployments.ingress.vocabulary import Vocabulary
+from deployments.vocabulary import Vocabulary
 from tests.support.models import EOS, chat_template
 from weights.base_model import describe
 
@@ -97,7 +97,7 @@ def test_reasoning(text, expected):
 
 def test_a_thought_may_be_spelled_out_before_a_constrained_answer(tiny):
     model = describe("tiny", tiny.source, None, None)
-    grammar = forcing.grammar('"Yes"', True, Vocabulary(model.tokenizer_json))
+    grammar = forcing.grammar('"Yes"', True, Vocabulary.from_json(model.tokenizer_json))
 
     def may_end(*pieces):
         output = [token for piece in pieces for token in tiny.tokenizer.encode(piece)]

@@ -22,8 +22,8 @@ from deployments.ingress.openai.tool_formats import Schemas, ToolCall
 from deployments.ingress.reply import Reply
 from deployments.ingress.responses import Json
 from deployments.ingress.run import Run
-from deployments.ingress.vocabulary import Vocabulary
 from deployments.settings import ToolFormatName
+from deployments.vocabulary import Vocabulary
 from rollgraph import _wire
 from rollgraph._decoding import OWN_OPTIONS
 from rollgraph._options import CONSTRAINTS, Options, parse
@@ -75,7 +75,7 @@ async def answer(gateway: Gateway, fields: Json) -> Response:
     elif thinking and (own := rule(options)):  # the constraint is on the answer, not the thought
         changes = dict.fromkeys(CONSTRAINTS) | {"grammar": forcing.grammar(own, True, vocabulary)}
     markers = [block.opening for block in blocks if block.closing] + [THINK_END] * thinking
-    if any(vocabulary.is_special(vocabulary.added_id(marker)) for marker in markers):
+    if any(vocabulary.added_id(marker) in vocabulary.special for marker in markers):
         changes["skip_special_tokens"] = False
     if changes:
         options = parse(Options, dict(options) | changes)

@@ -5,7 +5,7 @@ from typing import Any
 
 from deployments.ingress.bodies import Extras, StreamOptions, constrain
 from deployments.ingress.responses import Json
-from deployments.ingress.vocabulary import Vocabulary
+from deployments.vocabulary import Vocabulary
 from rollgraph.errors import InvalidRequest
 
 

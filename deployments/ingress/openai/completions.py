@@ -1,6 +1,6 @@
 """/v1/completions."""
 
-from collections import Counter
+import functools
 from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, WithJsonSchema
@@ -10,10 +10,11 @@ from deployments.ingress.bodies import split, to_options
 from deployments.ingress.choices import positions, prompt_logprobs, prompt_positions
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.openai.common import Shared
+from deployments.ingress.openai.offsets import Echo, Offsets, echo
 from deployments.ingress.reply import Reply
 from deployments.ingress.responses import Json
 from deployments.ingress.run import Run
-from deployments.ingress.vocabulary import Vocabulary
+from deployments.vocabulary import Speller, Vocabulary
 from rollgraph._options import MAX_TOP_LOGPROBS
 from rollgraph._wire import Input
 from rollgraph.errors import InvalidRequest
@@ -64,18 +65,29 @@ class _Reply(Reply):
     def __init__(self, run: Run, vocabulary: Vocabulary, head: Json, body: Body) -> None:
         super().__init__(run, vocabulary, head, body.streaming)
         self._body = body
-        self._offsets: Counter[int] = Counter()  # by choice
+        self._offsets: dict[int, Offsets] = {}  # by choice
+        self._echo = functools.cache(self._echoed)
 
     def _opening(self) -> Json:
         return {}
 
+    def _settled(self, index: int, rollout: Rollout) -> Rollout:
+        if self._body.logprobs is None:
+            return rollout
+        if index not in self._offsets:
+            options = self._run.options
+            prompt = self._run.prompts[index // options.n]
+            speller = Speller(self._vocabulary, prompt, options.skip_special_tokens)
+            self._offsets[index] = Offsets(speller)
+        return self._offsets[index].settled(rollout)
+
     def _content(self, index: int, rollout: Rollout, first: bool) -> Json:
         body, run, prompt = self._body, self._run, index // self._run.options.n
-        echo = first and body.echo
-        before = self._prompt_text(prompt) if echo else ""
+        with_prompt = first and body.echo
+        before = self._echo(prompt).text if with_prompt else ""
         content: Json = {"text": before + rollout.text, "logprobs": None}
         if body.logprobs is not None:
-            content["logprobs"] = self._logprobs(index, rollout, echo)
+            content["logprobs"] = self._logprobs(index, rollout, with_prompt)
         if body.return_token_ids:
             content["token_ids"] = rollout.token_ids
         if first and body.return_token_ids:
@@ -84,23 +96,27 @@ class _Reply(Reply):
             content["prompt_logprobs"] = prompt_logprobs(run, prompt, self._vocabulary)
         return content
 
-    def _prompt_text(self, prompt: int) -> str:
-        given = self._run.inputs[prompt]
-        if isinstance(given, str) and not self._body.truncate_prompt_tokens:
-            return given
-        return self._vocabulary.text(self._run.prompts[prompt])
+    def _echoed(self, prompt: int) -> Echo:
+        if not self._body.echo:
+            return Echo("", [])
+        run, given = self._run, self._run.inputs[prompt]
+        text = given if isinstance(given, str) and not self._body.truncate_prompt_tokens else None
+        if text is not None and self._body.logprobs is None:
+            return Echo(text, [])
+        add_special = run.options.add_special_tokens is not False
+        return echo(self._vocabulary, run.prompts[prompt], text, add_special)
 
-    def _logprobs(self, index: int, rollout: Rollout, echo: bool) -> Json:
+    def _logprobs(self, index: int, rollout: Rollout, with_prompt: bool) -> Json:
         run, prompt = self._run, index // self._run.options.n
         places = list(positions(rollout.token_ids, rollout, run.options.top_logprobs))
-        head = run.prompts[prompt][:1] if echo else []  # nothing predicts the first token
-        if echo:
+        before = self._echo(prompt)
+        offsets = [len(before.text) + at for at in self._offsets[index].take(len(places))]
+        head = run.prompts[prompt][:1] if with_prompt else []  # nothing predicts the first token
+        if with_prompt:
             places = [*prompt_positions(run, prompt), *places]
+            offsets = before.offsets + offsets
         tokens = [self._name(id) for id in (*head, *(place.token.token_id for place in places))]
-        offsets, tops = [], []
-        for token in tokens:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(token)
+        tops = []
         for place in places:
             named: dict[str, float] = {}
             for one in place.candidates:  # two tokens may read alike

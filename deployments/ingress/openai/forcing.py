@@ -5,7 +5,7 @@ import json
 from deployments.backends.grammar import json_rule
 from deployments.ingress.openai.parser import THINK, THINK_END
 from deployments.ingress.openai.tool_formats import Schemas, ToolFormat
-from deployments.ingress.vocabulary import Vocabulary
+from deployments.vocabulary import Vocabulary
 
 
 def calls_rule(format: ToolFormat, schemas: Schemas, several: bool, vocabulary: Vocabulary) -> str:

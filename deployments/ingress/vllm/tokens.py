@@ -21,7 +21,7 @@ from deployments.ingress.openai.chat import Message, gather_template_variables
 from deployments.ingress.reply import Reply
 from deployments.ingress.responses import Json, json_response
 from deployments.ingress.run import Run
-from deployments.ingress.vocabulary import Vocabulary
+from deployments.vocabulary import Vocabulary
 from rollgraph import _wire
 from rollgraph._options import MAX_TOP_LOGPROBS, Options, Strict, parse
 from rollgraph.errors import InvalidRequest
