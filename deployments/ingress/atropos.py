@@ -22,11 +22,12 @@ from deployments.ingress.vllm.control import PROTOCOL
 from deployments.ingress.vllm.tokens import SamplingParams
 from rollgraph import _wire
 from rollgraph._options import DEFAULT_POLICY, Options, Strict, parse
-from rollgraph.errors import Unavailable
+from rollgraph.errors import InvalidRequest, Unavailable
 from rollgraph.types import Group
 
 PATHS = ("/generate", "/health_generate", "/lora/", "/bridge/")  # their errors have a `detail`
 PROBE_S = 30
+_NOT_HERE = ("top_logprobs", "first")  # of the options
 
 
 class _Ids(Strict):
@@ -53,12 +54,14 @@ def routes(gateway: Gateway) -> APIRouter:
 def _generation(gateway: Gateway) -> APIRouter:
     api = APIRouter()
 
-    @api.post("/generate", openapi_extra=documented(Options, _Generate, without=("top_logprobs",)))
+    @api.post("/generate", openapi_extra=documented(Options, _Generate, without=_NOT_HERE))
     async def generate(request: Request) -> Response:
         served, fields = await gateway.served(), await gateway.json_object(request)
         if isinstance(fields.get("extra_body"), dict):  # its client passes this on as it is
             fields = without_nulls(fields.pop("extra_body")) | fields
         body, given = split(_Generate, fields)
+        if "first" in given:
+            raise InvalidRequest("first: this route cannot show the rollouts it aborts", "first")
         if given.keys().isdisjoint(("model", "policy")):
             given["policy"] = (await gateway.active(or_named=True)).record.key.policy
         given = {"max_tokens": 16, **given, "top_logprobs": body.logprobs}
@@ -97,11 +100,9 @@ def _reply(run: Run, group: Group, top: int | None) -> Json:
         return {str(one.token_id): one.logprob for one in place.candidates}
 
     rollouts, tally = group.rollouts, Tally(run)
-    if error := next((rollout.error for rollout in rollouts if rollout.error), None):
-        raise Unavailable(error)  # its client has no way to tell one failed sample
     reply: Json = {
         "text": [rollout.text for rollout in rollouts],
-        # Its client knows only these two. A rollout that was cut off is not a finished one.
+        # Its client knows only these two. A deadline is a budget, as max_tokens is.
         "finish_reasons": ["stop" if r.finish_reason == "stop" else "length" for r in rollouts],
         "weight_versions": [tally.choice(*one)["weight_versions"] for one in enumerate(rollouts)],
         "policy": group.policy,

@@ -131,13 +131,14 @@ def _inline(node: Any, definitions: Json) -> Any:
 
 
 def _select(name: str, model: str) -> Json:
-    if name in (model, ""):
-        return {}
-    if match := re.fullmatch(r"(.+)@([0-9]{1,18})", name):
-        return _select(match[1], model) | {"version": int(match[2])}
+    selected: Json = {}
+    if name != model and (match := re.fullmatch(r"(.+)@([0-9]{1,18})", name)):
+        name, selected["version"] = match[1], int(match[2])
     if name.startswith(f"{model}+"):
-        return {"model": name}
-    return {"policy": name}
+        selected["model"] = name
+    elif name not in (model, ""):
+        selected["policy"] = name
+    return selected
 
 
 def _structured(key: str, value: Any) -> tuple[str, Any]:

@@ -28,8 +28,8 @@ class Reply(ABC):
 
     async def response(self) -> Response:
         if self._stream:
-            return await self._run.stream(self._chunks)
-        groups = await self._run.groups()
+            return await self._run.stream(self._chunks, shows_aborts=True)
+        groups = await self._run.groups(shows_aborts=True)
         self._head["logprobs_mode"] = groups[0].logprobs_mode
         if self._run.options.dynamic_temperature:
             self._head["temperatures"] = [group.options.get("temperature") for group in groups]

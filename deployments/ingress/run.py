@@ -40,17 +40,18 @@ class Run:
         self._gateway, self._score_only = gateway, score_only
         self._names = [name for name in names if name]
 
-    async def groups(self) -> list[Group]:
+    async def groups(self, *, shows_aborts: bool = False) -> list[Group]:
+        """Unless the route's protocol `shows_aborts`, an aborted rollout is a failure too."""
         async with contextlib.aclosing(self._updates(stream=False)) as updates:
             groups = [group async for update in updates for group in update.groups]
         self.prompts = {group.index: group.prompt_token_ids for group in groups}
-        errors = [rollout.error for group in groups for rollout in group.rollouts]
-        if errors[0] and all(errors):  # trainers read no finish reason, and retry a 503
-            raise Unavailable(errors[0])
+        _check_whole(groups, shows_aborts)
         return sorted(groups, key=lambda group: group.index)
 
-    async def stream(self, render: Render, *, events: bool = True) -> Response:
-        """As server-sent events, or else as JSON lines."""
+    async def stream(
+        self, render: Render, *, events: bool = True, shows_aborts: bool = False
+    ) -> Response:
+        """As server-sent events, or else as JSON lines. If a rollout failed, an error ends it."""
         updates = self._updates(stream=True)
         first = await anext(updates)  # a refusal must come before the status line does
         self.prompts = {one.index: one.prompt_token_ids or [] for one in first.accepted}
@@ -60,11 +61,14 @@ class Run:
             return "".join(frame.format(json.dumps(message)) for message in messages)
 
         async def chunks() -> AsyncIterator[str]:
+            groups = list(first.groups)
             try:
                 async with contextlib.aclosing(updates):
                     yield framed(render(first))
                     async for update in updates:
+                        groups += update.groups
                         yield framed(render(update))
+                _check_whole(groups, shows_aborts)
                 yield framed(render(None))
             except RollgraphError as error:
                 yield framed([error_body(error)])
@@ -146,3 +150,13 @@ class Run:
             return stop or ""
         skipped = self.options.skip_special_tokens and stop in vocabulary.special
         return "" if skipped else vocabulary.token_text(stop)
+
+
+def _check_whole(groups: list[Group], shows_aborts: bool) -> None:
+    """Trainers take each choice of a good reply for a sample, and send a 503's request again."""
+    for group in groups:
+        for rollout in group.rollouts:
+            if rollout.finish_reason == "error":
+                raise Unavailable(rollout.error or "a rollout failed")
+            if rollout.finish_reason == "abort" and not shows_aborts:
+                raise Unavailable("a rollout was aborted, which this route's reply cannot show")

@@ -11,6 +11,8 @@ from tests.support import models
 from tests.support.graphs import ENDLESS, eventually
 from tests.support.models import EOS, TOLERANCE, assert_sampled_from, gap, ids
 
+pytestmark = pytest.mark.extended
+
 
 @pytest.fixture
 def atropos(served, qwenish):
@@ -121,7 +123,7 @@ def test_the_bridge_and_errors(http, served, root):
         waiting = threads.submit(http.post, "/generate", json={"prompt": "a", **ENDLESS})
         eventually(lambda: served.client.status()["queued"])
         http.post("/abort_requests")
-        assert waiting.result().json()["finish_reasons"] == ["length"]
+        assert waiting.result().status_code == 503
     assert http.post("/bridge/resume").json() == {"status": "resumed"}
     missing = http.post("/lora/load", json={"adapter_path": str(root / "nothing")})
     assert (missing.status_code, "no folder" in missing.json()["detail"]) == (404, True)

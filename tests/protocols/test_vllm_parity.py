@@ -15,6 +15,7 @@ from tests.support.graphs import eventually
 from tests.support.models import TOLERANCE, ids
 
 need("vllm")
+pytestmark = pytest.mark.extended
 
 CHAT = [{"role": "user", "content": "Hello there"}]
 TOOLS = [

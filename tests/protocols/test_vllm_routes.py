@@ -15,6 +15,8 @@ from tests.support import models
 from tests.support.graphs import ENDLESS, eventually
 from tests.support.models import CONTEXT, EOS, TOLERANCE, assert_sampled_from, gap, ids
 
+pytestmark = pytest.mark.extended
+
 GENERATE = "/inference/v1/generate"
 
 
