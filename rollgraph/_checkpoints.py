@@ -53,6 +53,8 @@ class Checkpoint:
         offer = _wire.OfferRequest(**vars(head), manifest=self.manifest, config=self.config)
         for _ in range(MAX_ROUNDS):
             reply: _wire.OfferReply = await call(_wire.OFFER, offer)
+            while reply.version is None and not reply.missing:  # It is not this upload's turn yet.
+                reply = await call(_wire.OFFER, offer)
             if reply.version is not None:
                 return reply.version
             missing = set(reply.missing)

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rollgraph import _wire
@@ -29,7 +30,7 @@ from weights.publisher import UNVERSIONED, Publisher
 from weights.receiver import Receiver
 from weights.reference import Logprobs, reference_logprobs
 from weights.registry import Catalog
-from weights.shelf import Shelf, on_disk
+from weights.shelf import Shelf
 from weights.store import Record
 
 
@@ -125,6 +126,8 @@ class WeightsActor(Streaming):
         self._check_line(request)
 
         async def change() -> None:
+            if pinned := [r.key for r in self._registry.listed(request.policy) if r.pinned]:
+                raise InvalidRequest(f"nothing was deleted: {pinned[0]} is pinned; unpin it first")
             if request.policy == DEFAULT_POLICY and self._registry.base:
                 self._registry.check_base_may_change(request.policy)
             if line := self._registry.policies.get(request.policy):
@@ -208,14 +211,15 @@ class WeightsActor(Streaming):
     @endpoint
     async def chunk(self, base: int, part: Manifest, pieces: list[_wire.Piece]) -> Buffer:
         """`part` lists the pieces' tensors. Ray carries the reply through its object store."""
-        folder = self._store.folder(self._registry.servable(base_key(base)))
-        return await on_disk(part.gather, folder, pieces, failure="the weights cannot be read")
+        key = self._registry.servable(base_key(base))
+        read = partial(self._store.read_pieces, part, pieces)
+        return await asyncio.to_thread(self._shelf.read_with, read, key)
 
     @endpoint
     async def note_damage(self, base: int, cause: str) -> None:
         """A replica found that a tensor is not what was stored."""
-        record = self._registry.record(base_key(base))
-        record.error = f"{self._store.folder(record.key)} is damaged: {cause}"
+        key = base_key(base)
+        self._shelf.note_damage(key, f"{self._store.folder(key)} is damaged: {cause}")
 
     @endpoint
     async def forget_object(self, key: VersionKey) -> None:

@@ -57,6 +57,8 @@ class Manifest:
             tensor = self.by_name[name]
             offset = len(_header(tensor)) + start
             parts.append(np.fromfile(folder / _file(tensor), np.uint8, end - start, offset=offset))
+            if len(parts[-1]) < end - start:
+                raise ValueError(f"the file that holds {name} is cut short")
         return np.concatenate(parts)
 
 
@@ -69,7 +71,7 @@ class Draft:
         folder.mkdir()
         sources = list(earlier)
         for tensor in manifest.tensors:
-            if not any(_link(source / _file(tensor), folder) for source in sources):
+            if not any(_link(tensor, source, folder) for source in sources):
                 (folder / _file(tensor)).write_bytes(_header(tensor))
                 self._received[tensor.name] = 0
 
@@ -102,7 +104,8 @@ class Draft:
         """Check what was received, and complete the folder. Returns the files that are new."""
         new = [self.manifest.by_name[name] for name in self._received]
         for tensor in new:
-            _check_contents(self.folder, tensor)
+            if fault := fault_in(self.folder, tensor):
+                raise InvalidAdapter(f"{tensor.name} {fault}")
         index = {"metadata": {}, "weight_map": {t.name: _file(t) for t in self.manifest.tensors}}
         texts = {
             INDEX_FILE: json.dumps(index).encode(),
@@ -114,18 +117,20 @@ class Draft:
         return [self.folder / name for name in (*map(_file, new), *texts)]
 
 
-def _check_contents(folder: Path, tensor: TensorInfo) -> None:
+def fault_in(folder: Path, tensor: TensorInfo) -> str | None:
+    """What is wrong with a tensor's file, if anything."""
     digest, (bits, exponent) = hashlib.sha256(), _EXPONENTS[tensor.dtype]
-    finite = True
+    header, finite = _header(tensor), True
     with (folder / _file(tensor)).open("rb") as file:
-        file.seek(len(_header(tensor)))
+        size = os.fstat(file.fileno()).st_size
+        if size != len(header) + tensor.size or file.read(len(header)) != header:
+            return "has the wrong size or header"
         while block := file.read(CHUNK_BYTES // 16):
             digest.update(block)
             finite &= bool((np.frombuffer(block, bits) & exponent).max() != exponent)
     if digest.hexdigest() != tensor.digest:
-        raise InvalidAdapter(f"{tensor.name} does not match its digest: it changed on the way")
-    if not finite:
-        raise InvalidAdapter(f"{tensor.name} holds NaN or infinity")
+        return "has changed: it does not match its digest"
+    return None if finite else "holds NaN or infinity"
 
 
 def _file(tensor: TensorInfo) -> str:
@@ -139,9 +144,12 @@ def _header(tensor: TensorInfo) -> bytes:
     return header_bytes({"__metadata__": {"format": "pt"}, tensor.name: entry})
 
 
-def _link(file: Path, folder: Path) -> bool:
+def _link(tensor: TensorInfo, source: Path, folder: Path) -> bool:
+    """A file is read before it is shared, since it may have been damaged after it was written."""
     try:
-        os.link(file, folder / file.name)
+        if fault_in(source, tensor):
+            return False
+        os.link(source / _file(tensor), folder / _file(tensor))
     except OSError:  # it is not there, or the file system has no hard links
         return False
     return True

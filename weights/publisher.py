@@ -1,16 +1,19 @@
 """Checks what trainers send, and makes versions of it."""
 
 import asyncio
+import contextlib
 import hashlib
+import shutil
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import huggingface_hub as hub
+from pydantic_core import PydanticSerializationError, to_json
 
 from rollgraph import _adapters, _checkpoints, _tensors, _wire
 from rollgraph._options import DEFAULT_POLICY
@@ -25,13 +28,18 @@ from rollgraph.errors import (
 from weights import imports
 from weights.adapter import base_key, to_buffer
 from weights.checkpoint import Draft
+from weights.disk import patiently
 from weights.interface import Settings
 from weights.model_info import ModelInfo, SetupError
 from weights.shelf import Shelf, on_disk
 from weights.store import Record
 
 MAX_POLICY_NAME = 200
+MAX_METADATA_BYTES = 1 << 20  # as JSON; a trainer's whole config takes some 20 kB
+TURN_WAIT_S = 5.0
 UNVERSIONED = "there are no versions under shared_weights: unannounced"
+
+T = TypeVar("T")
 
 
 class Publisher:
@@ -61,20 +69,12 @@ class Publisher:
 
     async def offer(self, request: _wire.OfferRequest) -> _wire.OfferReply:
         """Makes a version of full weights if it has all their tensors, or says which it lacks."""
-        if (number := self._check_new(request)) is not None:
-            return _wire.OfferReply(number)
-        self._check_full(request.policy)
-        manifest = await asyncio.to_thread(self._layout.check, request.manifest, request.config)
-        draft = await on_disk(
-            self._shelf.uploads.open, request.request_id, manifest, self._full_folders()
-        )
-        if missing := draft.missing:
-            return _wire.OfferReply(missing=[tensor.name for tensor in missing])
-        return _wire.OfferReply(await self._new_full(request, draft))
+        return await asyncio.shield(self._for_upload(request.request_id, self._offer(request)))
 
     async def upload(self, request: _wire.UploadRequest) -> None:
-        await on_disk(
-            self._shelf.uploads.write, request.request_id, request.pieces, request.tensors
+        id = request.request_id
+        await self._for_upload(
+            id, on_disk(self._shelf.uploads.write, id, request.pieces, request.tensors)
         )
 
     async def rollback(self, request: _wire.RollbackRequest) -> int:
@@ -85,8 +85,7 @@ class Publisher:
             wanted.number or self._registry.base
         ):
             self._check_full(request.policy)
-            draft = await on_disk(self._copy_of_base, wanted.number, request.request_id)
-            return await self._new_full(request, draft)
+            return await self._new_version(request, partial(self._write_copy, wanted.number))
 
         def earlier() -> tuple[dict[str, Any], Buffer]:
             key = self._registry.resolve(request.policy, request.version)
@@ -120,6 +119,32 @@ class Publisher:
             self._adopted[policy] = self._registry.latest(policy)
             return None
 
+    async def _offer(self, request: _wire.OfferRequest) -> _wire.OfferReply:
+        id, uploads = request.request_id, self._shelf.uploads
+        if (number := self._check_new(request)) is not None:
+            return _wire.OfferReply(number)
+        self._check_full(request.policy)
+        manifest = await asyncio.to_thread(self._layout.check, request.manifest, request.config)
+        changed = self._shelf.changed
+        draft = await on_disk(uploads.open, id, manifest, self._full_folders())
+        if draft is None:  # An empty reply tells the sender to offer again.
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(changed.wait(), TURN_WAIT_S)
+            return _wire.OfferReply()
+        if missing := draft.missing:
+            return _wire.OfferReply(missing=[tensor.name for tensor in missing])
+        number = await self._new_full(request, draft)
+        await asyncio.to_thread(uploads.drop, id)  # An earlier try may have made the version.
+        return _wire.OfferReply(number)
+
+    async def _for_upload(self, id: str, step: Awaitable[T]) -> T:
+        """If a step of an upload fails, the upload gives up its turn and its disk space."""
+        try:
+            return await step
+        except Exception:
+            await asyncio.to_thread(self._shelf.uploads.drop, id)
+            raise
+
     def _first(self, source: str) -> None:
         record = Record(self._registry.next_key(DEFAULT_POLICY), metadata={"source": source})
         try:
@@ -146,6 +171,7 @@ class Publisher:
             )
         if policy == self._model.name != DEFAULT_POLICY:
             raise InvalidRequest("a policy cannot have the model's name", "policy")
+        _check_metadata(request.metadata)
         for record in self._registry.listed(policy):
             if record.request_id == request.request_id:
                 return record.key.number
@@ -200,18 +226,30 @@ class Publisher:
     def _full_folders(self) -> list[Path]:
         return [self._store.folder(key) for key in self._registry.full_versions()]
 
-    def _copy_of_base(self, number: int, id: str) -> Draft:
+    async def _write_copy(self, base: int, record: Record) -> None:
+        self._check_full(record.key.policy)
+        folder = self._store.scratch_folder()
+        try:
+            draft = await asyncio.to_thread(self._copy_of_base, base, folder)
+            await asyncio.to_thread(self._store.write_full, record, draft)
+        finally:
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+
+    def _copy_of_base(self, number: int, folder: Path) -> Draft:
         """For a rollback. What cannot be linked to is copied."""
         if number:
-            folder = self._store.folder(base_key(number))
-            manifest = self._shelf.read_with(self._store.read_manifest, base_key(number))
-            gather: Callable[[list[_wire.Piece]], Buffer] = partial(manifest.gather, folder)
+            key = base_key(number)
+            manifest = self._shelf.read_with(self._store.read_manifest, key)
+            draft = Draft(folder, manifest, self._full_folders())
+            self._shelf.read_with(partial(self._store.check_tensors, draft.missing), key)
+            gather: Callable[[list[_wire.Piece]], Buffer]
+            gather = partial(manifest.gather, self._store.folder(key))
         else:
             original = _checkpoints.from_folder(self._model.folder())
-            manifest, gather = self._layout.manifest(original.manifest), original.gather
-        draft = self._shelf.uploads.open(id, manifest, self._full_folders())
+            draft = Draft(folder, self._layout.manifest(original.manifest), self._full_folders())
+            gather = original.gather
         for pieces in _checkpoints.chunks(draft.missing):
-            self._shelf.uploads.write(id, pieces, gather(pieces))
+            draft.write(pieces, patiently(gather, pieces))
         return draft
 
     def _check_and_write(
@@ -235,6 +273,18 @@ class Publisher:
             record.base_digest = self._registry.record(base_key(record.base)).digest
         self._store.write(record, config, buffer)
         return reference
+
+
+def _check_metadata(metadata: dict[str, Any]) -> None:
+    try:
+        size = len(to_json(metadata))
+    except PydanticSerializationError as error:  # `versions` could not send it over HTTP
+        raise InvalidRequest(f"metadata must be a JSON object: {error}", "metadata") from None
+    if size > MAX_METADATA_BYTES:
+        raise InvalidRequest(
+            f"metadata has {size:,} bytes as JSON, and the limit is {MAX_METADATA_BYTES >> 20} MB",
+            "metadata",
+        )
 
 
 def _export(source: str) -> _adapters.Export:

@@ -10,6 +10,7 @@ from rollgraph.errors import (
     UnknownVersion,
 )
 from weights.adapter import VersionKey
+from weights.disk import patiently
 from weights.interface import RouterState, Settings
 from weights.log import get_logger
 from weights.model_info import ModelInfo
@@ -45,10 +46,17 @@ class Shelf:
     def read_with(self, read: Callable[[Record], T], key: VersionKey) -> T:
         record = self.registry.record(key)
         try:
-            return read(record)
+            return patiently(read, record)
         except Damaged as error:
-            record.error = str(error)
+            self.note_damage(key, str(error))
             raise UnknownVersion(f"version {key} cannot be served: {error}", "version") from None
+        except OSError as error:
+            logger.error("version %s cannot be read at present: %s", key, error)
+            raise Unavailable(f"version {key} cannot be read at present: {error}") from None
+
+    def note_damage(self, key: VersionKey, cause: str) -> None:
+        logger.error("version %s will not be served: %s", key, cause)
+        self.registry.record(key).error = cause
 
     async def alter(self, change: Callable[[], Awaitable[T]]) -> T:
         """Make one change at a time, to its end even if the caller leaves, and tidy up."""
@@ -84,8 +92,8 @@ class Shelf:
         self.changed = asyncio.Event()
 
 
-async def on_disk(work: Callable[..., T], *args: Any, failure: str = "nothing was stored") -> T:
+async def on_disk(work: Callable[..., T], *args: Any) -> T:
     try:
         return await asyncio.to_thread(work, *args)
     except OSError as error:
-        raise Unavailable(f"{failure}: {error}") from None
+        raise Unavailable(f"nothing was stored: {error}") from None

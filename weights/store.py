@@ -17,8 +17,11 @@ from typing import Any
 import numpy as np
 
 from rollgraph._tensors import Buffer
+from rollgraph._wire import Piece, TensorInfo
 from weights.adapter import VersionKey, base_key
-from weights.checkpoint import Draft, Manifest
+from weights.checkpoint import Draft, Manifest, fault_in
+from weights.disk import MISSING, patiently
+from weights.log import get_logger
 from weights.model_info import SetupError
 
 FORMAT = 1
@@ -27,6 +30,8 @@ CONFIG_FILE = "adapter_config.json"
 RECORD_FILE = "version.json"
 POLICY_FILE = "policy.json"
 PIN_FILE = "pinned"
+
+logger = get_logger()
 
 
 class Damaged(Exception):
@@ -86,8 +91,8 @@ class Store:
     def restore(self) -> dict[str, Policy]:
         """Everything on disk. A damaged version is kept, with its `error` set."""
         policies = {}
-        for folder in sorted(self.root.iterdir()):
-            if folder.is_dir() and not folder.name.startswith(".") and any(folder.iterdir()):
+        for folder in _listing(self.root):
+            if folder.is_dir() and not folder.name.startswith(".") and _listing(folder):
                 policy = self._restore_policy(folder)
                 policies[policy.name] = policy
         return policies
@@ -136,6 +141,16 @@ class Store:
             manifest.check_sizes(folder)
             return manifest
 
+    def read_pieces(self, part: Manifest, pieces: list[Piece], record: Record) -> Buffer:
+        with self._reading(record) as folder:
+            return part.gather(folder, pieces)
+
+    def check_tensors(self, tensors: list[TensorInfo], record: Record) -> None:
+        with self._reading(record) as folder:
+            for tensor in tensors:
+                if fault := fault_in(folder, tensor):
+                    raise Damaged(f"{folder} is damaged: {tensor.name} {fault}")
+
     def write_policy(self, policy: Policy) -> None:
         folder = self.root / _slug(policy.name)
         folder.mkdir(exist_ok=True)
@@ -172,7 +187,8 @@ class Store:
         final = self.folder(record.key)
         if not (final.parent / POLICY_FILE).exists():
             self.write_policy(Policy(record.key.policy))
-        _write(draft / RECORD_FILE, _json(facts))
+        # Indented, deeply nested metadata would take many times its size.
+        _write(draft / RECORD_FILE, json.dumps(facts).encode())
         _sync(draft)
         draft.rename(final)
         try:
@@ -183,9 +199,10 @@ class Store:
 
     @contextlib.contextmanager
     def _reading(self, record: Record) -> Iterator[Path]:
+        """Any other `OSError` is raised as it is: it says nothing about what is on disk."""
         try:
             yield self.folder(record.key)
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (*MISSING, ValueError, KeyError, TypeError) as error:
             raise Damaged(f"{self.folder(record.key)} is damaged: {error!r}") from error
 
     def _check_facts(self, record: Record, config: bytes, config_file: str) -> None:
@@ -200,7 +217,7 @@ class Store:
 
     def _restore_policy(self, folder: Path) -> Policy:
         try:
-            facts = json.loads((folder / POLICY_FILE).read_bytes())
+            facts = json.loads(patiently((folder / POLICY_FILE).read_bytes))
             through = int(facts["deleted_through"])
             policy = Policy(facts["name"], through, through)
             if _slug(policy.name) != folder.name:
@@ -210,7 +227,7 @@ class Store:
             raise SetupError(
                 f"{folder / POLICY_FILE} is damaged ({error!r}): restore it, or move {folder} away"
             ) from error
-        numbers = [int(p.name[1:]) for p in folder.iterdir() if re.fullmatch(r"v\d{6,}", p.name)]
+        numbers = [int(p.name[1:]) for p in _listing(folder) if re.fullmatch(r"v\d{6,}", p.name)]
         for number in sorted(numbers):
             policy.last_number = max(policy.last_number, number)
             policy.records[number] = self._restore_record(VersionKey(policy.name, number))
@@ -220,18 +237,22 @@ class Store:
         folder = self.folder(key)
         record = Record(key, pinned=(folder / PIN_FILE).exists())
         try:
-            facts = json.loads((folder / RECORD_FILE).read_bytes())
+            facts = json.loads(patiently((folder / RECORD_FILE).read_bytes))
             record.digest, record.request_id = str(facts["digest"]), str(facts["request_id"])
             record.metadata, record.created = (
                 dict(facts["metadata"]),
                 float(facts.get("created", 0)),
             )
             record.base, record.base_digest = int(facts["base"]), str(facts["base_digest"])
-            (self.read_manifest if record.is_full else self.read)(record)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            record.error = f"{folder / RECORD_FILE} is damaged, or cannot be read: {error!r}"
+            return record
+        try:
+            patiently(self.read_manifest if record.is_full else self.read, record)
         except Damaged as error:
             record.error = str(error)
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            record.error = f"{folder / RECORD_FILE} is damaged: {error!r}"
+        except OSError as error:
+            logger.warning("version %s will be checked when it is first used: %s", key, error)
         return record
 
     def _acquire(self, wait_s: float) -> None:
@@ -268,6 +289,10 @@ def _slug(name: str) -> str:
         return name
     readable = re.sub(r"[^A-Za-z0-9_-]+", "-", name)[-48:].strip("-") or "x"
     return f"{readable}.{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+
+
+def _listing(folder: Path) -> list[Path]:
+    return patiently(lambda: sorted(folder.iterdir()))
 
 
 def _json(content: dict[str, Any]) -> bytes:

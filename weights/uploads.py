@@ -1,9 +1,11 @@
 """Full weights on their way into the store, by the id of the request that brings them."""
 
+import math
 import shutil
 import threading
 import time
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollgraph._tensors import Buffer
@@ -11,8 +13,17 @@ from rollgraph._wire import Piece
 from weights.checkpoint import Draft, Manifest
 from weights.store import Store
 
-MAX_UPLOADS = 4
+MAX_UPLOADS = 4  # Each takes the disk space of a model. Others wait for their turn.
+IDLE_S = 60.0  # A sender that is silent for so long loses its turn to one that waits.
 ABANDONED_S = 600.0
+
+
+@dataclass
+class _Upload:
+    folder: Path
+    draft: Draft | None = None
+    idle_since: float = math.inf  # It is infinite while the graph has the next move.
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Uploads:
@@ -20,48 +31,46 @@ class Uploads:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._drafts: dict[str, tuple[Draft, float]] = {}  # and when each was last touched
-        self._lock = threading.Lock()
+        self._uploads: dict[str, _Upload] = {}
+        self._admitting = threading.Lock()
 
-    def open(self, id: str, manifest: Manifest, earlier: Iterable[Path]) -> Draft:
-        with self._lock:
-            known = self._drafts.get(id)
-            if known and known[0].manifest == manifest:
-                return known[0]
-            self._drop(
-                [id, *sorted(self._drafts, key=lambda i: -self._drafts[i][1])[MAX_UPLOADS - 1 :]]
-            )
-            folder = self._store.scratch_folder()
-            try:
-                self._drafts[id] = Draft(folder, manifest, earlier), time.monotonic()
-            except OSError:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
-            return self._drafts[id][0]
+    def open(self, id: str, manifest: Manifest, earlier: Iterable[Path]) -> Draft | None:
+        """None if it has to wait for its turn. A draft that is complete stays until `drop`."""
+        with self._admitting:
+            if id not in self._uploads and len(self._uploads) >= MAX_UPLOADS:
+                self.tidy(IDLE_S)
+                if len(self._uploads) >= MAX_UPLOADS:
+                    return None
+            upload = self._uploads.setdefault(id, _Upload(self._store.scratch_folder()))
+            upload.idle_since = math.inf
+        with upload.lock:
+            if not upload.draft or upload.draft.manifest != manifest:
+                shutil.rmtree(upload.folder, ignore_errors=True)
+                upload.draft = Draft(upload.folder, manifest, earlier)
+            if upload.draft.missing:
+                upload.idle_since = time.monotonic()
+            return upload.draft
 
     def write(self, id: str, pieces: list[Piece], data: Buffer) -> None:
         """An unknown upload is passed over: its sender's next offer shows what is missing."""
-        with self._lock:
-            if known := self._drafts.get(id):
-                try:
-                    known[0].write(pieces, data)
-                except OSError:
-                    self._drop([id])
-                    raise
-                self._drafts[id] = known[0], time.monotonic()
+        if upload := self._uploads.get(id):
+            with upload.lock:
+                if upload.draft:
+                    upload.draft.write(pieces, data)
+                    upload.idle_since = time.monotonic()
 
     def take(self, id: str) -> None:
         """From here on nothing is written to its folder, which is the caller's to remove."""
-        with self._lock:
-            self._drafts.pop(id, None)
+        if upload := self._uploads.pop(id, None):
+            with upload.lock:
+                upload.draft = None
 
-    def tidy(self) -> None:
-        if self._drafts:
-            with self._lock:
-                oldest = time.monotonic() - ABANDONED_S
-                self._drop([id for id, (_, touched) in self._drafts.items() if touched < oldest])
+    def drop(self, id: str) -> None:
+        if upload := self._uploads.get(id):
+            self.take(id)
+            shutil.rmtree(upload.folder, ignore_errors=True)
 
-    def _drop(self, ids: list[str]) -> None:
-        for id in ids:
-            if known := self._drafts.pop(id, None):
-                shutil.rmtree(known[0].folder, ignore_errors=True)
+    def tidy(self, idle_s: float = ABANDONED_S) -> None:
+        for id, upload in self._uploads.copy().items():
+            if time.monotonic() - upload.idle_since >= idle_s:
+                self.drop(id)

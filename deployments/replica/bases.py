@@ -11,6 +11,7 @@ from rollgraph._runtime import Remote
 from rollgraph._transport import retrying
 from rollgraph.errors import InvalidAdapter
 from weights.checkpoint import Draft, Manifest
+from weights.disk import patiently
 
 
 class Bases:
@@ -33,8 +34,8 @@ class Bases:
             for pieces in chunks(draft.missing):
                 part = Manifest([manifest.by_name[name] for name, _, _ in pieces], "")
                 data = await retrying(partial(self._weights.call, "chunk", base, part, pieces))
-                await asyncio.to_thread(draft.write, pieces, data)
-            await asyncio.to_thread(draft.finish)
+                await asyncio.to_thread(patiently, draft.write, pieces, data)
+            await asyncio.to_thread(patiently, draft.finish)
         except BaseException as error:
             shutil.rmtree(folder, ignore_errors=True)
             if isinstance(error, InvalidAdapter):
