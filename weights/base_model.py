@@ -5,14 +5,14 @@ import re
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub as hub
-from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.errors import GatedRepoError, OfflineModeIsEnabled, RemoteEntryNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from weights import gguf, vision
-from weights.model_info import Gguf, ModelInfo, SetupError, metadata_files, weights_files
+from rollgraph._checkpoints import INDEX_FILE, WEIGHTS_FILE
+from weights import gguf, hub_files, vision
+from weights.model_info import Gguf, ModelInfo, SetupError, shard_files
 
 
 def describe(
@@ -70,36 +70,43 @@ def _metadata_folder(name: str, source: str, revision: str | None, with_code: bo
         return Path(source)
     if Path(source).is_absolute():
         raise SetupError(f"model {name!r} was not found: there is no folder {source}")
-    small_files = metadata_files(with_code)
     disable_progress_bars()
     try:
-        return Path(
-            hub.snapshot_download(
-                source, revision=revision, allow_patterns=small_files, ignore_patterns="*/*"
-            )
-        )
+        return hub_files.metadata_folder(source, revision, with_code)
     except Exception as error:
         raise SetupError(
-            f"model {name!r} was not found: it is not a folder, and the hub gave: "
+            hub_files.refusal(name, error)
+            or f"model {name!r} was not found: it is not a folder, and the hub gave: "
             + _first_line(error)
         ) from error
 
 
 def _fingerprint(name: str, source: str, revision: str | None, folder: Path) -> str:
     """The same wherever the files lie, and across hub commits that leave them alone."""
-    digests = []
-    for file in weights_files(folder):
+
+    def digest(file: str) -> str:
+        if revision is None or (folder / file).exists():
+            return _sha256(folder / file)
+        return hub_files.etag(source, revision, file)  # the head node need not hold the weights
+
+    # Stored versions record this. For them, a whole set of shards comes before a single file.
+    choices = [[WEIGHTS_FILE]]
+    if (folder / INDEX_FILE).exists():
+        choices.insert(0, shard_files(folder))
+    problems = []
+    for files in choices:
+        digests = []
         try:
-            if revision is None or (folder / file).exists():
-                digests.append(_sha256(folder / file))
-            else:  # the head node need not hold the weights: a file's ETag is its SHA-256
-                url = hub.hf_hub_url(source, file, revision=revision)
-                digests.append(str(hub.get_hf_file_metadata(url).etag))
+            for file in files:
+                digests.append(digest(file))
+            return hashlib.sha256(" ".join(digests).encode()).hexdigest()
         except (FileNotFoundError, RemoteEntryNotFoundError):
-            raise SetupError(
-                f"model {name!r} has no {file}; pickled weights are never loaded"
-            ) from None
-    return hashlib.sha256(" ".join(digests).encode()).hexdigest()
+            problems.append(f"has no {file}; pickled weights are never loaded")
+        except OfflineModeIsEnabled:
+            problems.append(f"has no {file} in the cache, and HF_HUB_OFFLINE is set")
+        except GatedRepoError as error:
+            raise SetupError(hub_files.refusal(name, error)) from error
+    raise SetupError(f"model {name!r} {problems[0]}")
 
 
 def _sha256(path: Path) -> str:

@@ -1,14 +1,14 @@
 """Finds a GGUF file, and unpacks its config and its tokenizer for transformers."""
 
 import contextlib
-import os
 import re
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from weights.model_info import SetupError
+from weights import hub_files
+from weights.model_info import SetupError, cache_folder
 
 # Each is tested against transformers.
 FAMILIES = ("llama", "qwen2", "qwen3")
@@ -40,7 +40,8 @@ def find(source: str, revision: str | None) -> Path:
     except Exception as error:
         cause = str(error).strip().partition("\n")[0] if source.count("/") > 1 else "no such name"
         raise SetupError(
-            f"model {source!r} is neither a file nor owner/repo/file on the hub: {cause}"
+            hub_files.refusal(source, error)
+            or f"model {source!r} is neither a file nor owner/repo/file on the hub: {cause}"
         ) from error
 
 
@@ -57,9 +58,8 @@ def catalog() -> dict[str, str]:
 
 def unpack_metadata(file: Path, digest: str) -> Path:
     """A folder that transformers reads as it would any model's, but for the weights."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rollgraph"
+    cache = cache_folder()
     if not (folder := cache / f"gguf-{digest[:32]}").exists():
-        cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             try:
                 _write_metadata(file, draft := Path(scratch) / "model")

@@ -1,6 +1,9 @@
 """What every part of the graph must agree on about the base model."""
 
+import contextlib
+import hashlib
 import json
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,15 +16,40 @@ class SetupError(Exception):
     """The config asks for something that cannot work; trying again will not help."""
 
 
-def metadata_files(with_code: bool) -> list[str]:
-    """Patterns for a model's config, tokenizer and processor."""
-    return ["*.json", "*.txt", "*.jinja", "*.model", *(["*.py"] if with_code else [])]
+def cache_folder() -> Path:
+    """For files that are made from a model's own, and can be made again."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rollgraph"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def weights_files(folder: Path) -> list[str]:
-    if (folder / INDEX_FILE).exists():
-        return sorted(set(json.loads((folder / INDEX_FILE).read_text())["weight_map"].values()))
+    """Those that transformers loads. `save_pretrained` leaves an earlier save's index behind."""
+    if (folder / INDEX_FILE).exists() and not (folder / WEIGHTS_FILE).exists():
+        return shard_files(folder)
     return [WEIGHTS_FILE]
+
+
+def shard_files(folder: Path) -> list[str]:
+    try:
+        return sorted(set(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise SetupError(f"{folder / INDEX_FILE} is not an index of shards") from None
+
+
+def _without_shards(folder: Path) -> Path:
+    """A folder of links to all but the index and its shards, which vLLM and MLX would load."""
+    kept = sorted(
+        file
+        for file in folder.absolute().iterdir()
+        if file.name == WEIGHTS_FILE or not file.name.endswith((".safetensors", INDEX_FILE))
+    )
+    links = cache_folder() / f"links-{hashlib.sha256(repr(kept).encode()).hexdigest()[:32]}"
+    links.mkdir(exist_ok=True)
+    for file in kept:
+        with contextlib.suppress(FileExistsError):
+            (links / file.name).symlink_to(file)
+    return links
 
 
 class Gguf(NamedTuple):
@@ -50,20 +78,26 @@ class ModelInfo:
     gguf: Gguf | None = None  # then `source` has only its config and its tokenizer
 
     def folder(self) -> Path:
-        """With the weights in it, which are downloaded if need be."""
-        if not self.revision:
-            return Path(self.source)
-        from huggingface_hub import hf_hub_download, snapshot_download
+        """With the weights that transformers loads, and no others. They are fetched if need be."""
+        folder = self._download(self.revision) if self.revision else Path(self.source)
+        stale = (folder / INDEX_FILE).exists() or any(folder.glob("model-*.safetensors"))
+        if stale and (folder / WEIGHTS_FILE).exists():
+            return _without_shards(folder)
+        return folder
 
-        def fetch(files: list[str]) -> Path:
-            return Path(
-                snapshot_download(self.source, revision=self.revision, allow_patterns=files)
+    def _download(self, commit: str) -> Path:
+        from weights import hub_files  # slow
+
+        try:
+            folder = hub_files.metadata_folder(self.source, commit, self.trust_remote_code)
+            single = hub_files.is_there(self.source, commit, WEIGHTS_FILE)
+            hub_files.fetch(
+                self.source, commit, [WEIGHTS_FILE] if single else weights_files(folder)
             )
-
-        folder = fetch(metadata_files(self.trust_remote_code))
-        fetch(files := weights_files(folder))
-        for file in files:  # with no listing from the hub, `fetch` settles for what is cached
-            hf_hub_download(self.source, file, revision=self.revision)
+        except Exception as error:
+            if refusal := hub_files.refusal(self.name, error):
+                raise SetupError(refusal) from error
+            raise
         return folder
 
     def refuse_gguf(self, backend: str) -> None:
