@@ -7,31 +7,22 @@ import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from rich import progress
 
-from rollgraph._cli import rows as files
+from rollgraph._cli import conversations, rows
 from rollgraph._cli.common import DEFAULT_URL, Policy, Url, client, err, plain
+from rollgraph._cli.conversations import Request
 from rollgraph._cli.journal import Journal, Record
+from rollgraph._cli.output import COLUMNS, Output
 from rollgraph._client import Client
 from rollgraph._options import DEFAULT_POLICY, Options, parse
 from rollgraph.errors import InvalidRequest, RollgraphError
 from rollgraph.types import Group
 
 IN_FLIGHT = 2048  # rollouts
-COLUMNS = (
-    "row",
-    "sample",
-    "text",
-    "token_ids",
-    "logprobs",
-    "finish_reason",
-    "version",
-    "prompt_token_ids",
-)
-PREFIX = "rollout_"
 
 
 def generate(
@@ -64,42 +55,39 @@ def generate(
     options: Record = {"n": n, "max_tokens": max_tokens, "temperature": temperature, "seed": seed}
     options |= {"top_p": top_p, "top_k": top_k, "stop": stop, "policy": policy, "version": version}
     parse(Options, options)
-    rows, column = files.read(file, column)
-    if taken := {name for row in rows for name in row.fields} & {PREFIX + name for name in COLUMNS}:
-        raise InvalidRequest(f"{file} has a column {min(taken)!r}, which the output needs")
-    prompts = [row.fields[column] for row in rows]
-    prompts = [
-        p if raw or not isinstance(p, str) else [{"role": "user", "content": p}] for p in prompts
-    ]
+    source = rows.read(file, column)
+    requests = conversations.requests(source, raw)
 
     output.parent.mkdir(parents=True, exist_ok=True)
-    journal, finished = Journal(output), False
+    journal = Journal(output)
+    finished = False
     try:
+        destination = Output(output, source)
         with client(url, policy) as graph:
-            options["version"] = _begin(graph, journal, prompts, options, overwrite)
+            options["version"] = _begin(graph, journal, requests, options, overwrite)
             began = time.monotonic()
-            tokens, failures = _run(graph, journal, prompts, options)
+            tokens, failures = _run(graph, journal, requests, options)
         for index, cause in sorted(failures.items())[:10]:
-            err.print(plain(f"{file}: {rows[index].place}: {cause}"))
+            err.print(plain(f"{file}: {source.rows[index].place}: {cause}"))
         if failures:
             raise RollgraphError(
-                f"{len(failures)} of {len(rows)} prompts failed. Mend them and run this "
+                f"{len(failures)} of {len(requests)} prompts failed. Mend them and run this "
                 f"again; the others are kept in {journal.path}"
             )
-        _write(output, _records(rows, journal))
+        destination.write(_records(journal))
         finished = True
     except KeyboardInterrupt:
-        err.print(f"Stopped after {len(journal.done)} of {len(rows)} prompts; run it again")
+        err.print(f"Stopped after {len(journal.done)} of {len(requests)} prompts; run it again")
         raise
     finally:
         journal.close(finished)
     rate = tokens / (time.monotonic() - began)
-    written = f"Wrote {len(rows) * n} rollouts of {column!r} to {output}"
+    written = f"Wrote {len(requests) * n} rollouts of {source.column!r} to {output}"
     err.print(plain(f"{written}, at {rate:.0f} tokens a second"))
 
 
 def _begin(
-    graph: Client, journal: Journal, prompts: list[Any], options: Record, overwrite: bool
+    graph: Client, journal: Journal, requests: list[Request], options: Record, overwrite: bool
 ) -> int:
     """Start the journal or take it up. Returns the version, which is one for the whole file."""
     status, latest = graph.status(), graph.versions()[-1:]
@@ -115,19 +103,19 @@ def _begin(
             f"{journal.path} is from a run with another model or other options: "
             "use the same, or pass --overwrite"
         )
-    for row, rollouts in list(journal.in_order()):
-        if row >= len(prompts) or rollouts[0]["asked"] != _digest(prompts[row]):
+    for row, rollouts in journal.in_order():
+        if row >= len(requests) or rollouts[0]["asked"] != _digest(requests[row]):
             del journal.done[row]  # the file has changed there
     if journal.done:
-        err.print(f"Going on: {len(journal.done)} of {len(prompts)} prompts are done")
+        err.print(f"Going on: {len(journal.done)} of {len(requests)} prompts are done")
     return int(journal.header["version"])
 
 
 def _run(
-    graph: Client, journal: Journal, prompts: list[Any], options: Record
+    graph: Client, journal: Journal, requests: list[Request], options: Record
 ) -> tuple[int, dict[int, str]]:
     """Returns the count of new tokens, and why each row failed that did."""
-    waiting = iter([index for index in range(len(prompts)) if index not in journal.done])
+    waiting = iter([index for index in range(len(requests)) if index not in journal.done])
     running: dict[concurrent.futures.Future[Group], int] = {}
     failures: dict[int, str] = {}
     tokens, began = 0, time.monotonic()
@@ -140,15 +128,16 @@ def _run(
     with progress.Progress(
         *columns, console=err, transient=True, disable=not err.is_terminal
     ) as bar:
-        task = bar.add_task("", total=len(prompts), completed=len(journal.done), rate=0)
+        task = bar.add_task("", total=len(requests), completed=len(journal.done), rate=0)
         while True:
             for index in itertools.islice(
                 waiting, max(1, IN_FLIGHT // options["n"]) - len(running)
             ):
                 # A seed of its own, or equal prompts would get equal rollouts.
                 seed = None if options["seed"] is None else options["seed"] * 2**32 + index
+                prompt, own = requests[index]
                 try:
-                    running[graph.submit(prompts[index], **options | {"seed": seed})] = index
+                    running[graph.submit(prompt, **options | own | {"seed": seed})] = index
                 except InvalidRequest as error:
                     failures[index] = str(error)
             if not running:
@@ -156,7 +145,7 @@ def _run(
             for future in concurrent.futures.wait(running, return_when="FIRST_COMPLETED").done:
                 index = running.pop(future)
                 try:
-                    rollouts = _rollouts(future.result(), options["version"], prompts[index])
+                    rollouts = _rollouts(future.result(), options["version"], requests[index])
                 except InvalidRequest as error:
                     hint = "; or pass --raw" if "no chat template" in str(error) else ""
                     failures[index] = f"{error}{hint}"
@@ -166,51 +155,24 @@ def _run(
             bar.update(task, completed=len(journal.done), rate=tokens / (time.monotonic() - began))
 
 
-def _rollouts(group: Group, version: int, prompt: Any) -> list[Record]:
+def _rollouts(group: Group, version: int, request: Request) -> list[Record]:
     records = []
+    digest = _digest(request)
     for sample, rollout in enumerate(group.rollouts):
         if rollout.finish_reason not in ("stop", "length"):
             raise InvalidRequest(f"a rollout ended with {rollout.error or rollout.finish_reason}")
         own = {name: getattr(rollout, name) for name in COLUMNS if hasattr(rollout, name)}
         shared = {"version": version, "prompt_token_ids": group.prompt_token_ids}
-        records.append({"asked": _digest(prompt), "sample": sample, **own, **shared})
+        records.append({"asked": digest, "sample": sample, **own, **shared})
     return records
 
 
-def _digest(prompt: Any) -> str:
-    return hashlib.sha256(json.dumps(prompt, default=str).encode()).hexdigest()[:16]
+def _digest(request: Request) -> str:
+    asked = request if request.options else request.prompt
+    return hashlib.sha256(json.dumps(asked, default=str).encode()).hexdigest()[:16]
 
 
-def _records(rows: list[files.Row], journal: Journal) -> Iterator[Record]:
+def _records(journal: Journal) -> Iterator[Record]:
     for row, rollouts in journal.in_order():
         for rollout in rollouts:
-            rollout["row"] = row
-            yield rows[row].fields | {PREFIX + name: rollout[name] for name in COLUMNS}
-
-
-def _write(output: Path, records: Iterator[Record]) -> None:
-    draft = output.with_name(f".{output.name}.draft")
-    try:
-        if output.suffix.lower() == ".parquet":
-            _write_parquet(draft, list(records))
-        else:
-            with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
-                for record in records:
-                    print(json.dumps(record, ensure_ascii=False, default=str), file=file)
-        draft.replace(output)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _write_parquet(path: Path, records: list[Record]) -> None:
-    import pyarrow.parquet  # slow
-
-    columns = {}
-    for name in dict.fromkeys(name for record in records for name in record):
-        values = [record.get(name) for record in records]
-        try:
-            columns[name] = pyarrow.array(values)
-        except (pyarrow.ArrowException, OverflowError):  # mixed types
-            err.print(plain(f"The column {name!r} has mixed types, and is written as JSON"))
-            columns[name] = pyarrow.array([json.dumps(value, default=str) for value in values])
-    pyarrow.parquet.write_table(pyarrow.table(columns), path)
+            yield rollout | {"row": row}

@@ -1,14 +1,16 @@
-"""Reads a file of prompts as people save them, or says which line is wrong and why."""
+"""Reads a file of prompts into rows, or says which line is wrong and why."""
 
-import codecs
-import csv
-import io
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import webencodings  # type: ignore[import-untyped]
+
+from rollgraph._cli import tables
+from rollgraph._cli.tables import fold
 from rollgraph.errors import InvalidRequest
 
 USUAL_COLUMNS = (
@@ -21,187 +23,150 @@ USUAL_COLUMNS = (
     "query",
     "text",
 )
-DELIMITERS = ",;\t|"
-TITLE_ROWS = 20  # the most that may come before a table's header
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+ROLES = ("system", "developer", "user", "assistant", "tool", "function", "human", "model")
+# Files that were joined have a byte-order mark at the start of each part.
+_BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Row:
     place: str  # for messages: "line 3"
     fields: dict[str, Any]
 
 
-def read(path: Path, column: str | None) -> tuple[list[Row], str]:
-    """The rows, and the name of the column that has the prompts."""
-    data, suffix = path.read_bytes(), path.suffix.lower()
-    wanted = (_plain(column),) if column else USUAL_COLUMNS
+@dataclass(frozen=True)
+class PromptFile:
+    """A file's rows as they are stored. The output carries them unchanged."""
+
+    path: Path
+    rows: list[Row]
+    column: str  # the one that has the prompts
+    table: Any = None  # a Parquet file's Arrow table, which knows the columns' exact types
+
+
+def read(path: Path, column: str | None) -> PromptFile:
+    suffix = path.suffix.lower()
+    wanted = (fold(column),) if column else USUAL_COLUMNS
+    table = None
     try:
-        if data.startswith(b"PAR1"):
-            rows = _parquet(data)
+        if suffix in (".parquet", ".pq"):
+            from rollgraph._cli import parquet  # slow
+
+            table = parquet.read_table(path)
+            rows = [Row(f"row {n}", fields) for n, fields in enumerate(parquet.records(table), 1)]
         elif suffix in (".csv", ".tsv"):
-            rows = _table(_decode(data), wanted)
-        elif suffix in (".jsonl", ".ndjson", ".json"):
-            rows = _json(_decode(data))
+            records = tables.records(_lines(path), wanted, suffix == ".tsv")
+            rows = [Row(f"line {n}", fields) for n, fields in records]
+        elif suffix in JSON_SUFFIXES:
+            rows = _json_rows(_text(path), wanted, suffix == ".json")
         elif suffix in (".txt", ".text", ""):
-            lines = enumerate(_lines(_decode(data)), 1)
-            rows = [Row(f"line {n}", {"prompt": line.strip()}) for n, line in lines if line.strip()]
+            lines = enumerate((line.removeprefix("\ufeff").strip() for line in _lines(path)), 1)
+            rows = [Row(f"line {n}", {"prompt": line}) for n, line in lines if line]
         else:
             raise ValueError("it must be .jsonl, .json, .csv, .tsv, .parquet or .txt")
         if not rows:
             raise ValueError("it has no prompts")
-        return _with_one_spelling(rows, column, wanted)
+        return PromptFile(path, rows, _prompt_column(rows, column, wanted), table)
     except ValueError as error:
         raise InvalidRequest(f"{path}: {error}") from None
 
 
-def _plain(name: str) -> str:
-    return name.strip().casefold()
-
-
-def _with_one_spelling(
-    rows: list[Row], column: str | None, wanted: tuple[str, ...]
-) -> tuple[list[Row], str]:
-    names = list(dict.fromkeys(name for row in rows for name in row.fields))
-    found = [name for usual in wanted for name in names if _plain(name) == usual]
-    if not found and column is None and len(names) == 1:
-        found = names
-    if not found:
-        missing = f"there is no column {column!r}" if column else "no column has a usual name"
-        raise ValueError(f"{missing}; pass --column with one of {', '.join(map(repr, names[:20]))}")
-    name = column if column in names else found[0]
-    assert name is not None
-    if column is None and _plain(name) == "instruction" and "input" in map(_plain, names):
-        raise ValueError("it has both instruction and input; join them, or choose with --column")
-    for row in rows:
-        other = next((key for key in row.fields if _plain(key) == _plain(name)), None)
-        if name not in row.fields and other is not None:
-            row.fields[name] = row.fields.pop(other)
-        value = row.fields.get(name)
-        if not (value.strip() if isinstance(value, str) else isinstance(value, list) and value):
-            what = (
-                "is empty"
-                if value is None or isinstance(value, str | list)
-                else f"is {value!r:.40}, not text"
-            )
-            raise ValueError(f"{row.place}: {name!r} {what}")
-    return rows, name
-
-
-def _decode(data: bytes) -> str:
-    if data.startswith(b"PK\x03\x04"):
-        raise ValueError("it is a spreadsheet or an archive: save it as CSV")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+def _text(path: Path) -> str:
+    """The file's text, with plain line ends. It is UTF-8, unless a byte-order mark says UTF-16."""
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:  # which of the old encodings it is can only be guessed
-        line = error.object[: error.start].count(b"\n") + 1
-        raise ValueError(f"line {line}: it is not UTF-8; save the file as UTF-8") from None
+        text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line}: it is not UTF-8 text; save the file as UTF-8") from None
     if "\0" in text:
-        raise ValueError("it is not text, or is UTF-16 with no byte-order mark; save it as UTF-8")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"line {line}: it has a NUL character; save the file as UTF-8 text")
     return re.sub(r"\r\n?", "\n", text).rstrip("\x1a")
 
 
-def _lines(text: str) -> list[str]:
-    return [line.removeprefix("\ufeff") for line in text.split("\n")]  # files get joined
+def _lines(path: Path) -> list[str]:
+    return _text(path).split("\n")  # `splitlines` would also cut at a form feed in a prompt
 
 
-def _json(text: str) -> list[Row]:
-    """One array, an object round one, or a value a line."""
-    lines = [(n, line) for n, line in enumerate(_lines(text), 1) if line.strip()]
-    try:
-        whole = json.loads(text)
-    except json.JSONDecodeError as error:
-        if lines and error.msg != "Extra data" and not _is_json(lines[-1][1]):
-            raise ValueError(f"line {error.lineno}: it is not JSON: {error.msg}") from None
-        return [_row(f"line {n}", _json_line(n, line)) for n, line in lines]
-    if isinstance(whole, dict) and not set(map(_plain, whole)) & set(USUAL_COLUMNS):
-        lists = [value for value in whole.values() if isinstance(value, list)]
-        whole = lists[0] if len(lists) == 1 else whole
-    if not isinstance(whole, list) or _is_chat(whole):
-        return [_row(f"line {lines[0][0]}", whole)]
-    return [_row(f"item {n}", item) for n, item in enumerate(whole, 1)]
+def _prompt_column(rows: list[Row], column: str | None, wanted: tuple[str, ...]) -> str:
+    """Finds the prompts' column, and gives it one spelling in all the rows."""
+    names = list(dict.fromkeys(name for row in rows for name in row.fields))
+    found = [name for usual in wanted for name in names if fold(name) == usual]
+    if not found and column is None and len(names) == 1:
+        found = names
+    if not found:
+        raise ValueError(f"{rows[0].place}: {tables.no_column(wanted, names)}")
+    name = column if column and column in names else found[0]
+    if column is None and fold(name) == "instruction" and "input" in map(fold, names):
+        raise ValueError("it has both instruction and input; join them, or choose with --column")
+    spellings = [other for other in found if fold(other) == fold(name)]
+    for row in rows:
+        for other in spellings:
+            if name not in row.fields and other in row.fields:
+                row.fields[name] = row.fields.pop(other)
+    return name
 
 
-def _is_json(line: str) -> bool:
-    try:
-        return isinstance(json.loads(line), dict)
-    except ValueError:
-        return False
+def _json_rows(text: str, wanted: tuple[str, ...], may_be_wrapped: bool) -> list[Row]:
+    """A row for each value in the text, or for each item if it is one array of rows."""
+    values = list(_json_values(text))
+    if len(values) == 1:
+        _, whole = values[0]
+        items = _unwrapped(whole, wanted) if may_be_wrapped else whole
+        if isinstance(items, list) and not _is_one_prompt(items, wanted):
+            return [_row(f"item {n}", item) for n, item in enumerate(items, 1)]
+    return [_row(f"line {n}", value) for n, value in values]
 
 
-def _is_chat(items: list[Any]) -> bool:
+def _json_values(text: str) -> Iterator[tuple[int, Any]]:
+    """Each value, with the line that it starts on."""
+    decoder = json.JSONDecoder()
+    line, start, end = 1, 0, 0
+    while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
+        if end and "\n" not in gap[0]:
+            line += text.count("\n", start, end)
+            raise ValueError(f"line {line}: it is not JSON: there is more after the value")
+        line += text.count("\n", start, gap.end())
+        start = gap.end()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            # In JSON Lines, the parser notices a line that was cut only on a later one.
+            place = line if start and end else error.lineno
+            raise ValueError(f"line {place}: it is not JSON: {error.msg}") from None
+        except RecursionError:
+            raise ValueError(f"line {line}: it is nested too deeply") from None
+        yield line, value
+
+
+def _names_column(value: Any, wanted: tuple[str, ...]) -> bool:
+    return isinstance(value, dict) and any(fold(key) in wanted for key in value)
+
+
+def _unwrapped(value: Any, wanted: tuple[str, ...]) -> Any:
+    """The array in `{"data": [...]}`, if it is alone there or its rows name the column."""
+    if not isinstance(value, dict) or _names_column(value, wanted):
+        return value
+    arrays = [
+        array
+        for array in value.values()
+        if isinstance(array, list)
+        and (len(value) == 1 or any(_names_column(item, wanted) for item in array))
+    ]
+    return arrays[0] if len(arrays) == 1 else value
+
+
+def _is_one_prompt(items: list[Any], wanted: tuple[str, ...]) -> bool:
+    """Whether an array holds token ids or messages, and not rows."""
     return bool(items) and all(
-        isinstance(m, dict) and {"role", "content"} <= m.keys() for m in items
+        type(item) is int
+        or (
+            isinstance(item, dict) and item.get("role") in ROLES and not _names_column(item, wanted)
+        )
+        for item in items
     )
-
-
-def _json_line(number: int, line: str) -> Any:
-    try:
-        return json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"line {number}: it is not JSON: {error.msg}") from None
 
 
 def _row(place: str, value: Any) -> Row:
     return Row(place, value if isinstance(value, dict) else {"prompt": value})
-
-
-def _parquet(data: bytes) -> list[Row]:
-    import pyarrow.parquet  # slow
-
-    try:
-        records = pyarrow.parquet.read_table(pyarrow.BufferReader(data)).to_pylist()
-    except OSError as error:
-        raise ValueError(str(error)) from None
-    return [Row(f"row {n}", record) for n, record in enumerate(records, 1)]
-
-
-def _table(text: str, wanted: tuple[str, ...]) -> list[Row]:
-    csv.field_size_limit(2**31 - 1)
-    lines = io.StringIO(text).readlines()
-    start, delimiter = _header(lines, wanted)
-    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows, end = [], start
-    try:
-        names = [name.strip() for name in next(reader, [])]
-        if twice := [name for name in names if name and names.count(name) > 1]:
-            raise ValueError(f"line {start + 1}: two columns have the name {twice[0]!r}")
-        end = start + reader.line_num
-        for cells in reader:
-            place, end = f"line {end + 1}", start + reader.line_num
-            cells = [cell.strip() for cell in cells]
-            if not any(cells) or cells == names:
-                continue
-            if any(cells[len(names) :]):
-                raise ValueError(
-                    f"{place}: it has {len(cells)} cells for {len(names)} columns; "
-                    f"text with {delimiter!r} in it needs quotes"
-                )
-            pairs = enumerate(zip(names, [*cells, *[""] * len(names)], strict=False), 1)
-            rows.append(Row(place, {n or f"column {i}": c for i, (n, c) in pairs if n or c}))
-    except csv.Error as error:
-        raise ValueError(f"line {end + 1}: its quotes do not pair up ({error})") from None
-    return rows
-
-
-def _header(lines: list[str], wanted: tuple[str, ...]) -> tuple[int, str]:
-    """The line that names the prompt's column, and what divides it. A title may come before."""
-
-    def cells(index: int, delimiter: str) -> list[str]:
-        parts = next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True), [])
-        return [_plain(part) for part in parts if part.strip()]
-
-    filled = [i for i, line in enumerate(lines) if line.strip(f"{DELIMITERS} \n")][:TITLE_ROWS]
-    tries = [(i, d) for i in filled for d in DELIMITERS if not lines[i].lower().startswith("sep=")]
-    named = [one for one in tries if not set(cells(*one)).isdisjoint(wanted)]
-    if best := max(named, key=lambda one: len(cells(*one)), default=None):
-        if len(cells(*best)) > 1 or best[1] in lines[best[0]]:
-            return best
-        return best[0], "\0"  # one column, whose text may well have commas
-    first = [one for one in tries if one[0] == tries[0][0]]
-    best = max(first, key=lambda one: len(cells(*one)), default=(0, ","))
-    if first and len(cells(*best)) == 1:  # it may be a prompt, and not a header
-        raise ValueError(
-            f"line {best[0] + 1}: no column is named {wanted[0]!r}; add a header, or pass --column"
-        )
-    return best
