@@ -58,6 +58,7 @@ def main() -> None:
     api = OpenAI(base_url=f"{url}/v1", api_key="none", default_headers={"X-Session-ID": session})
     print("answer:", episode(api, "What is 17 times 23?"))
     with rollgraph.connect(url) as client:
+        # A trainer passes these to `rollgraph.to_tensors`, and takes the batch's `log_ratio`.
         for trajectory in client.trajectory(session):
             turns, sampled = len(trajectory.weight_versions), sum(trajectory.mask)
             print(f"trajectory of {turns} turns, {sampled} sampled tokens:")

@@ -22,12 +22,9 @@ CLIP = 0.2
 
 def backward(model: torch.nn.Module, group: Group) -> list[float]:
     """Add one group's gradient. Returns each token's gap between sampler and trainer."""
-    batch, start = rollgraph.to_tensors([group]), len(group.prompt_token_ids)
-    tokens, mask = batch.input_ids[:, start:], batch.mask[:, start:]
-    logits = model(batch.input_ids[:, :-1], logits_to_keep=tokens.shape[1]).logits
-    logprobs = logits.log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
-    gaps = (logprobs - batch.logprobs[:, start:])[mask]
-    advantage = torch.tensor(advantages(group))[:, None].expand_as(mask)[mask]
+    batch = rollgraph.to_tensors([group])
+    gaps = batch.log_ratio(model(batch.input_ids, batch.attention_mask).logits)[batch.mask]
+    advantage = torch.tensor(advantages(group))[:, None].expand_as(batch.mask)[batch.mask]
     ratio = gaps.exp()  # 1, unless the rollouts are from older weights
     (-torch.min(ratio * advantage, ratio.clamp(1 - CLIP, 1 + CLIP) * advantage).mean()).backward()
     return list(gaps.abs().tolist())

@@ -1,9 +1,12 @@
 """Joins the parts of a rollout, which arrive a few tokens at a time."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from rollgraph.types import Rollout
+
+T = TypeVar("T")
 
 
 def extend_optional(rollout: Rollout, name: str, items: list[Any]) -> None:
@@ -13,8 +16,27 @@ def extend_optional(rollout: Rollout, name: str, items: list[Any]) -> None:
     getattr(rollout, name).extend(items)
 
 
+def joined(
+    head: list[T] | None, length: int, tail: Sequence[T] | None, count: int, usual: T
+) -> list[T] | None:
+    """`length` values of `head`, then `count` of `tail`. None stands for values that are `usual`.
+
+    It changes `head` in place.
+    """
+    if head is None and tail is None:
+        return None
+    head = [usual] * length if head is None else head
+    head[length:] = [usual] * count if tail is None else tail
+    return head
+
+
 def extend(rollout: Rollout, gained: Rollout) -> None:
     """Append `gained` to `rollout`, joining spans that touch."""
+    length, count = len(rollout.token_ids), len(gained.token_ids)
+    rollout.temperatures = joined(rollout.temperatures, length, gained.temperatures, count, 1.0)
+    rollout.logprob_offsets = joined(
+        rollout.logprob_offsets, length, gained.logprob_offsets, count, 0.0
+    )
     rollout.token_ids += gained.token_ids
     rollout.logprobs += gained.logprobs
     rollout.text += gained.text

@@ -44,6 +44,11 @@ class Rollout:
     `ranks` come with the top lists, and count from 1. `sampling_mask` has, for each token, the ids
     that could have been drawn in its place. Under a decoder, `forced` marks the tokens that it put
     there and the model did not sample; `confidence` is `cot_decoding`'s score.
+
+    `Batch.log_ratio` reads two more numbers for each token. `temperatures` has what its logits were
+    divided by, or 0 if it had no alternative. Its logprob plus its entry in `logprob_offsets` is
+    its logprob under that temperature alone; an entry is None if the engine could not tell. Each
+    list is None if it would be all 1, or all 0.
     """
 
     token_ids: list[int] = field(default_factory=list)
@@ -58,6 +63,8 @@ class Rollout:
     sampling_mask: list[list[int]] | None = None
     forced: list[bool] | None = None
     confidence: float | None = None
+    temperatures: list[float] | None = None
+    logprob_offsets: list[float | None] | None = None
     weight_versions: list[Span] = field(default_factory=list)
 
 
@@ -83,7 +90,8 @@ class Trajectory:
     """One conversation of a session, exactly as the model saw it.
 
     `mask` marks the sampled tokens. Elsewhere `logprobs` is 0. Spans cover only the rollouts.
-    `finish_reason` is that of the last turn.
+    `finish_reason` is that of the last turn. `temperatures` and `logprob_offsets` are as in a
+    `Rollout`, with an entry for each of `token_ids`.
     """
 
     token_ids: list[int]
@@ -93,6 +101,8 @@ class Trajectory:
     finish_reason: FinishReason | None
     policy: str
     logprobs_mode: LogprobsMode
+    temperatures: list[float] | None = None
+    logprob_offsets: list[float | None] | None = None
 
 
 @dataclass(kw_only=True)

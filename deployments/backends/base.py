@@ -91,11 +91,26 @@ class Sampling:
         return bool(self.temperature and (self.min_p or self.top_k or self.top_p < 1))
 
     @property
+    def divisor(self) -> float:
+        """What the logits are divided by."""
+        return max(self.temperature, COLDEST) if self.temperature else 1.0
+
+    @property
+    def reshapes(self) -> bool:
+        """Whether anything besides the temperature changes the model's distribution."""
+        adjusted = self.min_tokens or self.logit_bias or self.repetition_penalty != 1
+        return bool(adjusted or self.grammar or self.counts_output or self.truncates)
+
+    @property
+    def is_tempered(self) -> bool:
+        """Whether it draws from, and reports, the distribution under temperature alone."""
+        return not self.reshapes and (self.logprobs_mode != "raw" or self.divisor == 1)
+
+    @property
     def equal_modes(self) -> set[LogprobsMode]:
         """The modes that give the same numbers as `logprobs_mode`, under these options."""
-        adjusted = self.min_tokens or self.logit_bias or self.repetition_penalty != 1
         alike: set[LogprobsMode] = {"temperature"}
-        if not (adjusted or self.grammar or self.counts_output or self.truncates):
+        if not self.reshapes:
             alike.add("processed")
         if self.temperature in (0, 1):
             alike.add("raw")
@@ -179,6 +194,15 @@ class Token:
     finish: Literal["stop", "length"] | None = None
     forced: bool | None = None  # only under a decoder, as is the next
     confidence: float | None = None
+    temperature: float = 1.0  # as in `Rollout.temperatures`
+    offset: float | None = 0.0  # as in `Rollout.logprob_offsets`
+
+    def note_tempered(self, logprob: float | None, certain: bool) -> None:
+        """Take its logprob under temperature alone, and whether it had no alternative."""
+        if certain:
+            self.temperature = 0.0
+        else:
+            self.offset = None if logprob is None else logprob - self.logprob
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from tokenizers import Tokenizer
 
-from deployments.backends.base import Generation, Sample, Sampling, Steering, Token
+from deployments.backends.base import Generation, Sample, Sampling, Scoring, Steering, Task, Token
 
 
 @dataclass(eq=False)
@@ -17,7 +17,7 @@ class Course:
     task: Generation
     sample: Sample
     tokenizer: Tokenizer
-    launch: Callable[["Course", Generation], None]
+    launch: Callable[["Course", Task], None]
     cancel: Callable[[set[int]], None]
     new_id: Callable[[], int]
     deliver: Callable[[Token], None]
@@ -40,10 +40,27 @@ class Course:
         self.launch(self, task)
         return task.ids
 
+    def score(self, output: list[int], count: int) -> None:
+        """Replace the legs with one that scores the last `count` tokens, with no steering."""
+        self.cancel(set(self.legs))
+        task = self.task
+        token_ids = task.prompt + output
+        scoring = Scoring(
+            task.version,
+            token_ids,
+            self.new_id(),
+            start=len(token_ids) - count,
+            temperature=task.sampling.temperature,
+            salt=task.salt,
+            pictures=task.pictures,
+        )
+        self.launch(self, scoring)
+
     def forced(self, token_id: int, count: int) -> Token:
         """The output's `count`th token, which the decoder chose: its probability was 1."""
         sampling = self.task.sampling
         token = Token(0, token_id, 0.0, finish=sampling.finish(token_id, count), forced=True)
+        token.temperature = 0.0
         if sampling.top_logprobs:
             token.top_token_ids, token.top_logprobs, token.rank = [token_id], [0.0], 1
         token.mask = [token_id] if sampling.mask else None

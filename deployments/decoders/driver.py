@@ -50,9 +50,12 @@ class Driver:
         results, self._results[:] = list(self._results), []
         return results
 
-    def _launch(self, course: Course, task: Generation) -> None:
+    def _launch(self, course: Course, task: Task) -> None:
         course.legs.update(task.ids)
         self._legs |= dict.fromkeys(task.ids, course)
+        if not isinstance(task, Generation):
+            self._backend.add(task)
+            return
         for start in range(0, len(task.samples), self._max_sequences):
             self._backend.add(
                 replace(task, samples=task.samples[start : start + self._max_sequences])

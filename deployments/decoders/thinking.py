@@ -1,11 +1,16 @@
 """`thinkdeeper` and `autothink`: hold a thought between a least and a most number of tokens."""
 
 import random
+from collections import deque
 from dataclasses import dataclass
 
 from deployments.backends.base import Steering, Token
 from deployments.decoders.base import Course, Feed
 from deployments.decoders.steering import Steerer
+
+# A trainer's model is not steered, so its ratio needs each token's logprob without the steering.
+# Steered tokens are held back, and this many are scored in one pass.
+SCORED_TOGETHER = 16
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class _Thinker:
         self._plan, self._course = plan, course
         self._output: list[int] = []
         self._unsent: list[Token] = []  # the output's end, which may yet prove an early closing
+        self._held: deque[Token] = deque()  # certain, and before the unsent ones
+        self._scoring = False
         self._thoughts, self._thinking, self._ended = 0, True, False
         self._steering: Steering | None = None
         if not plan.opening:
@@ -37,6 +44,9 @@ class _Thinker:
         self._settle(changed=True)
 
     def feed(self, token: Token) -> None:
+        if self._scoring:
+            self._take_score(token.logprob)
+            return
         plan, steering, forced = self._plan, self._steering, []
         marker = [*self._output[len(self._output) + 1 - len(plan.closing) :], token.token_id]
         whole = marker == plan.closing and len(self._unsent) + 1 >= len(marker)  # and undelivered
@@ -64,15 +74,31 @@ class _Thinker:
             self._force(plan.closing)
             changed = True
         certain = len(self._unsent) - self._doubtful()
-        for token in self._unsent[:certain]:
-            course.emit(token)
+        self._held += self._unsent[:certain]
         del self._unsent[:certain]
+        while self._held and not self._steering:
+            course.emit(self._held.popleft())
+        if self._held and (self._ended or len(self._held) >= SCORED_TOGETHER):
+            self._scoring = True
+            course.score(self._output[: len(self._output) - len(self._unsent)], len(self._held))
+        elif self._ended or changed:
+            self._redirect()
+
+    def _take_score(self, logprob: float) -> None:
+        token = self._held.popleft()
+        token.note_tempered(logprob, certain=not token.temperature)
+        self._course.emit(token)
+        if not self._held:
+            self._scoring = False
+            self._redirect()
+
+    def _redirect(self) -> None:
+        course = self._course
         if self._ended:
             course.cancel(set(course.legs))
-        elif changed:
-            course.go_on(
-                [(course.sample.stream, self._output)], course.task.sampling, self._steering
-            )
+        else:
+            starts = [(course.sample.stream, self._output)]
+            course.go_on(starts, course.task.sampling, self._steering)
 
     def _doubtful(self) -> int:
         if self._ended or not self._thinking:

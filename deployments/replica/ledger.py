@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from deployments.backends.base import Fault, Generation, Token
 from deployments.messages import Progress, Work
 from deployments.replica.text import TextStream
-from rollgraph._rollouts import extend_optional
+from rollgraph._rollouts import extend_optional, joined
 from weights.adapter import VersionKey
 
 QUIET_S = 0.5
@@ -113,6 +113,11 @@ class Ledger:
 
     def _append(self, entry: _Entry, token: Token) -> None:
         gained, task = self._progress(token.id).gained, entry.work.task
+        length = len(gained.token_ids)
+        if token.temperature != 1 or gained.temperatures:
+            gained.temperatures = joined(gained.temperatures, length, [token.temperature], 1, 1.0)
+        if token.offset != 0 or gained.logprob_offsets:
+            gained.logprob_offsets = joined(gained.logprob_offsets, length, [token.offset], 1, 0.0)
         gained.token_ids.append(token.token_id)
         gained.logprobs.append(token.logprob)
         if token.top_token_ids is not None:

@@ -5,10 +5,12 @@ edited history finds no parent, or an earlier one, and never a wrong one.
 """
 
 import hashlib
+import math
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from rollgraph._rollouts import joined
 from rollgraph.types import FinishReason, LogprobsMode, Rollout, Span, Trajectory
 
 Decode = Callable[[list[int]], str]
@@ -18,7 +20,9 @@ Decode = Callable[[list[int]], str]
 class Turn:
     parent: "Turn | None"
     ids: "array[int]"  # after the parent's: the rest of the prompt, then the rollout
-    logprobs: "array[float]"  # of the rollout
+    logprobs: "array[float]"  # of the rollout, as are the next three
+    temperatures: "array[float] | None"
+    offsets: "array[float] | None"  # NaN stands for None
     forced: list[bool] | None
     spans: list[Span]
     finish_reason: FinishReason | None
@@ -89,6 +93,8 @@ class History:
                 parent=parent,
                 ids=array("i", ids[parent.length if parent else 0 :]),
                 logprobs=array("d", rollout.logprobs),
+                temperatures=_packed(rollout.temperatures),
+                offsets=_packed(rollout.logprob_offsets),
                 forced=rollout.forced,
                 spans=rollout.weight_versions,
                 finish_reason=rollout.finish_reason,
@@ -133,10 +139,17 @@ def _trajectory(last: Turn) -> Trajectory:
     mask: list[bool] = []
     logprobs: list[float] = []
     spans: list[Span] = []
+    temperatures: list[float] | None = None
+    offsets: list[float | None] | None = None
     for turn in last.path():
         given = len(turn.ids) - len(turn.logprobs)
         by = len(ids) + given
         spans += (replace(span, start=span.start + by, end=span.end + by) for span in turn.spans)
+        own_temperatures = [*[1.0] * given, *turn.temperatures] if turn.temperatures else None
+        temperatures = joined(temperatures, len(ids), own_temperatures, len(turn.ids), 1.0)
+        known = [None if math.isnan(offset) else offset for offset in turn.offsets or ()]
+        own_offsets = [*[0.0] * given, *known] if known else None
+        offsets = joined(offsets, len(ids), own_offsets, len(turn.ids), 0.0)
         ids += turn.ids
         mask += [False] * given + [
             not forced for forced in turn.forced or [False] * len(turn.logprobs)
@@ -150,7 +163,13 @@ def _trajectory(last: Turn) -> Trajectory:
         finish_reason=last.finish_reason,
         policy=last.line[0],
         logprobs_mode=last.line[1],
+        temperatures=temperatures,
+        logprob_offsets=offsets,
     )
+
+
+def _packed(values: Sequence[float | None] | None) -> "array[float] | None":
+    return array("d", (math.nan if one is None else one for one in values)) if values else None
 
 
 def _text_digest(text: str) -> bytes:

@@ -1,21 +1,43 @@
 """Drives a backend directly, with no Ray."""
 
+import copy
 import itertools
 import os
 from collections import defaultdict
+from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
+from tokenizers import Tokenizer
 
 from deployments.backends import BACKENDS
 from deployments.backends.base import EngineSpec, Fault, Generation, Sample, Sampling, Scoring
-from rollgraph import Group, Rollout, _adapters, _tensors
+from deployments.decoders.driver import Driver
+from deployments.replica.ledger import Ledger
+from deployments.router.admission import Admission
+from deployments.router.sessions import Sessions
+from graphs.config import load
+from graphs.settings import resolve
+from rollgraph import Group, Rollout, _adapters, _prompts, _tensors, to_tensors
+from rollgraph._options import ScoreOptions, parse
+from rollgraph._rollouts import extend
+from rollgraph._wire import GenerateRequest, ScoreRequest
 from tests.support.models import TOLERANCE, assert_true_to, gap, ids, logprobs
 from weights.adapter import VersionKey, from_buffer, to_buffer
 from weights.base_model import describe
 from weights.lora import LoraChecker
 
 ALL = ("torch", "vllm", "mlx")
+LIBRARIES = {"torch": [], "vllm": ["vllm"], "mlx": ["mlx_lm"], "tinygrad": ["tinygrad"]}
+SMALL_VLLM = {"max_lora_rank": 8, "max_loras": 3, "kv_cache_memory_bytes": 1 << 26}
+
+
+def each(*backends):
+    """As parameters of a test. `make test` has only torch."""
+    return [pytest.param(b, marks=[] if b == "torch" else pytest.mark.extended) for b in backends]
 
 
 def need(*modules):
@@ -35,12 +57,16 @@ class Engine:
         dtype="float32",
         shards=None,
         sharing=None,
+        logprobs_mode="processed",
         **options,
     ):
+        need(*LIBRARIES[backend])
         self.info = describe(source, source, None, context)
         spec = EngineSpec(
-            self.info, dtype, max_sequences=max_sequences, cpus=2, shards=shards, sharing=sharing
+            self.info, dtype, logprobs_mode, max_sequences, cpus=1, shards=shards, sharing=sharing
         )
+        self.name, self.max_sequences, self.logprobs_mode = backend, max_sequences, logprobs_mode
+        self.abilities = BACKENDS[backend](**options).abilities(logprobs_mode, gpus=0)
         self.backend = BACKENDS[backend](**options).engine()(spec)
         self._ids, self._numbers = itertools.count(), itertools.count(1)
         self._rollouts = defaultdict(Rollout)
@@ -102,3 +128,113 @@ class Engine:
         assert_true_to(model.base, base)
         assert_true_to(adapter, adapted, 0.7, unlike=model.base)
         assert gap(scored.logprobs, logprobs(adapter, sequence[:3], sequence[3:])) < TOLERANCE
+
+
+class Pool:
+    """An engine that takes a client's options, through the real admission, decoders and ledger.
+
+    It runs on the calling thread. A `version` is a number that `load` gave, and is 0 by default.
+    """
+
+    def __init__(self, engine, **config):
+        self.engine, self.backend, self.load = engine, engine.backend, engine.load
+        self.name, self.abilities = engine.name, engine.abilities
+        config |= {"model": "m", "logprobs_mode": engine.logprobs_mode}
+        settings = resolve(load(config), Path.cwd(), cluster_has_gpus=False)[1][0].graph
+        pool = SimpleNamespace(kinds=lambda: {self.name: self.abilities}, failure=None)
+        sessions = Sessions(settings.limits, lambda *_: None)
+        self.admission = Admission(engine.info, settings, {self.name: pool}, sessions)
+        tokenizer = Tokenizer.from_str(engine.info.tokenizer_json)
+        self._driver = Driver(engine.backend, tokenizer, engine.max_sequences)
+        self._ledger = Ledger(tokenizer)
+        self._caller = SimpleNamespace(stream=False)
+        self._tickets = itertools.count(1 << 20)  # The engine's own ids stay below these.
+        self._rollouts = {}
+
+    def generate(self, prompts, **options):
+        groups = self.start(prompts, **options)
+        self.run()
+        return groups
+
+    def one(self, prompt, **options):
+        return self.generate([prompt], **options)[0].rollouts[0]
+
+    def start(self, prompts, **options):
+        """Returns groups, which `step` and `run` fill."""
+        return self._admit(_prompts.requests(prompts, options)[0])
+
+    def continue_rollouts(self, groups, **options):
+        groups = self._admit(_prompts.continuations(groups, options))
+        self.run()
+        return groups
+
+    def score(self, sequences, start=1, **options):
+        starts = [start] * len(sequences) if isinstance(start, int) else start
+        request = ScoreRequest(sequences, starts, parse(ScoreOptions, options))
+        scores = [self._add(job)[0] for job in self.admission.scoring(request, self._caller)]
+        self.run()
+        return scores
+
+    def step(self):
+        if ended := self._ledger.record(self._driver.step()):
+            self._driver.abort(ended)
+        for progress in self._ledger.take():
+            extend(self._rollouts[progress.id], progress.gained)
+
+    def run(self):
+        while self._ledger:
+            self.step()
+
+    def abort(self):
+        """End all the work."""
+        unfinished = self._ledger.hand_back(self._ledger.live_ids)
+        self._driver.abort(unfinished)
+        self._ledger.take()
+        for ticket in unfinished:
+            self._rollouts[ticket].finish_reason = "abort"
+
+    def _admit(self, requests):
+        jobs, _ = self.admission.generation(GenerateRequest("", requests), self._caller)
+        return [
+            Group(
+                index=job.index,
+                prompt_token_ids=job.prompt,
+                rollouts=self._add(job),
+                policy="default",
+                options=job.options.as_dict(),
+                logprobs_mode=job.sampling.logprobs_mode,
+                repeat=job.repeat,
+            )
+            for job in jobs
+        ]
+
+    def _add(self, job):
+        job.version = VersionKey("default", job.options.version or 0)
+        if units := {next(self._tickets): unit for unit in job.waiting}:
+            self._rollouts |= {ticket: unit.rollout for ticket, unit in units.items()}
+            work = replace(job.work(units), stream=True)  # The ledger then holds nothing back.
+            self._ledger.open(work)
+            self._driver.add(work.task, work.plan)
+        return [unit.rollout for unit in job.units]
+
+
+def log_ratios(model, items):
+    """Those of the sampled tokens, as a trainer computes them."""
+    batch = to_tensors(items)
+    with torch.no_grad():
+        return batch.log_ratio(model(batch.input_ids, batch.attention_mask).logits)[batch.mask]
+
+
+def assert_ratio_is_1(model, items):
+    ratios = log_ratios(model, items)
+    assert len(ratios)
+    assert ratios.abs().max() < TOLERANCE
+
+
+def interrupted(group, count):
+    """`group` as it was after `count` tokens."""
+    group = copy.deepcopy(group)
+    for rollout in group.rollouts:
+        del rollout.token_ids[count:], rollout.logprobs[count:]
+        rollout.finish_reason, rollout.stop_reason, rollout.weight_versions = "abort", None, []
+    return group

@@ -25,6 +25,8 @@ class Picks:
         picked = mx.take_along_axis(logprobs, token_ids[:, None], -1)
         self.arrays = [picked[:, 0]]
         self.possible: dict[int, mx.array] = {}  # of the rows that want a sampling mask
+        # A row's logprob under temperature alone, and in its draw, if `token` gives another.
+        self.tempered: dict[int, mx.array] = {}
         if top := min(top, logprobs.shape[1]):
             ids = mx.argpartition(-logprobs, top - 1, -1)[:, :top]
             ids = mx.take_along_axis(ids, mx.argsort(-mx.take_along_axis(logprobs, ids, -1)), -1)
@@ -66,6 +68,10 @@ class Row:
         result = picks.token(place, self.id, token_id, self.sampling.top_logprobs)
         if isinstance(result, Token):
             result.finish = self.sampling.finish(token_id, self.delivered)
+            result.temperature = self.sampling.divisor
+            if place in picks.tempered:
+                logprob, processed = np.asarray(picks.tempered[place]).tolist()
+                result.note_tempered(logprob, certain=processed == 0)
             if self.sampling.mask:
                 possible = np.flatnonzero(np.asarray(picks.possible[place])).tolist()
                 result.mask = possible if self.sampling.temperature else [token_id]
@@ -107,6 +113,11 @@ class Sampler:
         if any(greedy := [not row.sampling.temperature for row in rows]):
             token_ids = mx.where(mx.array(greedy), mx.argmax(logprobs, -1), token_ids)
         possible = {i: mx.isfinite(logprobs[i]) for i, row in enumerate(rows) if row.sampling.mask}
+        pairs = {
+            i: _tempered_and_processed(row.sampling, raw, logprobs[i], token_ids[i])
+            for i, (row, raw) in enumerate(batch)
+            if not row.sampling.is_tempered
+        }
         if any(row.sampling.logprobs_mode != "processed" for row in rows):
             tables = [
                 _reported(row.sampling, raw, logprobs[i]) for i, (row, raw) in enumerate(batch)
@@ -114,6 +125,8 @@ class Sampler:
             logprobs = mx.stack(tables)
         picks = Picks(logprobs, token_ids, max(row.sampling.top_logprobs for row in rows))
         picks.possible = possible
+        picks.tempered = pairs
+        mx.async_eval(pairs)
         for place, row in enumerate(rows):
             row.picks.append((picks, place))
             row.drawn += 1
@@ -136,6 +149,12 @@ def _reported(p: Sampling, raw: mx.array, processed: mx.array) -> mx.array:
         return processed
     other = normalized(tempered(raw[0], p.temperature if p.logprobs_mode == "temperature" else 1))
     return mx.where(mx.any(mx.isfinite(processed)), other, math.nan)  # or nothing could be drawn
+
+
+def _tempered_and_processed(
+    p: Sampling, raw: mx.array, processed: mx.array, token_id: mx.array
+) -> mx.array:
+    return mx.stack([normalized(tempered(raw[0], p.temperature))[token_id], processed[token_id]])
 
 
 def _counts(tokens: mx.array, like: mx.array) -> mx.array:

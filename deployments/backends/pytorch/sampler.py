@@ -36,7 +36,7 @@ def sample(raw: Tensor, draws: list[Draw]) -> list[Token | Fault]:
     choices = _choose_by_entropy(logits, draws)
     for row, choice in choices.items():
         params[row] = choice.sampling
-    temperatures = [_divisor(p.temperature) for p in params]
+    temperatures = [p.divisor for p in params]
     if any(t != 1 for t in temperatures):
         logits /= logits.new_tensor(temperatures)[:, None]
     if rows := [row for row, p in enumerate(params) if p.truncates]:
@@ -47,7 +47,8 @@ def sample(raw: Tensor, draws: list[Draw]) -> list[Token | Fault]:
     token_ids = _race(torch.exp(logprobs, out=logits), draws)
     if rows := [row for row, p in enumerate(params) if not p.temperature]:
         token_ids[rows] = logprobs[rows].argmax(-1)
-    drawable = logprobs.gather(1, token_ids[:, None]).isfinite()
+    drawn = logprobs.gather(1, token_ids[:, None])
+    drawable = drawn.isfinite()
     masks = {row: logprobs[row].isfinite() for row, p in enumerate(params) if p.mask}
     if rows := [row for row, p in enumerate(params) if p.logprobs_mode != "processed"]:
         by = [temperatures[r] if params[r].logprobs_mode == "temperature" else 1.0 for r in rows]
@@ -58,6 +59,7 @@ def sample(raw: Tensor, draws: list[Draw]) -> list[Token | Fault]:
     for row, (result, draw) in enumerate(zip(results, draws, strict=True)):
         if isinstance(result, Token):
             result.finish = draw.sampling.finish(result.token_id, draw.sampled + 1)
+            result.temperature = temperatures[row]
             if row in choices:
                 result.forced = choices[row].forced
             if row in masks:
@@ -65,6 +67,13 @@ def sample(raw: Tensor, draws: list[Draw]) -> list[Token | Fault]:
                 result.mask = [result.token_id] if greedy else masks[row].nonzero()[:, 0].tolist()
         elif draw.cursor:
             result.message = draw.cursor.error or result.message
+    if rows := [row for row, p in enumerate(params) if row in choices or not p.is_tempered]:
+        scaled = raw[rows].float().div_(logits.new_tensor(temperatures)[rows, None])
+        tempered = scaled.log_softmax(-1).gather(1, token_ids[rows, None])
+        pairs = torch.cat([tempered, drawn[rows]], 1).tolist()
+        for row, (logprob, processed) in zip(rows, pairs, strict=True):
+            if isinstance(result := results[row], Token):
+                result.note_tempered(logprob, certain=processed == 0)
     return results
 
 

@@ -35,6 +35,8 @@ def engine_arguments(spec: EngineSpec, options: Options) -> dict[str, Any]:
         **({"mm_processor_kwargs": spec.model.image_options} if spec.model.vision else {}),
         **options.model_dump(),
         "max_lora_rank": abilities.max_rank,
+        "worker_extension_cls": "deployments.backends.vllm.worker.Extension",
+        "max_logprobs": options.max_logprobs + 1,  # The extension takes one entry.
     }
     if not spec.gpus and arguments["enable_chunked_prefill"]:
         raise SetupError("engine.enable_chunked_prefill: on the CPU, a seed would kill the engine")

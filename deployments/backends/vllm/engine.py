@@ -29,6 +29,7 @@ from deployments.backends.base import (
     Generation,
     Picture,
     Sample,
+    Sampling,
     Scoring,
     Task,
     Token,
@@ -37,6 +38,7 @@ from deployments.backends.vllm import Options
 from deployments.backends.vllm.arguments import cpu_environment, engine_arguments
 from deployments.backends.vllm.folders import AdapterFolders
 from deployments.backends.vllm.stats import logger_into
+from deployments.backends.vllm.worker import TEMPERED
 from rollgraph._options import UnknownKey
 from weights import vision
 from weights.adapter import Adapter, LoraLayer, VersionKey
@@ -54,6 +56,8 @@ class VllmBackend:
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
         self._stats = {"prompt_tokens": 0, "cached_tokens": 0, "computed_tokens": 0}
         self._llm: Any = self._wait(_start(arguments, logger_into(self._stats)))
+        self._wait(self._llm.collective_rpc("report_tempered_logprobs"))
+        self._processed = spec.logprobs_mode != "raw"
         self.dtype = str(self._llm.model_config.dtype).removeprefix("torch.")
         self._folders, self._numbers = AdapterFolders(), itertools.count(1)
         self._adapters: dict[VersionKey, LoRARequest] = {}
@@ -181,6 +185,7 @@ class VllmBackend:
 
     async def _generate(self, task: Generation, sample: Sample, lora: LoRARequest | None) -> None:
         s, count = task.sampling, len(sample.token_ids)
+        top = self._max_logprobs if s.mask and s.temperature else s.top_logprobs
         params = SamplingParams(
             max_tokens=s.max_tokens - count,
             min_tokens=max(0, s.min_tokens - count),
@@ -196,7 +201,7 @@ class VllmBackend:
             top_p=s.top_p,
             seed=_seed(sample.stream, count) if s.seeded else None,
             structured_outputs=StructuredOutputsParams(grammar=s.grammar) if s.grammar else None,
-            logprobs=self._max_logprobs if s.mask and s.temperature else s.top_logprobs,
+            logprobs=top + 1 if top or not s.is_tempered else 0,  # See worker.py.
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
         )
@@ -207,13 +212,24 @@ class VllmBackend:
                 for token_id, table in zip(part.token_ids, part.logprobs or [], strict=True):
                     count += 1
                     finish = s.finish(token_id, count)
+                    tempered = table.pop(TEMPERED, None)
                     token = _token(sample.id, token_id, table, s.top_logprobs, finish)
-                    if s.mask and isinstance(token, Token):
-                        token.mask = _mask(table) if s.temperature else [token_id]
+                    if isinstance(token, Token):
+                        self._describe_draw(token, s, table, tempered)
                     self._results.put(token)
                     if finish:
                         return
         raise RuntimeError("it ended the request early")
+
+    def _describe_draw(
+        self, token: Token, s: Sampling, table: Mapping[int, Any], tempered: Any
+    ) -> None:
+        token.temperature = s.divisor
+        if not s.is_tempered:
+            certain = self._processed and token.logprob == 0
+            token.note_tempered(tempered and tempered.logprob, certain)
+        if s.mask:
+            token.mask = _mask(table) if s.temperature else [token.token_id]
 
     async def _score(self, task: Scoring, lora: LoRARequest | None) -> None:
         params = SamplingParams(
@@ -310,7 +326,9 @@ def _token(
         possible = sorted(possible, key=lambda pair: -pair[1])[:top]
         token.top_token_ids = [other for other, _ in possible]
         token.top_logprobs = [value for _, value in possible]
-        token.rank = table[token_id].rank
+        # vLLM ranks an entry of the top list by its column, which the worker may have moved.
+        ahead = sum(value > logprob for value in token.top_logprobs)
+        token.rank = ahead + 1 if ahead < top else table[token_id].rank
     return token
 
 
