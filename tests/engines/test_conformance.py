@@ -1,38 +1,55 @@
-"""What every backend must do, through a running graph."""
+"""What every backend must do. Each is driven directly, with no graph."""
 
 import contextlib
 import math
 import re
-from functools import partial
 
-import httpx
 import pytest
+import torch
 
-from deployments.backends import BACKENDS
-from rollgraph import InvalidRequest, Prompt
+from rollgraph import InvalidRequest, Prompt, to_tensors
 from tests.support import decoders, models
-from tests.support.engines import ALL
-from tests.support.graphs import ENDLESS, eventually
+from tests.support.engines import (
+    ALL,
+    SMALL_VLLM,
+    Engine,
+    Pool,
+    assert_ratio_is_1,
+    each,
+    interrupted,
+    log_ratios,
+    need,
+)
 from tests.support.models import CONTEXT, EOS, TOLERANCE, assert_true_to, gap, ids
+from weights.adapter import VersionKey
+
+ENDLESS = {"ignore_eos": True, "max_tokens": 2000}
 
 
-class Pool:
-    def __init__(self, graph, name):
-        self.name, self.graph, self.client = name, graph, graph.client
-        self.abilities = BACKENDS[name]().abilities("processed", gpus=0)
-        self.generate = partial(graph.client.generate, pool=name)
-        self.score = partial(graph.client.score, pool=name)
+@pytest.fixture(scope="module", params=each(*ALL, "tinygrad"))
+def pool(request, tiny, tmp_path_factory):
+    name, source = request.param, tiny.source
+    if name == "tinygrad":
+        need("gguf")
+        source = models.as_gguf(source, tmp_path_factory.mktemp("gguf") / "tiny.gguf")
+    engine = Engine(source, name, max_sequences=16, **(SMALL_VLLM if name == "vllm" else {}))
+    with contextlib.closing(engine.backend):
+        yield Pool(engine)
 
-    def one(self, prompt, **options):
-        return self.generate([prompt], **options)[0].rollouts[0]
+
+@pytest.fixture(autouse=True)
+def the_engine_survives(pool):
+    yield
+    pool.abort()
+    pool.backend.check()
 
 
-@pytest.fixture(params=ALL)
-def pool(request, mixed):
-    [before] = mixed.replicas(request.param)
-    yield Pool(mixed, request.param)
-    # Failover would hide an engine that the test killed.
-    assert [replica["id"] for replica in mixed.replicas(request.param)] == [before["id"]]
+@pytest.fixture
+def load(pool):
+    """Gives an adapter's version."""
+    if not pool.abilities.takes_weights:
+        pytest.skip("it declares that it takes no weights")
+    return pool.load
 
 
 def refused_unless(able, named):
@@ -68,6 +85,7 @@ def assert_follows(tiny, group, options):
             expected = models.distribution(rows[t], prompt, rollout.token_ids[:t], **options)
             assert abs(logprob - expected[token]) < TOLERANCE, options
             assert options.get("temperature") != 0 or token == expected.argmax()
+    assert_ratio_is_1(tiny.base, [group])
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=lambda options: ",".join(options))
@@ -91,9 +109,39 @@ def test_other_logprob_modes_leave_the_draw_alone(pool, tiny, mode, temperature)
         assert group.logprobs_mode == mode
         assert group.rollouts[0].token_ids == pool.one(ids(8), **options).token_ids
         assert_true_to(tiny.base, group, temperature)
+        assert_ratio_is_1(tiny.base, [group])
     # Where the modes give the same numbers, every backend has them all.
     [group] = pool.generate([ids(8)], logprobs_mode=mode, temperature=temperature, max_tokens=3)
     assert_true_to(tiny.base, group, temperature)
+    assert_ratio_is_1(tiny.base, [group])
+
+
+def test_raw_logprobs_at_another_temperature_give_a_ratio_of_1(pool, tiny):
+    with refused_unless("raw" in pool.abilities.logprobs_modes, "logprobs_mode"):
+        groups = pool.generate([ids(8)], logprobs_mode="raw", temperature=0.5, max_tokens=4)
+        assert_ratio_is_1(tiny.base, groups)
+
+
+def test_the_ratio_is_that_of_other_weights_at_the_temperature(pool, tiny):
+    [group] = pool.generate([ids(8)], temperature=0.8, top_p=0.9, max_tokens=6, seed=0)
+    args = ids(8), group.rollouts[0].token_ids, 0.8
+    new, old = (torch.tensor(models.logprobs(m, *args)) for m in (tiny.adapter(1), tiny.base))
+    assert (new - old).abs().max() > 10 * TOLERANCE
+    assert (log_ratios(tiny.adapter(1), [group]) - (new - old)).abs().max() < TOLERANCE
+
+
+def test_a_token_that_had_no_alternative_has_no_gradient(pool, tiny):
+    prompts = [
+        Prompt(ids(6), regex="[0-9]"),
+        Prompt(ids(6), top_k=1),
+        Prompt(ids(6), temperature=0),
+    ]
+    batch = to_tensors(pool.generate(prompts, max_tokens=2))
+    logits = tiny.base(batch.input_ids).logits.detach().requires_grad_()
+    batch.log_ratio(logits).sum().backward()
+    assert batch.mask[:, 6:].all()
+    moved = logits.grad[:, 5:7].abs().sum(-1) > 0
+    assert moved.tolist() == [[True, False], [False, False], [True, True]]
 
 
 def test_top_logprobs(pool, tiny):
@@ -105,6 +153,8 @@ def test_top_logprobs(pool, tiny):
     ranks = [int((row > row[t]).sum()) + 1 for row, t in zip(rows, rollout.token_ids, strict=True)]
     assert gap(rollout.ranks, ranks) <= 1  # rounding may swap two neighbours
     truncated = pool.one(ids(8), top_logprobs=5, top_k=2, max_tokens=3)
+    places = zip(truncated.top_token_ids, truncated.token_ids, strict=True)
+    assert truncated.ranks == [row.index(token) + 1 for row, token in places]
     for row in truncated.top_logprobs:
         assert (len(row), sum(map(math.exp, row))) == (2, pytest.approx(1, abs=1e-4))
 
@@ -133,13 +183,14 @@ CONSTRAINTS = [
 ]
 
 
-def test_constraints_hold_beside_each_other_and_free_rollouts(pool):
+def test_constraints_hold_beside_each_other_and_free_rollouts(pool, tiny):
     prompts = [Prompt(ids(6), **options) for options, _ in CONSTRAINTS]
     groups = pool.generate(prompts, n=2, max_tokens=24, seed=0)
     for group, (options, pattern) in zip(groups, CONSTRAINTS, strict=True):
         for rollout in group.rollouts:
             assert re.fullmatch(pattern, rollout.text), rollout
             assert rollout.finish_reason == ("stop" if options else "length")
+    assert_ratio_is_1(tiny.base, groups)
 
 
 def test_constrained_logprobs_are_over_the_allowed_tokens(pool, tiny):
@@ -152,6 +203,7 @@ def test_constrained_logprobs_are_over_the_allowed_tokens(pool, tiny):
     with refused_unless("raw" in pool.abilities.logprobs_modes, "logprobs_mode"):
         [group] = pool.generate([ids(6)], regex="[0-9]{3}", logprobs_mode="raw")
         assert_true_to(tiny.base, group)
+        assert_ratio_is_1(tiny.base, [group])
 
 
 def test_a_constraint_holds_across_a_continuation(pool):
@@ -159,22 +211,77 @@ def test_a_constraint_holds_across_a_continuation(pool):
     [group] = pool.generate([ids(6)], max_tokens=4, **options)
     group.rollouts[0].finish_reason = "abort"
     with refused_unless(pool.abilities.continues_constraints, "regex"):
-        [whole] = pool.client.continue_rollouts([group], max_tokens=20)
+        [whole] = pool.continue_rollouts([group], max_tokens=20)
         assert whole.rollouts[0].token_ids == pool.one(ids(6), **options).token_ids
 
 
-def test_a_salt_or_a_reset_keeps_a_cached_prefix_from_use(pool):
-    mixed = pool.graph
+def test_stop_strings_min_tokens_and_penalties_hold_across_the_seam(pool, tiny):
+    def same_when_interrupted(count, **options):
+        [whole] = pool.generate([ids(6)], temperature=0, max_tokens=10, **options)
+        [again] = pool.continue_rollouts([interrupted(whole, count)])
+        a, b = whole.rollouts[0], again.rollouts[0]
+        assert (a.token_ids, a.text, a.stop_reason) == (b.token_ids, b.text, b.stop_reason)
+        assert gap(a.logprobs, b.logprobs) < TOLERANCE
+        assert_ratio_is_1(tiny.base, [again])
+        return a
 
+    free = same_when_interrupted(6)
+    seam = len(tiny.tokenizer.decode(free.token_ids[:5]))
+    assert len(same_when_interrupted(5, stop=free.text[seam - 3 : seam + 1]).token_ids) == 6
+    assert len(same_when_interrupted(3, min_tokens=5, logit_bias={EOS: 100}).token_ids) == 6
+    same_when_interrupted(2, repetition_penalty=1.3, logit_bias={100: 14})
+    with refused_unless(
+        pool.abilities.continues_penalties, "frequency_penalty across a continuation"
+    ):
+        same_when_interrupted(2, frequency_penalty=2, logit_bias={100: 14})
+
+
+def test_a_continuation_does_not_replay_its_noise(pool):
+    flat = {"temperature": 2, "logit_bias": dict.fromkeys(range(100, 1100), 100), "seed": 0}
+    [whole] = pool.generate([ids(6)], max_tokens=16, **flat)
+    [again] = pool.continue_rollouts([interrupted(whole, 8)])
+    tokens = again.rollouts[0].token_ids
+    assert sum(a == b for a, b in zip(tokens[:8], tokens[8:], strict=True)) < 2
+    assert pool.name == "vllm" or tokens == whole.rollouts[0].token_ids
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["plain first", "plain last"])
+def test_the_ratio_is_1_when_a_continuation_samples_another_way(pool, tiny, order):
+    first, then = [{"temperature": 1, "top_p": 1}, {"temperature": 0.7, "top_p": 0.5}][::order]
+    [group] = pool.generate([ids(6)], max_tokens=3, ignore_eos=True, **first)
+    groups = pool.continue_rollouts([interrupted(group, 3)], max_tokens=6, **then)
+    assert len(groups[0].rollouts[0].token_ids) == 6
+    assert_ratio_is_1(tiny.base, groups)
+
+
+def test_work_that_is_cut_goes_on_under_another_version(pool, load, tiny):
+    first, second = load(tiny.adapter(1)), load(tiny.adapter(2))
+    [cut] = pool.start([ids(5)], n=2, version=first, top_logprobs=2, **ENDLESS)
+    while min(len(rollout.token_ids) for rollout in cut.rollouts) < 3:
+        pool.step()
+    pool.abort()
+    assert_true_to(tiny.adapter(1), cut, unlike=tiny.base)
+    budget = max(len(rollout.token_ids) for rollout in cut.rollouts) + 4
+    [whole] = pool.continue_rollouts([cut], version=second, max_tokens=budget)
+    for before, after in zip(cut.rollouts, whole.rollouts, strict=True):
+        seam = len(before.token_ids)
+        assert (after.token_ids[:seam], after.finish_reason) == (before.token_ids, "length")
+        assert len(after.token_ids) == len(after.top_logprobs) == budget
+        assert after.text == tiny.tokenizer.decode(after.token_ids, skip_special_tokens=True)
+        known, rest = ids(5) + before.token_ids, after.token_ids[seam:]
+        expected = before.logprobs + models.logprobs(tiny.adapter(2), known, rest)
+        assert gap(after.logprobs, expected) < TOLERANCE
+
+
+def test_a_salt_or_a_reset_keeps_a_cached_prefix_from_use(pool):
     def hits(**options):
-        before = mixed.replicas(pool.name)[0]["stats"]["cached_tokens"]
+        before = pool.backend.stats()["cached_tokens"]
         pool.one(ids(70, 77), max_tokens=2, **options)
-        eventually(mixed.is_idle)
-        return mixed.replicas(pool.name)[0]["stats"]["cached_tokens"] > before
+        return pool.backend.stats()["cached_tokens"] > before
 
     assert [hits(), hits(), hits(cache_salt="a"), hits(cache_salt="a")] == [False, True] * 2
-    assert httpx.post(f"{mixed.url}/reset_prefix_cache", timeout=60).json() == {"success": True}
-    assert not hits()
+    assert pool.backend.reset_prefix_cache()
+    assert not hits(cache_salt="a")
 
 
 def test_how_a_rollout_ends(pool):
@@ -227,40 +334,40 @@ def test_seeds_differ_and_repeat(pool):
     assert [draw(seed) for seed in (0, 1, 2)] == samples[:3]
 
 
-def test_each_publish_is_read_at_once_with_no_old_prefix_cache(pool, tiny, policy):
+def test_a_new_version_reads_no_old_prefix_cache(pool, load, tiny):
     for seed in (1, 2):
-        version = pool.client.publish(tiny.adapter(seed), policy=policy)
-        [group] = pool.generate([ids(80)], n=2, max_tokens=4, policy=policy)
-        assert {s.version for r in group.rollouts for s in r.weight_versions} == {version}
+        [group] = pool.generate([ids(80)], n=2, max_tokens=4, version=load(tiny.adapter(seed)))
         assert_true_to(tiny.adapter(seed), group, unlike=tiny.base)
 
 
-def test_base_and_adapters_share_a_batch(pool, tiny, policy):
+def test_base_and_adapters_share_a_batch(pool, load, tiny):
     patterned = {"rank_pattern": {"k_proj": 2}, "alpha_pattern": {"up_proj": 3}, "use_rslora": True}
     partial = tiny.new_adapter(5, target_modules=["k_proj", "up_proj"], std=0.2, **patterned)
     weights = [tiny.base, tiny.adapter(1), partial]
-    for adapter in weights[1:]:
-        pool.client.publish(adapter, policy=policy)
-    prompts = [Prompt(ids(40), version=i % 3) for i in range(6)]
-    for i, group in enumerate(pool.generate(prompts, n=2, max_tokens=6, policy=policy)):
+    versions = [0, *map(load, weights[1:])]
+    prompts = [Prompt(ids(40), version=versions[i % 3]) for i in range(6)]
+    for i, group in enumerate(pool.generate(prompts, n=2, max_tokens=6)):
         assert_true_to(weights[i % 3], group, unlike=weights[(i + 1) % 3])
+    for i, group in enumerate(pool.generate(prompts, max_tokens=3, temperature=0.7, top_p=0.9)):
+        assert_ratio_is_1(weights[i % 3], [group])
 
 
-def test_scoring(pool, tiny, policy):
-    pool.client.publish(tiny.adapter(1), policy=policy)
-    pool.generate([ids(70)], max_tokens=1, policy=policy)  # a cached prefix has no logits to give
-    sequences, starts = [ids(70), ids(9, 1), ids(2), ids(5)], [1, 6, 1, 5]
-    for version, model in [(None, tiny.adapter(1)), (0, tiny.base)]:
-        scores = pool.score(sequences, start=starts, version=version, policy=policy, top_logprobs=3)
+def test_scoring(pool, tiny):
+    weights = {0: tiny.base}
+    if pool.abilities.takes_weights:
+        weights[pool.load(tiny.adapter(1))] = tiny.adapter(1)
+    sequences, starts = [ids(70), ids(70), ids(9, 1), ids(2)], [40, 1, 6, 1]
+    for version, model in weights.items():
+        pool.one(ids(70), max_tokens=1, version=version)  # A cached prefix has no logits to give.
+        scores = pool.score(sequences, start=starts, version=version, top_logprobs=3)
         for sequence, start, score in zip(sequences, starts, scores, strict=True):
             prompt, rest = sequence[:start], sequence[start:]
-            assert score.version == (1 if version is None else 0)
             assert gap(score.logprobs, models.logprobs(model, prompt, rest)) < TOLERANCE
             top = models.logits(model, prompt, rest).log_softmax(-1).topk(3)
             assert [row[0] for row in score.top_token_ids] == top.indices[:, 0].tolist()
-            assert (
-                gap([row[2] for row in score.top_logprobs], top.values[:, 2].tolist()) < TOLERANCE
-            )
+            thirds = [row[2] for row in score.top_logprobs]
+            assert gap(thirds, top.values[:, 2].tolist()) < TOLERANCE
+    assert pool.score([ids(5)], start=5)[0].logprobs == []
 
 
 def test_scoring_the_whole_context(pool, tiny):
@@ -277,29 +384,23 @@ def test_scoring_at_a_temperature(pool, tiny):
         assert gap(score.logprobs, expected) < TOLERANCE
 
 
-def test_more_versions_at_once_than_the_engine_keeps(pool, tiny, policy):
-    for seed in range(1, 7):
-        pool.client.publish(tiny.adapter(seed), policy=policy)
-    prompts = [Prompt(ids(9), version=version) for version in range(1, 7)]
-    for seed, group in enumerate(pool.generate(prompts, max_tokens=4, policy=policy), 1):
+def test_more_versions_at_once_than_a_batch_takes(pool, load, tiny):
+    prompts = [Prompt(ids(9), version=load(tiny.adapter(seed))) for seed in range(1, 7)]
+    for seed, group in enumerate(pool.generate(prompts, max_tokens=4), 1):
         assert_true_to(tiny.adapter(seed), group)
 
 
-def test_aborting_running_and_queued_work_then_unloading(pool, mixed, tiny, policy, accepted):
-    pool.client.publish(tiny.adapter(1), policy=policy)
-    options = {"n": 4, "pool": pool.name, "policy": policy, **ENDLESS}
-    futures = [pool.client.submit(ids(5, i), **options) for i in range(8)]
-    eventually(lambda: len(accepted) == 8 and mixed.running())
-    pool.client.delete_policy(policy)
-    for future in reversed(futures):
-        for rollout in future.abort().rollouts:
-            assert (rollout.finish_reason, len(rollout.logprobs)) == (
-                "abort",
-                len(rollout.token_ids),
-            )
-    eventually(lambda: f"{policy}@1" not in mixed.replicas(pool.name)[0]["versions"])
+def test_aborting_running_and_queued_work_then_unloading(pool, tiny):
+    version = pool.load(tiny.adapter(1)) if pool.abilities.takes_weights else 0
+    groups = pool.start([ids(5, i) for i in range(8)], n=4, version=version, **ENDLESS)
+    while not groups[0].rollouts[0].token_ids:
+        pool.step()
+    pool.abort()
+    assert not groups[-1].rollouts[-1].token_ids
+    if version:
+        pool.backend.unload_adapter(VersionKey("default", version))
     assert_true_to(tiny.base, pool.generate([ids(5)], max_tokens=3)[0])
-    eventually(mixed.is_idle)
+    assert not pool.backend.stats().get("cache_tokens_used")
 
 
 def test_cot_decoding(pool, tiny):
@@ -322,6 +423,23 @@ def test_thinking_budgets(pool, tiny, decoding, bias):
     assert rollout.text.startswith("<think>\n") and "</think>" in rollout.text
 
 
-def test_entropy_decoding_needs_attention(pool):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"decoding": "cot_decoding", "k": 2},
+        {"decoding": "cot_decoding", "k": 2, "temperature": 0.7, "top_p": 0.9},
+        {"decoding": "thinkdeeper", "max_thinking_tokens": 3, "temperature": 0.7, "top_k": 9},
+        {"decoding": "autothink", "max_thinking_tokens": 3, "repetition_penalty": 0.5},
+    ],
+    ids=lambda options: ",".join(map(str, options.values())),
+)
+def test_the_ratio_is_1_under_a_decoder(pool, tiny, options):
+    assert_ratio_is_1(tiny.base, pool.generate([ids(8)], max_tokens=12, **options))
+
+
+def test_entropy_decoding_needs_attention(pool, tiny):
     with refused_unless(pool.abilities.watches_attention, "entropy_decoding"):
-        assert pool.one(ids(8), decoding="entropy_decoding", max_tokens=2).forced == [False] * 2
+        [group] = pool.generate([ids(8)], decoding="entropy_decoding", max_tokens=4, seed=0)
+        assert group.rollouts[0].forced == [False] * 4
+        assert len(set(group.rollouts[0].temperatures)) > 1
+        assert_ratio_is_1(tiny.base, [group])

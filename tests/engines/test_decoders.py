@@ -1,4 +1,4 @@
-"""The reasoning decoders on SmolLM2, through a graph, against their plain definitions."""
+"""The reasoning decoders, through a graph in this process, against their plain definitions."""
 
 import contextlib
 import json
@@ -16,16 +16,16 @@ from deployments.backends.base import Sample, Sampling
 from deployments.backends.pytorch import entropy, sampler
 from deployments.decoders.datasets import read_vectors
 from rollgraph import InvalidRequest, Prompt
-from tests.support import decoders, hub, models
-from tests.support.engines import Engine
-from tests.support.graphs import pool
+from tests.support import decoders, hub, memory, models
+from tests.support.engines import Engine, assert_ratio_is_1
 from tests.support.models import TOLERANCE, gap, ids
 
 QUESTION = [{"role": "user", "content": "What is 7 plus 5?"}]
-WIDTH, LAYER = 576, 0
+WIDTH, LAYER = 64, 0
 BRIEF = {"min_thinking_tokens": 4, "max_thinking_tokens": 9, "max_tokens": 22}
 ONE_PHRASE = {"thought_switch_tokens": ["Wait,"], "temperature": 0}
 CONTEXTS = ["Nothing like it was ever said.", "<think>\nLet me see. Hm, 7"]
+STEERED = {"decoding": "autothink", "target_layer": LAYER, "prefill": "Let me see. Hm, 7"}
 
 
 def vector_rows(contexts, width):
@@ -42,20 +42,19 @@ def vector_rows(contexts, width):
 
 
 @pytest.fixture(scope="module")
-def real(cluster, smol, tmp_path_factory):
+def graph(tiny, tmp_path_factory):
     file = tmp_path_factory.mktemp("steering") / "vectors.json"
     file.write_text(json.dumps(vector_rows(CONTEXTS, WIDTH)))
-    config = {"steering_datasets": [str(file)], "pools": [pool("cpu")]}
-    with cluster.deploy(model=smol.source, **config) as graph:
+    with memory.deploy(model=tiny.source, dtype="float32", steering_datasets=[str(file)]) as graph:
         yield graph
 
 
 @pytest.fixture(scope="module")
-def trained(real, smol):
-    """A policy's name, and its model."""
-    adapter = smol.new_adapter(1, std=0.005)
-    real.client.publish(adapter, policy="trained")
-    return {"policy": "trained"}, adapter
+def real(smol):
+    """A graph of SmolLM2, for rules that only a trained model sets off, and its latest version."""
+    with memory.deploy(model=smol.source, dtype="float32") as graph:
+        graph.client.publish(adapter := smol.new_adapter(1, std=0.005))
+        yield graph, adapter
 
 
 def one(graph, **options):
@@ -63,37 +62,39 @@ def one(graph, **options):
     return group.prompt_token_ids, group.rollouts[0]
 
 
-def test_cot_decoding(real, smol, trained):
-    prompt, rollout = one(real, decoding="cot_decoding", k=3, max_tokens=7, **trained[0])
-    tokens, confidence = decoders.cot(trained[1], smol.tokenizer, prompt, 3, 7)
+def test_cot_decoding(graph, tiny, policy):
+    graph.client.publish(adapter := tiny.adapter(1), policy=policy)
+    prompt, rollout = one(graph, decoding="cot_decoding", k=3, max_tokens=7, policy=policy)
+    tokens, confidence = decoders.cot(adapter, tiny.tokenizer, prompt, 3, 7)
     assert (rollout.token_ids, rollout.top_logprobs) == (tokens, None)
     assert rollout.confidence == pytest.approx(confidence, abs=TOLERANCE)
     assert [span.version for span in rollout.weight_versions] == [1]
-    decoders.assert_true(trained[1], prompt, rollout)
+    decoders.assert_true(adapter, prompt, rollout)
 
 
-def test_cot_decoding_adds_up_paths_of_the_same_text(real):
+def test_cot_decoding_adds_up_paths_of_the_same_text(graph):
     options = {"decoding": "cot_decoding", "k": 2, "max_tokens": 2, "logit_bias": {7: 100, 8: 100}}
-    summed, best = (one(real, aggregate_paths=flag, **options)[1] for flag in (True, False))
+    summed, best = (one(graph, aggregate_paths=flag, **options)[1] for flag in (True, False))
     assert summed.text == best.text == ""  # both are special tokens
     assert best.confidence < summed.confidence <= 2 * best.confidence
 
 
-def test_entropy_decoding(real, smol, trained):
+@pytest.mark.extended
+def test_entropy_decoding(real, smol):
+    graph, adapter = real
     options = {"decoding": "entropy_decoding", "max_tokens": 16, "temperature": 0.7, "top_p": 0.9}
-    groups = [
-        real.client.generate([QUESTION], n=2, seed=0, **options, **trained[0])[0] for _ in "ab"
-    ]
+    groups = [graph.client.generate([QUESTION], n=2, seed=0, **options)[0] for _ in "ab"]
     assert [r.token_ids for r in groups[0].rollouts] == [r.token_ids for r in groups[1].rollouts]
-    trained[1].set_attn_implementation("eager")
+    adapter.set_attn_implementation("eager")
     [clarifier], rules = smol.tokenizer.encode(" ..."), set()
     for rollout in groups[1].rollouts:  # its prompt was in the cache
         output = groups[1].prompt_token_ids, rollout.token_ids
-        steps = list(decoders.entropy_steps(trained[1], *output, clarifier, t=0.7, p=0.9))
+        steps = list(decoders.entropy_steps(adapter, *output, clarifier, t=0.7, p=0.9))
         expected = [float(table[token]) for (_, table), token in zip(steps, output[1], strict=True)]
         assert gap(rollout.logprobs, expected) < 5 * TOLERANCE  # five draws
         rules |= {rule for rule, _ in steps}
     assert len(rules) > 1
+    assert_ratio_is_1(adapter, groups)
 
 
 @pytest.mark.parametrize("kernels", [True, False])
@@ -145,91 +146,105 @@ def test_each_entropy_rule_draws_as_defined(rule, peak, spread, previous):
     ],
     ids=["too long", "ends early", "closes early"],
 )
-def test_thinkdeeper(real, smol, trained, options):
+@pytest.mark.extended
+def test_thinkdeeper(real, smol, options):
+    graph, adapter = real
     options = {**BRIEF, **ONE_PHRASE, **options}
-    prompt, rollout = one(real, decoding="thinkdeeper", **options, **trained[0])
+    prompt, rollout = one(graph, decoding="thinkdeeper", **options)
     assert (rollout.token_ids, rollout.forced) == decoders.think(
-        trained[1], smol.tokenizer, prompt, **options
+        adapter, smol.tokenizer, prompt, **options
     )
     assert ("Wait," in rollout.text) == (options["prefill"] != "The sum")
     if "logit_bias" not in options:
-        decoders.assert_true(trained[1], prompt, rollout)
+        decoders.assert_true(adapter, prompt, rollout)
 
 
-def test_a_thought_is_the_same_when_continued_and_is_masked_for_a_trainer(real, smol):
+def test_a_thought_is_the_same_when_continued_and_is_masked_for_a_trainer(graph, tiny):
     options = {"decoding": "thinkdeeper", "seed": 3, "logit_bias": {models.EOS: 12}, **BRIEF}
-    [whole] = real.client.generate([QUESTION], session="thought", **options)
+    [whole] = graph.client.generate([QUESTION], session="thought", **options)
     [rollout] = whole.rollouts
     for cut in (2, 8, 12):
-        [part] = real.client.generate([QUESTION], **{**options, "max_tokens": cut})
+        [part] = graph.client.generate([QUESTION], **{**options, "max_tokens": cut})
         assert part.rollouts[0].token_ids == rollout.token_ids[:cut]
         if part.rollouts[0].finish_reason == "length":
             part.rollouts[0].finish_reason = "abort"
-        [rest] = real.client.continue_rollouts([part], max_tokens=BRIEF["max_tokens"])[0].rollouts
+        [rest] = graph.client.continue_rollouts([part], max_tokens=BRIEF["max_tokens"])[0].rollouts
         assert (rest.token_ids, rest.text) == (rollout.token_ids, rollout.text)
     mask = [False] * len(whole.prompt_token_ids) + [not forced for forced in rollout.forced]
     assert rollgraph.to_tensors([whole]).mask[0].tolist() == mask
-    assert real.client.trajectory("thought")[0].mask == mask
+    assert graph.client.trajectory("thought")[0].mask == mask
 
 
 @pytest.mark.parametrize(("effort", "most"), [(None, 6), ("medium", 13), ("high", 18)])
-def test_reasoning_effort_over_the_chat_route(real, smol, effort, most):
-    chat = openai.OpenAI(base_url=f"{real.url}/v1", api_key="none").chat.completions
+def test_reasoning_effort_over_the_chat_route(graph, tiny, effort, most):
+    chat = openai.OpenAI(base_url=f"{graph.url}/v1", api_key="none").chat.completions
     extra = {"decoding": "thinkdeeper", "ignore_eos": True, "max_thoughts": 99}
-    options = {"model": smol.source, "messages": QUESTION, "max_tokens": 20, "temperature": 0}
+    options = {"model": tiny.source, "messages": QUESTION, "max_tokens": 20, "temperature": 0}
     chunks = list(chat.create(reasoning_effort=effort, stream=True, extra_body=extra, **options))
     forced = [flag for chunk in chunks for flag in chunk.choices[0].forced]
-    opening = len(smol.tokenizer.encode("<think>\n"))
+    opening = len(tiny.tokenizer.encode("<think>\n"))
     assert (len(forced), sum(forced[opening : opening + most])) == (20, 0)
     assert forced[opening + most : opening + most + 1] in ([], [True])
 
 
-def test_confidence_over_the_chat_route(real, smol):
-    chat = openai.OpenAI(base_url=f"{real.url}/v1", api_key="none").chat.completions
+def test_confidence_over_the_chat_route(graph, tiny):
+    chat = openai.OpenAI(base_url=f"{graph.url}/v1", api_key="none").chat.completions
     extra = {"decoding": "cot_decoding", "k": 2, "num_beams": 1, "length_penalty": 1.0}
     [choice] = chat.create(
-        model=smol.source, messages=QUESTION, max_tokens=4, extra_body=extra
+        model=tiny.source, messages=QUESTION, max_tokens=4, extra_body=extra
     ).choices
-    rollout = one(real, decoding="cot_decoding", k=2, max_tokens=4)[1]
+    rollout = one(graph, decoding="cot_decoding", k=2, max_tokens=4)[1]
     assert choice.message.content == rollout.text
     assert choice.message.logprobs["confidence_score"] == pytest.approx(
         rollout.confidence, abs=1e-4
     )
 
 
-def test_autothink_steers_from_the_first_match_on(real, smol):
-    options = {**BRIEF, **ONE_PHRASE, "prefill": "Let me see. Hm,"}
+def test_autothink_steers_from_the_first_match_on(graph, tiny):
+    options = {**BRIEF, **ONE_PHRASE, "prefill": "Let me see. Hm, 7"}
     options |= {"max_tokens": 24, "logit_bias": {}}
-    prompt, plain = one(real, decoding="autothink", steering_dataset="", **options)
-    rollout = one(real, decoding="autothink", target_layer=LAYER, **options)[1]
+    prompt, plain = one(graph, decoding="autothink", steering_dataset="", **options)
+    rollout = one(graph, decoding="autothink", target_layer=LAYER, **options)[1]
     rows, found = vector_rows(CONTEXTS, WIDTH), []
 
     def steer(history):
         if (
             not found
-            and (row := decoders.matching_row(CONTEXTS, smol.tokenizer, history)) is not None
+            and (row := decoders.matching_row(CONTEXTS, tiny.tokenizer, history)) is not None
         ):
             vector = torch.tensor(rows[row]["steering_vector"])
             found.extend(
-                [smol.base.model.layers[LAYER], 2 * 0.9 * vector / vector.norm(), len(history) - 1]
+                [tiny.base.model.layers[LAYER], 2 * 0.9 * vector / vector.norm(), len(history) - 1]
             )
         return decoders.steered(*found) if found else contextlib.nullcontext()
 
-    expected = decoders.think(smol.base, smol.tokenizer, prompt, steer=steer, **options)
+    expected = decoders.think(tiny.base, tiny.tokenizer, prompt, steer=steer, **options)
     assert (rollout.token_ids, rollout.forced) == expected
     with decoders.steered(*found):
-        decoders.assert_true(smol.base, prompt, rollout)
+        decoders.assert_true(tiny.base, prompt, rollout)
     assert gap(rollout.logprobs[:16], plain.logprobs[:16]) > 5 * TOLERANCE
     # The steered keys must not be found by a request that is not steered.
-    [turn] = real.client.generate([prompt + rollout.token_ids], max_tokens=2)
-    models.assert_true_to(smol.base, turn)
+    [turn] = graph.client.generate([prompt + rollout.token_ids], max_tokens=2)
+    models.assert_true_to(tiny.base, turn)
 
 
-def test_autothink_judges_the_last_question(real):
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"temperature": 0.7, "top_p": 0.9}, {"temperature": 0}, {"logit_bias": {models.EOS: 11}}],
+    ids=["plain", "truncated", "greedy", "curt"],
+)
+def test_under_steering_the_ratio_is_1_for_a_model_that_is_not_steered(graph, tiny, options):
+    limits = {"max_tokens": 45, "min_thinking_tokens": 10, "max_thinking_tokens": 20}
+    [group] = graph.client.generate([QUESTION], n=2, seed=0, **STEERED, **limits, **options)
+    assert max(map(abs, group.rollouts[0].logprob_offsets)) > 10 * TOLERANCE
+    assert_ratio_is_1(tiny.base, [group])
+
+
+def test_autothink_judges_the_last_question(graph):
     hard = "Explain why and how the proof works, step by step, and compare it with another one."
     chats = [[{"role": "user", "content": hard}], [{"role": "user", "content": hard}, *QUESTION]]
     prompts = [*chats, Prompt(QUESTION, complexity="HIGH")]
-    groups = real.client.generate(prompts, decoding="autothink", max_tokens=1)
+    groups = graph.client.generate(prompts, decoding="autothink", target_layer=0, max_tokens=1)
     assert [group.options["complexity"] for group in groups] == ["HIGH", "LOW", "HIGH"]
 
 
@@ -283,10 +298,10 @@ def test_a_bad_row_of_vectors_is_named(tmp_path, changes, named):
         ({"decoding": "thinkdeeper", "regex": "a"}, "decoding: cannot go with regex"),
         ({"decoding": "thinkdeeper", **BRIEF, "min_thinking_tokens": 10}, "min_thinking_tokens"),
         ({"decoding": "entropy_decoding", "clarifying_token": "a b c"}, "one token"),
-        ({"decoding": "autothink", "steering_dataset": "other.json"}, "steering_datasets"),
-        ({"decoding": "autothink", "target_layer": 30}, "30 layers"),
+        ({**STEERED, "steering_dataset": "other.json"}, "steering_datasets"),
+        ({"decoding": "autothink", "target_layer": 2}, "2 layers"),
     ],
 )
-def test_mistakes_are_named(real, options, named):
+def test_mistakes_are_named(graph, options, named):
     with pytest.raises(InvalidRequest, match=named):
-        one(real, **options)
+        one(graph, **options)

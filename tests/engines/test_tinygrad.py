@@ -1,6 +1,5 @@
 """GGUF files on tinygrad."""
 
-import inspect
 import json
 import shutil
 from pathlib import Path
@@ -8,8 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from rollgraph import InvalidAdapter
-from tests.engines import test_conformance as conformance
+from deployments.backends import BACKENDS
 from tests.engines.test_worker import run
 from tests.support import hub, models
 from tests.support.engines import Engine, need
@@ -17,13 +15,12 @@ from tests.support.models import LLAMA3_ROPE, TOLERANCE, assert_true_to, gap, id
 from weights.base_model import describe
 from weights.model_info import SetupError
 
-need("tinygrad")
-# The conformance suite, less the tests that publish: it declares that it takes no weights.
-globals().update(
-    (name, test)
-    for name, test in vars(conformance).items()
-    if name.startswith("test_") and "policy" not in inspect.signature(test).parameters
-)
+pytestmark = pytest.mark.extended
+
+
+@pytest.fixture(scope="module", autouse=True)
+def installed():
+    need("tinygrad", "gguf")
 
 
 @pytest.fixture(scope="module")
@@ -31,44 +28,8 @@ def file(tiny, tmp_path_factory):
     return models.as_gguf(tiny.source, tmp_path_factory.mktemp("gguf") / "tiny.gguf")
 
 
-@pytest.fixture(scope="module")
-def packed(cluster, file):
-    with cluster.deploy(model=file, pools=[{"name": "tinygrad", "num_cpus": 1}]) as graph:
-        yield graph
-
-
-@pytest.fixture
-def pool(packed):
-    [before] = packed.replicas()
-    yield conformance.Pool(packed, "tinygrad")
-    assert [(r["id"], r["backend"]) for r in packed.replicas()] == [(before["id"], "tinygrad")]
-
-
-def test_scoring_after_a_cached_prefix(pool, tiny):
-    pool.one(ids(70), max_tokens=1)
-    sequences, starts = [ids(70), ids(70), ids(2)], [40, 1, 1]
-    for sequence, start, score in zip(
-        sequences, starts, pool.score(sequences, start=starts), strict=True
-    ):
-        assert (
-            gap(score.logprobs, models.logprobs(tiny.base, sequence[:start], sequence[start:]))
-            < TOLERANCE
-        )
-
-
-def test_weights_are_refused_by_name(pool, tiny):
-    for weights in (tiny.adapter(1), tiny.base):
-        with pytest.raises(InvalidAdapter, match="GGUF"):
-            pool.client.publish(weights)
-    assert "no adapters" in pool.abilities.adapter_refusal({})  # of a pool with a file of its own
-
-
-def test_the_tokenizer_comes_from_the_file(pool, tiny):
-    text = "In 2024,  東京's 12 trains\n\n ran.<|im_end|>"
-    chat = [{"role": "user", "content": text}]
-    expected = tiny.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    assert pool.client.tokenize(chat) == expected
-    assert pool.client.detokenize(pool.client.tokenize(text)) == text
+def test_a_pool_with_a_file_of_its_own_refuses_adapters():
+    assert "no adapters" in BACKENDS["tinygrad"]().abilities("processed", 0).adapter_refusal({})
 
 
 @pytest.mark.parametrize(
