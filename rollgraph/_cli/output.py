@@ -60,7 +60,7 @@ class Output:
         if self._table is None:
             self._write_lines(rollouts)
         else:
-            self._write_parquet(rollouts)
+            self._write_parquet(self._table, rollouts)
 
     def _write_lines(self, rollouts: Iterator[Record]) -> None:
         with self._draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
@@ -69,7 +69,7 @@ class Output:
                 record = self._rows[rollout["row"]].fields | own
                 print(json.dumps(record, ensure_ascii=False, default=_as_text), file=file)
 
-    def _write_parquet(self, rollouts: Iterator[Record]) -> None:
+    def _write_parquet(self, table: Any, rollouts: Iterator[Record]) -> None:
         import pyarrow as pa  # slow
         import pyarrow.parquet as pq
 
@@ -78,11 +78,11 @@ class Output:
         types |= dict.fromkeys(("token_ids", "prompt_token_ids"), pa.list_(pa.int64()))
         types["logprobs"] = pa.list_(pa.float64())
         own = [pa.field(PREFIX + name, types[name]) for name in COLUMNS]
-        with pq.ParquetWriter(self._draft, pa.schema([*self._table.schema, *own])) as writer:
+        with pq.ParquetWriter(self._draft, pa.schema([*table.schema, *own])) as writer:
             while batch := list(itertools.islice(rollouts, BATCH)):
                 # `take` first joins all the chunks that it is given, so it gets only these rows.
                 first = batch[0]["row"]
-                rows = self._table.slice(first, batch[-1]["row"] - first + 1)
+                rows = table.slice(first, batch[-1]["row"] - first + 1)
                 rows = rows.take([rollout["row"] - first for rollout in batch])
                 for name, field in zip(COLUMNS, own, strict=True):
                     values = [rollout[name] for rollout in batch]
