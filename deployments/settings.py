@@ -91,6 +91,7 @@ class GraphSettings:
     steering_datasets: dict[str, str]  # each name's source
     listed: str | None  # its model's name, if that is one of the config's `models`
     models: list[str]  # all of those
+    run: str  # differs each time that the graph is deployed
 
     @property
     def sharing(self) -> Sharing | None:

@@ -14,7 +14,7 @@ from weights import gguf
 from weights.model_info import SetupError
 
 # The keys of an entry of `models`: those that start from the graph's values, and those that do not.
-INHERITED = ("dtype", "logprobs_mode", "keep_versions", "allow_approximate", "images")
+INHERITED = ("dtype", "logprobs_mode", "resume", "keep_versions", "allow_approximate", "images")
 OWN = (
     *("model", "revision", "trust_remote_code", "max_model_len", "chat_template"),
     *("chat_template_kwargs", "tool_format", "reasoning_content", "adapter", "adapters"),
@@ -139,6 +139,7 @@ class GraphConfig(Strict):
     collective: CollectiveConfig = CollectiveConfig()
     allowed_hosts: list[str] = Field(default_factory=list)
     state_dir: str = Field(".rollgraph", min_length=1)
+    resume: bool | None = None
     keep_versions: int = Field(8, ge=1)
     move_stragglers: bool = True
     queue_timeout_s: float = Field(600, gt=0)

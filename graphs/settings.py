@@ -34,16 +34,17 @@ def resolve(
     """Relative paths start at `base`. The default model comes first."""
     listed = config.listed()
     names = [own.model for own in listed]
+    run = uuid.uuid4().hex
     models = []
     for own in (config, *listed):
-        graph = _graph_settings(own, base, names, cluster_has_gpus)
+        graph = _graph_settings(own, base, names, run, cluster_has_gpus)
         models.append(ModelSettings(own, graph, _weights_settings(own, graph, base)))
     has_gpus = any("GPU" in pool.resources for pool in models[0].graph.pools)
-    return _ingress_settings(config, base, has_gpus), models
+    return _ingress_settings(config, base, run, has_gpus), models
 
 
 def _graph_settings(
-    config: GraphConfig, base: Path, models: list[str], cluster_has_gpus: bool
+    config: GraphConfig, base: Path, models: list[str], run: str, cluster_has_gpus: bool
 ) -> GraphSettings:
     template, listed = config.chat_template, config.model if config.model in models else None
     pools = [config.backend_of(pool) for pool in config.pools]
@@ -66,13 +67,16 @@ def _graph_settings(
         steering_datasets={name: _path_or_hub_id(base, name) for name in config.steering_datasets},
         listed=listed,
         models=models,
+        run=run,
     )
 
 
-def _ingress_settings(config: GraphConfig, base: Path, has_gpus: bool = False) -> IngressSettings:
+def _ingress_settings(
+    config: GraphConfig, base: Path, run: str, has_gpus: bool = False
+) -> IngressSettings:
     return IngressSettings(
         limits=_limits(config),
-        run=uuid.uuid4().hex,
+        run=run,
         base=base,
         adapter_roots=[_path(base, root) for root in config.adapter_roots],
         allowed_hosts=config.allowed_hosts,
@@ -85,7 +89,7 @@ def _ingress_settings(config: GraphConfig, base: Path, has_gpus: bool = False) -
         tool_format=config.tool_format,
         reasoning_content=config.reasoning_content,
         chat_template_kwargs=config.chat_template_kwargs,
-        models={own.model: _ingress_settings(own, base) for own in config.listed()},
+        models={own.model: _ingress_settings(own, base, run) for own in config.listed()},
     )
 
 
@@ -100,6 +104,8 @@ def _weights_settings(config: GraphConfig, settings: GraphSettings, base: Path) 
         revision=config.revision,
         max_model_len=config.max_model_len,
         state_dir=_path(base, config.state_dir),
+        run=settings.run,
+        resume=config.resume,
         keep_versions=config.keep_versions,
         max_adapter_bytes=int(config.max_adapter_mb * 2**20),
         first_adapter=config.adapter and _path_or_hub_id(base, config.adapter),

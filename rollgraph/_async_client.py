@@ -222,6 +222,10 @@ class AsyncClient:
             )
         return await self._call(_wire.PUBLISH, _wire.PublishRequest(*head, *exported), model)
 
+    async def _latest(self) -> int:
+        """The version that a call gets now if it names none."""
+        return await self._call(_wire.LATEST, _wire.PolicyRequest(*self._line(None, None)))
+
     async def _loan(self) -> _wire.Loan:
         return await self._call(_wire.LEND, _wire.LendRequest(None, None))
 

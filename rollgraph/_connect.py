@@ -12,6 +12,7 @@ from rollgraph._async_client import AsyncClient
 from rollgraph._client import Client
 from rollgraph._http import API_KEY, HttpTransport
 from rollgraph._options import DEFAULT_POLICY
+from rollgraph._origin import FromRun
 from rollgraph._transport import Transport
 from rollgraph.errors import Unavailable
 
@@ -85,9 +86,8 @@ async def ready_client(
     """Wait for the graph. `check` sees each state that is not ready, and may raise."""
     try:
         health = await _wait(transport, timeout_s, check)
-        ways = {health["model"]: transport} | {
-            name: transport.to(name) for name in health["models"]
-        }
+        way = FromRun(transport, health["run"])
+        ways = {health["model"]: way} | {name: way.to(name) for name in health["models"]}
         if model is not None:
             if (name := _wire.named_model(model, ways)) is None:
                 raise _wire.unknown_model(model, ways)

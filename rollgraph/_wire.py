@@ -70,6 +70,13 @@ class Failure:
 
 
 @dataclass
+class OfRun:
+    """A request whose weights may depend on the run of the graph that its client connected to."""
+
+    run: str | None = field(default=None, kw_only=True)  # None stands for the present one
+
+
+@dataclass
 class PromptRequest:
     index: int
     input: Input
@@ -82,7 +89,7 @@ class PromptRequest:
 
 
 @dataclass
-class GenerateRequest:
+class GenerateRequest(OfRun):
     call_id: str
     prompts: list[PromptRequest]
     stream: bool = False  # send tokens as they come, besides whole groups
@@ -126,7 +133,7 @@ class AbortRequest:
 
 
 @dataclass
-class ScoreRequest:
+class ScoreRequest(OfRun):
     sequences: list[list[int]]
     starts: list[int]
     options: ScoreOptions
@@ -151,7 +158,7 @@ class PauseRequest:
 
 
 @dataclass
-class PolicyRequest:
+class PolicyRequest(OfRun):
     model: str | None
     policy: str
 
@@ -278,6 +285,7 @@ OFFER = Route(WEIGHTS, "offer", OfferRequest, OfferReply)
 UPLOAD = Route(WEIGHTS, "upload", UploadRequest, type(None))
 ROLLBACK = Route(WEIGHTS, "rollback", RollbackRequest, int)
 VERSIONS = Route(WEIGHTS, "versions", PolicyRequest, list[Version])
+LATEST = Route(WEIGHTS, "latest", PolicyRequest, int)
 PIN = Route(WEIGHTS, "pin", PinRequest, type(None))
 DELETE_POLICY = Route(WEIGHTS, "delete_policy", PolicyRequest, type(None))
 

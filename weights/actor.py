@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Sequence
 from dataclasses import replace
@@ -23,13 +24,14 @@ from rollgraph.types import Version
 from weights import imports
 from weights.adapter import VersionKey, base_key
 from weights.checkpoint import Manifest
-from weights.interface import LOADED_BY, Active, RouterState, Settings
+from weights.interface import LOADED_BY, Active, RouterState, Settings, Wanted
 from weights.model_info import ModelInfo, SetupError
 from weights.pointer import Pointer
 from weights.publisher import UNVERSIONED, Publisher
 from weights.receiver import Receiver
 from weights.reference import Logprobs, reference_logprobs
 from weights.registry import Catalog
+from weights.session_names import SessionNames
 from weights.shelf import Shelf
 from weights.store import Record
 
@@ -39,7 +41,6 @@ class WeightsActor(Streaming):
         super().__init__()
         self._runtime, self._settings = runtime, settings
         self._failure: str | None = None
-        self._sessions: set[str] = set()
         try:
             self._open(settings)
         except SetupError as error:  # stay up, so that callers are told the cause
@@ -51,9 +52,9 @@ class WeightsActor(Streaming):
         self._check_open()
         return self._model, self._shelf.router.pauses if self._shelf.router else {}
 
-    async def sessions(self) -> set[str]:
-        """Those that the last router knew."""
-        return self._sessions
+    async def sessions(self) -> frozenset[str]:
+        """Those that earlier routers knew."""
+        return self._sessions.names
 
     @endpoint
     async def publish(self, request: _wire.PublishRequest) -> int:
@@ -110,6 +111,12 @@ class WeightsActor(Streaming):
         ]
 
     @endpoint
+    async def latest(self, request: _wire.PolicyRequest) -> int:
+        self._check_line(request)
+        await self._catch_up()
+        return self._registry.find(request.policy, None, request.run).number
+
+    @endpoint
     async def pin(self, request: _wire.PinRequest) -> None:
         self._check_line(request)
 
@@ -128,7 +135,7 @@ class WeightsActor(Streaming):
         async def change() -> None:
             if pinned := [r.key for r in self._registry.listed(request.policy) if r.pinned]:
                 raise InvalidRequest(f"nothing was deleted: {pinned[0]} is pinned; unpin it first")
-            if request.policy == DEFAULT_POLICY and self._registry.base:
+            if request.policy == DEFAULT_POLICY and self._registry.usual_base():
                 self._registry.check_base_may_change(request.policy)
             if line := self._registry.policies.get(request.policy):
                 emptied = replace(line, deleted_through=line.last_number)
@@ -141,7 +148,7 @@ class WeightsActor(Streaming):
 
     @endpoint
     async def lease(
-        self, lease: str, wanted: Sequence[VersionKey | tuple[str, int | None]]
+        self, lease: str, wanted: Sequence[VersionKey | Wanted]
     ) -> tuple[list[VersionKey | RollgraphError], dict[VersionKey, int]]:
         """Resolve and hold in one step, and give each version's base.
 
@@ -153,10 +160,10 @@ class WeightsActor(Streaming):
             try:
                 if isinstance(want, VersionKey):
                     keys.append(self._registry.servable(want))
-                elif self._settings.unversioned and want[1] is not None:
+                elif self._settings.unversioned and want.version is not None:
                     raise UnknownVersion(UNVERSIONED, "version")
                 else:
-                    keys.append(self._registry.resolve(*want))
+                    keys.append(self._registry.find(*want))
             except UnknownVersion as error:
                 keys.append(error)
         found = [key for key in keys if isinstance(key, VersionKey)]
@@ -165,12 +172,13 @@ class WeightsActor(Streaming):
 
     @endpoint
     async def active(self, or_named: bool) -> Active:
-        """The default policy's latest version; `or_named`, one loaded by name after that."""
+        """The default policy's version; `or_named`, one that Atropos's trainer loaded after it."""
         await self._catch_up()
         records = [
             record
             for record in self._registry.newest()
-            if record.key.policy == DEFAULT_POLICY or (or_named and LOADED_BY in record.metadata)
+            if record.key.policy == DEFAULT_POLICY or (or_named and _is_from_atropos(record))
+            if self._registry.goes_on(record.key.policy)
         ]
         return Active(
             records[-1] if records else Record(VersionKey(DEFAULT_POLICY, 0), created=0),
@@ -183,8 +191,8 @@ class WeightsActor(Streaming):
     async def sync(self, state: RouterState) -> None:
         self._check_open()
         self._shelf.router = state
-        self._sessions |= {name for name, keep in state.sessions.items() if keep}
-        self._sessions -= {name for name, keep in state.sessions.items() if not keep}
+        if state.sessions:
+            await asyncio.to_thread(self._sessions.update, state.sessions)
         self._registry.hold(state.held, time.monotonic())
         self._registry.release(state.released, time.monotonic())
         if not self._shelf.writing.locked():  # else the change under way tidies up
@@ -247,7 +255,11 @@ class WeightsActor(Streaming):
     async def status(self) -> dict[str, Any]:
         self._check_open()
         return {
-            "policies": self._registry.catalog().latest,
+            "policies": {
+                name: 0 if self._registry.goes_on(name) is False else latest
+                for name, latest in self._registry.catalog().latest.items()
+            },
+            "undecided": self._registry.undecided(),
             "weights": {
                 "pid": os.getpid(),
                 "folder": str(self._store.root),
@@ -282,8 +294,12 @@ class WeightsActor(Streaming):
         self._shelf = shelf = Shelf(s, self._model)
         self._registry, self._store = shelf.registry, shelf.store
         self._publisher = publisher = Publisher(self._runtime, s, self._model, shelf)
+        self._sessions = SessionNames(shelf.store.root, shelf.begins_run and s.resume is False)
+        shelf.record_run()
         self._receiver = Receiver(s, publisher.checker.check, publisher.adapter)
-        self._pointer = Pointer(s.weights_dir, s.base, publisher.folder) if s.weights_dir else None
+        self._pointer = (
+            Pointer(s.weights_dir, s.base, s.run, publisher.folder) if s.weights_dir else None
+        )
 
     async def _catch_up(self) -> None:
         """Before a version is chosen, so that a pointer or a broadcast counts as a publish does."""
@@ -300,3 +316,8 @@ class WeightsActor(Streaming):
     def _check_line(self, request: _wire.PolicyRequest) -> None:
         self._check_open()
         self._model.check_name(request.model)
+
+
+def _is_from_atropos(record: Record) -> bool:
+    """Its trainer loads adapters by vLLM's route, as other clients do. Only their names tell."""
+    return LOADED_BY in record.metadata and bool(re.fullmatch(r"step_\d+|final", record.key.policy))

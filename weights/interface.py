@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollgraph import _wire
 from rollgraph._runtime import Remote
@@ -16,6 +16,14 @@ LOADED_BY = "loaded_by"  # in the metadata of a version that was loaded over HTT
 
 Refusal = Callable[[Adapter], str | None]
 """Says why a pool cannot serve an adapter, if it cannot."""
+
+
+class Wanted(NamedTuple):
+    """The version that a new call asks for, and the run that its client connected to."""
+
+    policy: str
+    version: int | None
+    run: str | None = None
 
 
 def adapter_policy(name: str) -> str:
@@ -37,6 +45,8 @@ class Settings:
     revision: str | None
     max_model_len: int | None
     state_dir: Path
+    run: str  # differs each time that the graph is deployed
+    resume: bool | None
     keep_versions: int
     max_adapter_bytes: int
     first_adapter: str | None

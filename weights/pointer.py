@@ -29,10 +29,11 @@ class _Content(BaseModel):
 
 
 class Pointer:
-    def __init__(self, folder: Path, base: Path, publish: Publish) -> None:
+    def __init__(self, folder: Path, base: Path, run: str, publish: Publish) -> None:
         """Relative adapter paths start at `base`."""
         self.error: str | None = None
         self._file, self._base, self._publish = folder / POINTER_FILE, base, publish
+        self._run = run
         self._applied: _Content | None = None
         self._seen: dict[Path, object] = {self._file: None}  # as it was when last read
         self._lock = asyncio.Lock()
@@ -65,8 +66,8 @@ class Pointer:
         folder = self._base / new.adapter_path if new.adapter_path else None
         if folder:  # a half-written checkpoint is tried again once its files change
             seen |= {folder / name: _stamp(folder / name) for name in FILES}
-        # The same file gives the same id, so a restart does not publish it twice.
-        id = f"pointer-{hashlib.sha256(text).hexdigest()}"
+        # The same file gives the same id, so a restart of the actor does not publish it twice.
+        id = f"pointer-{self._run}-{hashlib.sha256(text).hexdigest()}"
         metadata = {"source": new.adapter_path, "pointer_version": new.version}
         await self._publish(NewVersionRequest(None, DEFAULT_POLICY, id, metadata, None), folder)
         self._applied = new

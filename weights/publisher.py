@@ -61,7 +61,8 @@ class Publisher:
             raise SetupError(
                 f"{UNVERSIONED}, and {self._store.root} has some: use another state_dir"
             )
-        if settings.first_adapter and not self._registry.listed(DEFAULT_POLICY):
+        starts_anew = settings.resume is False or not self._registry.listed(DEFAULT_POLICY)
+        if settings.first_adapter and shelf.begins_run and starts_anew:
             self._first(settings.first_adapter)
 
     async def adapter(self, request: _wire.PublishRequest) -> int:
@@ -81,17 +82,15 @@ class Publisher:
         if (number := self._check_new(request)) is not None:
             return number
         wanted = self._registry.find(request.policy, request.version)
-        if wanted == base_key(self._registry.base_of(wanted)) and (
-            wanted.number or self._registry.base
-        ):
+        base = self._registry.base_of(wanted)
+        if wanted == base_key(base) and (base or self._registry.usual_base(request.run)):
             self._check_full(request.policy)
             return await self._new_version(request, partial(self._write_copy, wanted.number))
 
         def earlier() -> tuple[dict[str, Any], Buffer]:
-            key = self._registry.resolve(request.policy, request.version)
-            return self._shelf.read(key) if key.number else self._zero()
+            return self._shelf.read(wanted) if wanted.number else self._zero()
 
-        return await self._new_adapter(request, earlier)
+        return await self._new_adapter(request, earlier, base)
 
     async def folder(self, request: _wire.NewVersionRequest, folder: Path | None) -> int:
         return await self._new_adapter(
@@ -111,7 +110,11 @@ class Publisher:
                     {"source": source, "content": content},
                     self._registry.listed(policy),
                 )
-                if not known or known[-1].metadata != metadata:
+                latest = known[-1] if known else None
+                if not latest or (latest.metadata, latest.run) != (
+                    metadata,
+                    self._registry.run.number,
+                ):
                     head = None, policy, uuid.uuid4().hex, metadata, None
                     await self.adapter(_wire.PublishRequest(*head, config, tensors))
             except Exception as error:  # the hub's errors have no one base
@@ -146,7 +149,8 @@ class Publisher:
             raise
 
     def _first(self, source: str) -> None:
-        record = Record(self._registry.next_key(DEFAULT_POLICY), metadata={"source": source})
+        key = self._registry.next_key(DEFAULT_POLICY)
+        record = Record(key, metadata={"source": source}, run=self._registry.run.number)
         try:
             self._check_and_write(record, *_export(source))
         except Exception as error:
@@ -189,9 +193,9 @@ class Publisher:
             if (number := self._check_new(request)) is not None:
                 return number
             key, began = self._registry.next_key(request.policy), time.monotonic()
-            await write(
-                record := Record(key, request_id=request.request_id, metadata=request.metadata)
-            )
+            record = Record(key, request_id=request.request_id, metadata=request.metadata)
+            record.run = self._registry.run.number
+            await write(record)
             self._registry.add(record)
             self.count += 1
             self.seconds += time.monotonic() - began
@@ -200,9 +204,13 @@ class Publisher:
         return await self._shelf.alter(change)
 
     async def _new_adapter(
-        self, request: _wire.NewVersionRequest, load: Callable[[], tuple[dict[str, Any], Buffer]]
+        self,
+        request: _wire.NewVersionRequest,
+        load: Callable[[], tuple[dict[str, Any], Buffer]],
+        base: int | None = None,
     ) -> int:
         async def write(record: Record) -> None:
+            record.base = self._registry.usual_base(request.run) if base is None else base
             reference = await asyncio.to_thread(lambda: self._check_and_write(record, *load()))
             self._shelf.objects[record.key] = reference
 
@@ -268,7 +276,7 @@ class Publisher:
         buffer = to_buffer(adapter)
         # First: after the write nothing may fail.
         reference = self._runtime.put(buffer)
-        record.base, record.base_digest = self._registry.base, self._model.fingerprint
+        record.base_digest = self._model.fingerprint
         if record.base:
             record.base_digest = self._registry.record(base_key(record.base)).digest
         self._store.write(record, config, buffer)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rollgraph._options import DEFAULT_POLICY
 from rollgraph.errors import InvalidAdapter, UnknownVersion
 from weights.adapter import VersionKey, base_key
+from weights.runs import Run
 from weights.store import Policy, Record
 
 # Long enough for a router to restart and its callers to come back for their versions.
@@ -22,8 +23,11 @@ class Catalog:
 
 
 class Registry:
-    def __init__(self, policies: dict[str, Policy], keep_versions: int) -> None:
+    def __init__(self, policies: dict[str, Policy], keep_versions: int, runs: list[Run]) -> None:
+        """The last of `runs` is the present one."""
         self.policies = policies
+        self.run = runs[-1]
+        self._runs = {run.id: run for run in runs}
         self._keep = keep_versions
         self._leases: dict[str, tuple[frozenset[VersionKey], float]] = {}
 
@@ -37,11 +41,45 @@ class Registry:
         listed = self.listed(policy)
         return listed[-1].key.number if listed else 0
 
-    @property
-    def base(self) -> int:
-        """The version whose full weights new calls run on."""
+    def goes_on(self, policy: str, run: str | None = None) -> bool | None:
+        """Whether a caller that names no version means the policy's latest, or else version 0.
+
+        None if only the user can say. `run` is the one that the caller connected to.
+        """
+        listed = self.listed(policy)
+        if (own := self._runs.get(run or self.run.id)) is None:  # it was on another state folder
+            return True if listed and listed[-1].run == self.run.number else None
+        if not listed or listed[-1].run >= own.number:
+            return True
+        return self.run.resume if own.resume is None else own.resume
+
+    def current(self, policy: str, run: str | None = None) -> int:
+        """The version for a caller that names none."""
+        if (goes_on := self.goes_on(policy, run)) is not None:
+            return self.latest(policy) if goes_on else 0
+        if run and run not in self._runs:
+            raise UnknownVersion(
+                "the graph has restarted on another state_dir, which lacks the versions that this "
+                f"client knew: publish to {policy!r} again, or connect again",
+                "version",
+            )
+        numbers = [record.key.number for record in self.listed(policy)]
+        raise UnknownVersion(
+            f"policy {policy!r} has versions from before the graph started, {numbers[-20:]}, and "
+            "this request names none. Name one, or publish, or roll back (`rollgraph rollback "
+            f"{numbers[-1]}` goes on from the latest, and 0 from the base model). Or start the "
+            "graph with `resume: true` (--resume) or `resume: false` (--fresh)",
+            "version",
+        )
+
+    def undecided(self) -> list[str]:
+        """The restored policies that serve only requests which name a version."""
+        return [name for name in self.policies if self.goes_on(name) is None]
+
+    def usual_base(self, run: str | None = None) -> int:
+        """The version whose full weights the default policy runs on, and new adapters too."""
         listed = self.listed(DEFAULT_POLICY)
-        return listed[-1].base if listed else 0
+        return listed[-1].base if listed and self.goes_on(DEFAULT_POLICY, run) else 0
 
     def base_of(self, key: VersionKey) -> int:
         return self.record(key).base if key.number else 0
@@ -53,7 +91,8 @@ class Registry:
                 "publish them to that one",
                 "policy",
             )
-        if others := [name for name in self.catalog().latest if name != DEFAULT_POLICY]:
+        names = self.catalog().latest
+        if others := [name for name in names if name != DEFAULT_POLICY and self.goes_on(name)]:
             raise InvalidAdapter(
                 f"other base weights would break the policy {others[0]!r}: delete it first"
             )
@@ -82,21 +121,10 @@ class Registry:
             known = ", ".join(list(self.catalog().latest)[:10])
             raise UnknownVersion(f"there is no policy {policy!r} (there are: {known})", "policy")
 
-    def resolve(self, policy: str, version: int | None) -> VersionKey:
-        """The version that a new call gets."""
-        key = self.find(policy, version)
-        if self.base_of(key) != self.base:
-            raise UnknownVersion(
-                f"version {key} cannot be served: the replicas have moved on to the full weights "
-                f"of {base_key(self.base)}",
-                "version",
-            )
-        return key
-
-    def find(self, policy: str, version: int | None) -> VersionKey:
+    def find(self, policy: str, version: int | None, run: str | None = None) -> VersionKey:
         """A version that is stored and sound."""
         self.check_policy(policy)
-        key = VersionKey(policy, self.latest(policy) if version is None else version)
+        key = VersionKey(policy, self.current(policy, run) if version is None else version)
         if key.number and key.number not in (stored := [r.key.number for r in self.listed(policy)]):
             raise UnknownVersion(
                 f"policy {policy!r} has no version {key.number} (it has {[0, *stored][-20:]})",
@@ -141,7 +169,11 @@ class Registry:
         held = self.leased()
         for name in self.policies:
             listed = self.listed(name)
-            held.update(record.key for record in listed[-self._keep :])
+            # A start erases nothing: restored versions stay until a trainer publishes after them.
+            if listed and listed[-1].run == self.run.number and listed[-1].request_id:
+                held.update(record.key for record in listed[-self._keep :])
+            else:
+                held.update(record.key for record in listed)
             # A damaged version is left for its owner to look at, or to mend.
             held.update(record.key for record in listed if record.pinned or record.error)
         held |= {base_key(self.record(key).base) for key in self._keys() if key in held}
@@ -152,7 +184,7 @@ class Registry:
 
     def catalog(self) -> Catalog:
         latest = {name: number for name in self.policies if (number := self.latest(name))}
-        return Catalog({DEFAULT_POLICY: 0, **latest}, frozenset(self._keys()), self.base)
+        return Catalog({DEFAULT_POLICY: 0, **latest}, frozenset(self._keys()), self.usual_base())
 
     def _keys(self) -> list[VersionKey]:
         return [record.key for line in self.policies.values() for record in line.records.values()]

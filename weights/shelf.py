@@ -13,8 +13,9 @@ from weights.adapter import VersionKey
 from weights.disk import patiently
 from weights.interface import RouterState, Settings
 from weights.log import get_logger
-from weights.model_info import ModelInfo
+from weights.model_info import ModelInfo, SetupError
 from weights.registry import Registry
+from weights.runs import Run
 from weights.store import Damaged, Record, Store
 from weights.uploads import Uploads
 
@@ -28,7 +29,14 @@ class Shelf:
     def __init__(self, settings: Settings, model: ModelInfo) -> None:
         self.store = Store(settings.state_dir, settings.source, model.fingerprint)
         self.uploads = Uploads(self.store)
-        self.registry = Registry(self.store.restore(), settings.keep_versions)
+        policies, self._runs = self.store.restore(), self.store.read_runs()
+        # False if only this actor has restarted.
+        self.begins_run = not self._runs or self._runs[-1].id != settings.run
+        if self.begins_run:
+            numbers = [record.run for line in policies.values() for record in line.records.values()]
+            number = 1 + max([0, *numbers, *(run.number for run in self._runs)])
+            self._runs.append(Run(settings.run, number, settings.resume))
+        self.registry = Registry(policies, settings.keep_versions, self._runs)
         self.objects: dict[VersionKey, Awaitable[Buffer]] = {}  # a cache of the disk
         self.router: RouterState | None = None
         self.writing, self.changed = asyncio.Lock(), asyncio.Event()
@@ -39,6 +47,19 @@ class Shelf:
                     logger.error("version %s will not be served: %s", record.key, record.error)
             if numbers := [record.key.number for record in records if not record.error]:
                 logger.info("restored %r, versions %s, from %s", name, numbers, self.store.root)
+        if undecided := self.registry.undecided():
+            logger.warning(
+                "requests for %s must name a version until the next publish or rollback; "
+                "to choose at the start, use `resume: true` (--resume) or `resume: false` (--fresh)",
+                ", ".join(map(repr, undecided)),
+            )
+
+    def record_run(self) -> None:
+        """Called once all that a new run does first is done, so that a crash repeats that."""
+        try:
+            self.store.write_runs(self._runs)
+        except OSError as error:
+            raise SetupError(f"state_dir cannot be used: {error}") from error
 
     def read(self, key: VersionKey) -> tuple[dict[str, Any], Buffer]:
         return self.read_with(self.store.read, key)

@@ -23,6 +23,7 @@ from weights.checkpoint import Draft, Manifest, fault_in
 from weights.disk import MISSING, patiently
 from weights.log import get_logger
 from weights.model_info import SetupError
+from weights.runs import MAX_RUNS, RUNS_FILE, RUNS_JSON, Run
 
 FORMAT = 1
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -49,6 +50,7 @@ class Record:
     error: str | None = None
     base: int = 0  # the version whose full weights it runs on
     base_digest: str = ""
+    run: int = 0  # the number of the run that made it
 
     @property
     def is_full(self) -> bool:
@@ -96,6 +98,18 @@ class Store:
                 policy = self._restore_policy(folder)
                 policies[policy.name] = policy
         return policies
+
+    def read_runs(self) -> list[Run]:
+        """Oldest first. Without them, clients from before a restart are asked to connect again."""
+        try:
+            return RUNS_JSON.validate_python(
+                json.loads((self.root / RUNS_FILE).read_bytes())["runs"]
+            )
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return []
+
+    def write_runs(self, runs: list[Run]) -> None:
+        self._replace(self.root / RUNS_FILE, {"runs": RUNS_JSON.dump_python(runs[-MAX_RUNS:])})
 
     def scratch_folder(self) -> Path:
         return self._scratch / uuid.uuid4().hex
@@ -183,6 +197,7 @@ class Store:
             "request_id": record.request_id,
             "metadata": record.metadata,
             "created": record.created,
+            "run": record.run,
         }
         final = self.folder(record.key)
         if not (final.parent / POLICY_FILE).exists():
@@ -244,6 +259,7 @@ class Store:
                 float(facts.get("created", 0)),
             )
             record.base, record.base_digest = int(facts["base"]), str(facts["base_digest"])
+            record.run = int(facts.get("run", 0))
         except (OSError, ValueError, KeyError, TypeError) as error:
             record.error = f"{folder / RECORD_FILE} is damaged, or cannot be read: {error!r}"
             return record

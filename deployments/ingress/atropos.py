@@ -1,7 +1,7 @@
 """Atropos's inference server: /generate, /lora and /bridge.
 
 Its requests name no weights, and its trainer loads them by either of two routes. So they run on
-the newest of the default policy's latest version and the adapters loaded by name.
+the newest of the default policy's version and the adapters that have its trainer's names.
 """
 
 import asyncio

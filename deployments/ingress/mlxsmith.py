@@ -14,7 +14,8 @@ from deployments.ingress.choices import Position, Tally, positions, prompt_posit
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import Json, json_response
 from deployments.ingress.run import Run
-from rollgraph._options import MAX_TOP_LOGPROBS, Options, Strict, parse
+from rollgraph import _wire
+from rollgraph._options import DEFAULT_POLICY, MAX_TOP_LOGPROBS, Options, Strict, parse
 from rollgraph.errors import RollgraphError, UnknownVersion
 from rollgraph.types import Group
 from weights.interface import Active
@@ -113,15 +114,15 @@ async def _sample(gateway: Gateway, body: _Rollout) -> tuple[Active, Run, Group]
     given |= {"logprobs_mode": "raw", "top_logprobs": body.include_top_k_logprobs}
     scored = body.include_prompt_logprobs or body.include_prompt_top_k_logprobs
     extras = Extras(prompt_logprobs=body.include_prompt_top_k_logprobs if scored else None)
-    active = await gateway.active()
     while True:
+        await gateway.call(_wire.LATEST, _wire.PolicyRequest(None, DEFAULT_POLICY))  # or it refuses
+        active = await gateway.active()
         options = parse(Options, {**given, "version": active.record.key.number})
         run = Run(gateway, [body.prompt], options, extras)
         try:
             return active, run, (await run.groups())[0]
         except UnknownVersion:  # retention may have dropped it just now
-            tried, active = active, await gateway.active()
-            if active.record.key == tried.record.key:
+            if (await gateway.active()).record.key == active.record.key:
                 raise
 
 

@@ -62,8 +62,12 @@ class Changeover:
                 ]
                 if spare:
                     goals[min(spare, key=lambda s: (s.failed_base == base, len(s.units)))] = base
-                elif base < self.latest and {s.shares for s in seats if s.tags & tags} == {True}:
-                    self._fail(base, UnknownVersion, f"a trainer has overwritten {base_key(base)}")
+                elif base != self.latest and {s.shares for s in seats if s.tags & tags} == {True}:
+                    self._fail(
+                        base,
+                        UnknownVersion,
+                        f"the replica shares its weights with a trainer, and cannot load {base_key(base)}",
+                    )
         for seat in free:
             seat.closed = seat in goals
             stays = seat.failed_base == usual or any(_serves(seat, need) for need in queued | kept)

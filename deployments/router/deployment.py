@@ -28,7 +28,7 @@ from rollgraph.errors import RollgraphError, Unavailable
 from rollgraph.types import Group, Score, Trajectory, Verification
 from weights import imports
 from weights.adapter import base_key
-from weights.interface import Refusal, RouterState, describe_model
+from weights.interface import Refusal, RouterState, Wanted, describe_model
 from weights.log import get_logger
 from weights.model_info import ModelInfo, SetupError
 from weights.registry import Catalog
@@ -97,7 +97,9 @@ class Router(Streaming):
             updates = rollouts.generate(_wire.GenerateRequest("verify", prompts))
             return [group async for update in updates for group in update.groups]
 
-        key = (await self._leases.resolve({holder: (selection.policy, selection.version)}))[holder]
+        key = (await self._leases.resolve({holder: Wanted(selection.policy, selection.version)}))[
+            holder
+        ]
         try:
             if isinstance(key, RollgraphError):
                 raise key
@@ -134,7 +136,11 @@ class Router(Streaming):
         if self._rollouts is None:
             return {"state": "starting", "message": "the model's files are being read"}
         (state, message), model = self._fleet.health(), self._rollouts.admission.model
-        facts = {"model": model.name, "max_model_len": model.max_model_len}
+        facts = {
+            "model": model.name,
+            "max_model_len": model.max_model_len,
+            "run": self._settings.run,
+        }
         return {"state": state, "message": message, **facts, "models": self._settings.models}
 
     async def status(self, _: None = None) -> dict[str, Any]:
@@ -221,7 +227,7 @@ class Router(Streaming):
             model, self._scheduler.pauses = await describe_model(self._weights)
             admission = await asyncio.to_thread(Admission, model, settings, fleet.pools, sessions)
             lost = await retrying(lambda: self._weights.call("sessions"))
-            sessions.note_lost(lost, "the router restarted")
+            sessions.note_lost(lost, "the router restarted; close it to use its name again")
             rollouts = Rollouts(
                 admission, settings.limits, self._scheduler, fleet, self._leases, sessions
             )

@@ -12,15 +12,15 @@ from rollgraph._streams import reader_died
 from rollgraph._transport import retrying
 from rollgraph.errors import RollgraphError
 from weights.adapter import VersionKey
-from weights.interface import RouterState
+from weights.interface import RouterState, Wanted
 from weights.registry import LEASE_S, Catalog
 
 RENEW_S = 10.0
 RELEASE_GAP_S = 0.25
 
 Holder = TypeVar("Holder", bound=Hashable)  # a job, as a rule
-Want = VersionKey | tuple[str, int | None]
-Wants = tuple[tuple[type, Want], ...]
+Want = VersionKey | Wanted
+Wants = tuple[Want, ...]
 Answers = list[VersionKey | RollgraphError]
 
 
@@ -52,8 +52,7 @@ class Leases:
         """Find each job's version. One that `takes` it holds it, and no other, until `release`."""
         if not wants:
             return {}
-        # A VersionKey equals the plain pair, and means something else.
-        distinct = tuple(dict.fromkeys((type(want), want) for want in wants.values()))
+        distinct = tuple(dict.fromkeys(wants.values()))
         if distinct not in self._unsent:
             lease = Lease()
             self._unsent[distinct] = lease, asyncio.create_task(self._request(lease, distinct))
@@ -62,7 +61,7 @@ class Leases:
         try:
             answers = await asyncio.shield(request)
             found = dict(zip(distinct, answers, strict=True))
-            result = {job: found[type(want), want] for job, want in wants.items()}
+            result = {job: found[want] for job, want in wants.items()}
             for job, answer in result.items():
                 if isinstance(answer, VersionKey) and takes(job, answer):
                     self.release(job)
@@ -93,6 +92,13 @@ class Leases:
         """The actor keeps the names, so that the next router can say which sessions were lost."""
         self._sessions[name] = known
         self.sync_soon()
+
+    async def store_sessions(self) -> None:
+        """Wait until the actor has the names of the sessions that have begun."""
+        async with self._syncing:  # one that is under way may have them
+            pass
+        if any(self._sessions.values()):
+            await retrying(self.sync)
 
     def keep_for_return(self, jobs: Iterable[Hashable]) -> Callable[[], None]:
         """Hold versions for a caller behind the ingress. Returns what to call as its call ends.
@@ -157,11 +163,10 @@ class Leases:
 
     async def _request(self, lease: Lease, distinct: Wants) -> Answers:
         """Calls share a request only until it is sent, so none misses an earlier publish."""
-        wants = [want for _, want in distinct]
         async with self._asking:
             del self._unsent[distinct]
             answers, lease.bases = await retrying(
-                lambda: self._weights.call("lease", lease.id, wants)
+                lambda: self._weights.call("lease", lease.id, distinct)
             )
         self._held.add(lease)
         return list(answers)

@@ -24,6 +24,7 @@ from rollgraph._transport import retrying
 from rollgraph.errors import InvalidRequest, Overloaded, RollgraphError, Unavailable
 from rollgraph.types import FinishReason, PauseMode, Score
 from weights.adapter import VersionKey
+from weights.interface import Wanted
 
 RECALL_S = 2.0  # how long an ended job waits for its last tokens
 
@@ -62,6 +63,9 @@ class Rollouts:
         try:
             async with contextlib.aclosing(updates):
                 async for update in updates:
+                    # Or a crash could leave no trace of a turn that the caller goes on from.
+                    if any(group.options["session"] for group in update.groups):
+                        await self._leases.store_sessions()
                     yield update
         finally:
             self._calls.pop(request.call_id, None)
@@ -71,7 +75,9 @@ class Rollouts:
 
         async def admit() -> tuple[list[Job], Refusals]:
             jobs = await asyncio.to_thread(self.admission.scoring, request, call)
-            wants: dict[Job, Want] = {j: (j.options.policy, j.options.version) for j in jobs}
+            wants: dict[Job, Want] = {
+                j: Wanted(j.options.policy, j.options.version, request.run) for j in jobs
+            }
             return await self._lease(wants, independent=False)
 
         async for _ in self._run(call, [1] * len(request.sequences), admit):
@@ -222,7 +228,7 @@ class Rollouts:
         for job in jobs:
             before, options = prompts[job.index].accepted_version, job.options
             if before is None or _follows(job):
-                wants[job] = options.policy, options.version
+                wants[job] = Wanted(options.policy, options.version, request.run)
             else:
                 wants[job] = VersionKey(options.policy, before)
         jobs, unknown = await self._lease(wants, request.independent)
@@ -295,7 +301,9 @@ class Rollouts:
 
     async def _follow_latest(self) -> None:
         async with self._switching:
-            wants: dict[Job, Want] = {job: (job.version.policy, None) for job in self._following}
+            wants: dict[Job, Want] = {
+                job: Wanted(job.version.policy, None) for job in self._following
+            }
 
             def is_newer(job: Job, key: VersionKey) -> bool:
                 return job in self._following and key.number > job.version.number

@@ -24,6 +24,13 @@ def serve(
     ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535, help="For HTTP.")] = 8000,
     state_dir: Annotated[str, typer.Option(help="Where versions are stored.")] = ".rollgraph",
+    resume: Annotated[
+        bool | None,
+        typer.Option(
+            "--resume/--fresh",
+            help="Go on from the stored versions, or start from the model and keep them.",
+        ),
+    ] = None,
     keep_versions: Annotated[
         int | None, typer.Option(help="Of each policy.", show_default="8")
     ] = None,
@@ -42,6 +49,7 @@ def serve(
         "model": model,
         "dtype": dtype,
         "state_dir": state_dir,
+        "resume": resume,
         "keep_versions": keep_versions,
         "adapter": adapter,
         "adapter_roots": adapter_root,

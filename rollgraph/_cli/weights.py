@@ -94,6 +94,10 @@ def status(url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
         )
         notes = [pool["message"] for pool in now.get("pools", []) if pool["state"] != "ready"]
         notes += [f"{pause['policy'] or 'the graph'} is paused" for pause in now.get("paused", [])]
+        notes += [
+            f"{name} was restored: name a version, publish or roll back"
+            for name in now.get("undecided", [])
+        ]
         for note in notes or ([] if now["state"] == "ready" else [now["message"]]):
             print(plain(note))
         if "replicas" in now:

@@ -20,10 +20,12 @@ from rollgraph import UnknownVersion
 from weights.adapter import VersionKey
 from weights.model_info import SetupError
 from weights.registry import LEASE_S, Registry
+from weights.runs import Run
 from weights.store import Record, Store
 
 POLICIES = st.sampled_from(["default", "Default", "a/b"])
 KEEP = 2
+RUNS = [Run("only", 0, None)]
 
 
 def contents(key):
@@ -31,7 +33,7 @@ def contents(key):
 
 
 def write(store, key):
-    store.write(record := Record(key), {"r": 1}, contents(key))
+    store.write(record := Record(key, request_id="id"), {"r": 1}, contents(key))
     return record
 
 
@@ -63,7 +65,7 @@ class Versions(RuleBasedStateMachine):
         if self.store:
             self.store.close()
         self.store = Store(self.folder, "model", "fingerprint")
-        self.registry = Registry(self.store.restore(), KEEP)
+        self.registry = Registry(self.store.restore(), KEEP, RUNS)
         self.registry.hold(self.leases, self.now)  # as the router does
 
     @rule(policy=POLICIES, after=st.integers(0, 20), crash=st.booleans())
@@ -100,7 +102,7 @@ class Versions(RuleBasedStateMachine):
     @rule(policy=POLICIES, lease=st.sampled_from("xyz"))
     def lease_latest(self, policy, lease):
         with contextlib.suppress(UnknownVersion):
-            self.leases[lease] = {self.registry.resolve(policy, None)}
+            self.leases[lease] = {self.registry.find(policy, None)}
             self.registry.hold(self.leases, self.now)
 
     @rule(lease=st.sampled_from("xyz"), by_expiry=st.booleans())
@@ -145,10 +147,10 @@ def test_a_damaged_latest_version_is_named_and_nothing_stands_in_for_it(tmp_path
     store = Store(tmp_path, "model", "fingerprint")
     keys = [write(store, VersionKey("default", number)).key for number in (1, 2)]
     damage(store.folder(keys[1]) / file)
-    registry = Registry(store.restore(), KEEP)
+    registry = Registry(store.restore(), KEEP, RUNS)
     with pytest.raises(UnknownVersion, match=r"default@2.*v000002.*damaged"):
-        registry.resolve("default", None)
-    assert (registry.resolve("default", 1), registry.next_key("default").number) == (keys[0], 3)
+        registry.find("default", None)
+    assert (registry.find("default", 1), registry.next_key("default").number) == (keys[0], 3)
 
 
 def test_versions_belong_to_one_base_model(tmp_path):
@@ -156,9 +158,9 @@ def test_versions_belong_to_one_base_model(tmp_path):
     write(store, VersionKey("default", 1))
     assert Store(tmp_path, "other/model", "fingerprint").restore() == {}
     store.close()
-    changed = Registry(Store(tmp_path, "org/model", "retrained").restore(), KEEP)
+    changed = Registry(Store(tmp_path, "org/model", "retrained").restore(), KEEP, RUNS)
     with pytest.raises(UnknownVersion, match="made for other base model weights"):
-        changed.resolve("default", None)
+        changed.find("default", None)
 
 
 def test_the_folder_is_locked_and_carries_a_format(tmp_path):
