@@ -10,6 +10,7 @@ from typing import Any, Self, get_args
 
 from rollgraph import _adapters, _checkpoints, _prompts, _wire
 from rollgraph._call import Call, scores
+from rollgraph._judge import judge
 from rollgraph._options import Options, ScoreOptions, Selection, parse
 from rollgraph._shared import AsyncSharedWeights
 from rollgraph._submit import AsyncGroupFuture, Submitter
@@ -170,10 +171,17 @@ class AsyncClient:
         return await self._call(_wire.DETOKENIZE, request, parsed.model)
 
     async def verify(
-        self, version: int | None = None, *, policy: str | None = None, model: str | None = None
+        self,
+        version: int | None = None,
+        *,
+        against: Any = None,
+        policy: str | None = None,
+        model: str | None = None,
     ) -> list[Verification]:
-        given = self._with_defaults({"version": version, "policy": policy, "model": model})
-        return await self._call(_wire.VERIFY, parse(Selection, given), model)
+        request = self._verify_request(version, policy, model)
+        if against is None:
+            return await self._call(_wire.VERIFY, request, model)
+        return judge(against, await self._call(_wire.EVIDENCE, request, model))
 
     async def status(self, *, model: str | None = None) -> dict[str, Any]:
         return await self._call(_wire.STATUS, None, model)
@@ -225,6 +233,12 @@ class AsyncClient:
     async def _latest(self) -> int:
         """The version that a call gets now if it names none."""
         return await self._call(_wire.LATEST, _wire.PolicyRequest(*self._line(None, None)))
+
+    def _verify_request(
+        self, version: int | None, policy: str | None, model: str | None
+    ) -> _wire.VerifyRequest:
+        given = self._with_defaults({"version": version, "policy": policy, "model": model})
+        return _wire.VerifyRequest(parse(Selection, given))
 
     async def _loan(self) -> _wire.Loan:
         return await self._call(_wire.LEND, _wire.LendRequest(None, None))

@@ -7,8 +7,9 @@ import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from rollgraph import _adapters, _checkpoints
+from rollgraph import _adapters, _checkpoints, _wire
 from rollgraph._async_client import AsyncClient, _in_order
+from rollgraph._judge import judge
 from rollgraph._shared import SharedWeights
 from rollgraph._submit import GroupFuture
 from rollgraph.errors import Unavailable
@@ -154,10 +155,22 @@ class Client:
         return self._run(self._async.detokenize(token_ids, **options))
 
     def verify(
-        self, version: int | None = None, *, policy: str | None = None, model: str | None = None
+        self,
+        version: int | None = None,
+        *,
+        against: Any = None,
+        policy: str | None = None,
+        model: str | None = None,
     ) -> list[Verification]:
-        """Sample on every replica, and compare with an independent forward pass."""
-        return self._run(self._async.verify(version, policy=policy, model=model))
+        """Sample on every replica, and compare with a forward pass of `against`, your own model.
+
+        Without `against`, the graph loads a reference model of its own.
+        """
+        if against is None:
+            return self._run(self._async.verify(version, policy=policy, model=model))
+        request = self._async._verify_request(version, policy, model)
+        # The model runs on the caller's thread, which has its device, its stream and its autocast.
+        return judge(against, self._run(self._async._call(_wire.EVIDENCE, request, model)))
 
     def status(self, *, model: str | None = None) -> dict[str, Any]:
         """Policies, pools, replicas and the queue, as `GET /v1/status` gives them."""

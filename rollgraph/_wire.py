@@ -245,6 +245,32 @@ class RollbackRequest(NewVersionRequest):
     version: int
 
 
+@dataclass
+class VerifyRequest(OfRun):
+    selection: Selection
+
+
+@dataclass
+class Sampled:
+    prompt: list[int]
+    token_ids: list[int]
+    logprobs: list[float]
+
+
+@dataclass
+class ReplicaEvidence:
+    report: Verification  # its verdict is as far as the graph can tell without a model
+    has_adapter: bool
+    version: list[Sampled]
+    base: list[Sampled]  # under the version's full weights, with no adapter
+
+
+@dataclass
+class Evidence:
+    replicas: list[ReplicaEvidence]
+    sketches: list[str]  # of the stored adapter, if the version has one
+
+
 Req = TypeVar("Req")
 Rep = TypeVar("Rep")
 
@@ -277,7 +303,8 @@ TOKENIZE = Route(ROUTER, "tokenize", TokenizeRequest, list[int])
 DETOKENIZE = Route(ROUTER, "detokenize", DetokenizeRequest, str)
 TRAJECTORY = Route(ROUTER, "trajectory", str, list[Trajectory])
 CLOSE_SESSION = Route(ROUTER, "close_session", str, type(None))
-VERIFY = Route(ROUTER, "verify", Selection, list[Verification])
+VERIFY = Route(ROUTER, "verify", VerifyRequest, list[Verification])
+EVIDENCE = Route(ROUTER, "evidence", VerifyRequest, Evidence)
 HEALTH = Route(ROUTER, "health", type(None), dict[str, Any])
 STATUS = Route(ROUTER, "status", type(None), dict[str, Any])
 PUBLISH = Route(WEIGHTS, "publish", PublishRequest, int)

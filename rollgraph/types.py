@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "abort", "deadline", "error"]
 LogprobsMode = Literal["processed", "temperature", "raw"]
-Verdict = Literal["ok", "adapter_missing", "wrong_weights", "error"]
+Verdict = Literal["ok", "adapter_missing", "wrong_base", "wrong_weights", "rounded_away", "error"]
 PauseMode = Literal["abort", "wait", "keep"]
 
 PromptInput = str | Sequence[int] | Sequence[Mapping[str, Any]]
@@ -136,7 +136,7 @@ class Version:
 
 @dataclass(frozen=True, kw_only=True)
 class Verification:
-    """How far one replica's logprobs are from a float32 transformers + peft forward pass.
+    """How far one replica's logprobs are from the trainer's model, or from a float32 reference.
 
     `digest` is that of the adapter which the replica loaded. `ok` allows for its rounding.
     """

@@ -61,6 +61,12 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def micro(tmp_path_factory):
+    """Smaller still, with a token for each byte: a graph starts on it in a moment."""
+    return models.Model(models.build_micro(tmp_path_factory.mktemp("micro")))
+
+
+@pytest.fixture(scope="session")
 def smol():
     return models.Model(models.SMOL)
 

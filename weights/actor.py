@@ -10,26 +10,27 @@ from functools import partial
 from typing import Any
 
 from rollgraph import _wire
+from rollgraph._judge import sketches
 from rollgraph._options import DEFAULT_POLICY
 from rollgraph._runtime import Runtime, endpoint
 from rollgraph._streams import Streaming
-from rollgraph._tensors import Buffer
+from rollgraph._tensors import Buffer, unpack
 from rollgraph.errors import (
     InvalidRequest,
     RollgraphError,
     Unavailable,
     UnknownVersion,
 )
-from rollgraph.types import Version
+from rollgraph.types import Verification, Version
 from weights import imports
 from weights.adapter import VersionKey, base_key
 from weights.checkpoint import Manifest
-from weights.interface import LOADED_BY, Active, RouterState, Settings, Wanted
+from weights.interface import LOADED_BY, Active, RouterState, Settings, StoredFacts, Wanted
 from weights.model_info import ModelInfo, SetupError
 from weights.pointer import Pointer
 from weights.publisher import UNVERSIONED, Publisher
 from weights.receiver import Receiver
-from weights.reference import Logprobs, reference_logprobs
+from weights.reference import judge_by_reference, rounds_away
 from weights.registry import Catalog
 from weights.session_names import SessionNames
 from weights.shelf import Shelf
@@ -235,31 +236,43 @@ class WeightsActor(Streaming):
         self._shelf.objects.pop(key, None)
 
     @endpoint
-    async def reference(
-        self, key: VersionKey, pairs: list[tuple[list[int], list[int]]]
-    ) -> tuple[str | None, Logprobs, Logprobs]:
-        """A version's digest and `reference_logprobs`, from a process that exits afterwards."""
+    async def stored_facts(self, key: VersionKey, dtypes: set[str | None]) -> StoredFacts:
+        def read() -> StoredFacts:
+            base = base_key(self._registry.base_of(key))
+            lossy, adapter = set(), []
+            if base.number:
+                lossy = {d for d in dtypes if rounds_away(d, self._model, self._store.folder(base))}
+            if key.number and key != base:
+                adapter = sketches(unpack(self._shelf.read(key)[1])[0].values())
+            digest = self._registry.record(key).digest if key.number else None
+            return StoredFacts(digest, adapter, lossy)
+
+        try:
+            return await asyncio.to_thread(read)
+        except OSError as error:
+            raise Unavailable(f"the weights of {key} cannot be read: {error}") from None
+
+    @endpoint
+    async def judge(self, key: VersionKey, evidence: _wire.Evidence) -> list[Verification]:
         if self._model.quantized or self._model.gguf:
             raise InvalidRequest(
                 "verify needs a model that transformers loads in float32: make that the graph's "
-                "model, and the quantized one or the GGUF a pool's"
+                "model, and the quantized one or the GGUF a pool's; or pass `against`"
             )
         model, full = self._model, base_key(self._registry.base_of(key))
         if full.number:
             model = replace(model, source=str(self._store.folder(full)), revision=None)
         folder = self._store.folder(key) if key.number and key != full else None
-        base, adapted = await self._runtime.run_apart(reference_logprobs, model, folder, pairs)
-        return self._registry.record(key).digest if key.number else None, base, adapted
+        return await self._runtime.run_apart(judge_by_reference, model, folder, evidence)
 
     @endpoint
     async def status(self) -> dict[str, Any]:
         self._check_open()
+        undecided = self._registry.undecided()
         return {
-            "policies": {
-                name: 0 if self._registry.goes_on(name) is False else latest
-                for name, latest in self._registry.catalog().latest.items()
-            },
-            "undecided": self._registry.undecided(),
+            "policies": self._registry.catalog().latest
+            | {n: self._registry.latest(n) for n in undecided},
+            "undecided": undecided,
             "weights": {
                 "pid": os.getpid(),
                 "folder": str(self._store.root),

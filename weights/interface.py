@@ -71,6 +71,15 @@ class Active:
     pointer_error: str | None
 
 
+@dataclass(frozen=True)
+class StoredFacts:
+    """What `verify` can learn from a version's files."""
+
+    digest: str | None
+    sketches: list[str]  # of its adapter, if it has one
+    rounded_away_in: set[str | None]  # the types that lose most of its full weights' training
+
+
 @dataclass
 class RouterState:
     """What the router sends regularly. Each of the two restores the other after a restart."""

@@ -1,30 +1,24 @@
-"""The yardstick for `verify`: transformers + peft in float32, and no code of any backend."""
+"""The yardsticks for `verify`, which use no code of any backend."""
 
 from pathlib import Path
-from typing import Any
 
-from weights.model_info import ModelInfo
+from safetensors import safe_open
 
-Logprobs = list[list[float]]
+from rollgraph._judge import EPSILON, judge
+from rollgraph._wire import Evidence
+from rollgraph.types import Verification
+from weights.model_info import ModelInfo, weights_files
+
+SAMPLED_TENSORS, SAMPLED_ROWS = 32, 16
 
 
-def reference_logprobs(
-    info: ModelInfo,
-    adapter: Path | None,
-    pairs: list[tuple[list[int], list[int]]],
-) -> tuple[Logprobs, Logprobs]:
-    """Each (prompt, output) pair's logprobs under the base model, and with the adapter."""
+def judge_by_reference(
+    info: ModelInfo, adapter: Path | None, evidence: Evidence
+) -> list[Verification]:
+    """The reference is transformers + peft in float32, on the CPU."""
     import torch
     from peft import PeftModel
     from transformers.utils.logging import disable_progress_bar
-
-    @torch.no_grad()
-    def run(model: Any) -> Logprobs:
-        result = []
-        for prompt, output in pairs:
-            logits = model(torch.tensor([prompt + output])).logits[0, len(prompt) - 1 : -1]
-            result.append(logits.log_softmax(-1)[range(len(output)), output].tolist())
-        return result
 
     disable_progress_bar()
     model = info.auto_class().from_pretrained(
@@ -34,7 +28,37 @@ def reference_logprobs(
         dtype=torch.float32,
         use_safetensors=True,
     )
-    base = run(model)
-    if adapter is None:
-        return base, base
-    return base, run(PeftModel.from_pretrained(model, adapter, torch_device="cpu"))
+    if adapter:
+        model = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+    return judge(model, evidence)
+
+
+def rounds_away(dtype: str | None, original: ModelInfo, trained: Path) -> bool:
+    """Whether rounding to `dtype` loses most of what training has changed in the weights."""
+    import torch
+
+    if dtype not in EPSILON:
+        return False
+    after, kind = _files_by_tensor(trained), getattr(torch, dtype)
+    before = _files_by_tensor(original.folder())
+    names = sorted(after.keys() & before.keys())
+    update = lost = 0.0
+    for name in names[:: max(1, len(names) // SAMPLED_TENSORS)]:
+        rows = []
+        for file in (before[name], after[name]):
+            with safe_open(file, "pt") as tensors:
+                rows.append(tensors.get_slice(name)[:SAMPLED_ROWS].double())
+        wanted = rows[1] - rows[0]
+        served = rows[1].to(kind).double() - rows[0].to(kind).double()
+        update += float(wanted.square().sum())
+        lost += float((served - wanted).square().sum())
+    return lost > update / 2
+
+
+def _files_by_tensor(folder: Path) -> dict[str, Path]:
+    files = {}
+    for name in weights_files(folder):
+        with safe_open(folder / name, "pt") as tensors:
+            keys = tensors.keys()
+            files |= {key: folder / name for key in keys if tensors.get_slice(key).get_shape()}
+    return files

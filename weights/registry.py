@@ -17,7 +17,7 @@ LEASE_S = 180.0
 class Catalog:
     """What the weights actor announces."""
 
-    latest: dict[str, int]
+    latest: dict[str, int]  # 0 for a restored policy that this run has not gone on with
     stored: frozenset[VersionKey]
     base: int = 0  # the full weights that new calls run on
 
@@ -91,8 +91,8 @@ class Registry:
                 "publish them to that one",
                 "policy",
             )
-        names = self.catalog().latest
-        if others := [name for name in names if name != DEFAULT_POLICY and self.goes_on(name)]:
+        latest = self.catalog().latest
+        if others := [name for name in latest if name != DEFAULT_POLICY and latest[name]]:
             raise InvalidAdapter(
                 f"other base weights would break the policy {others[0]!r}: delete it first"
             )
@@ -183,7 +183,8 @@ class Registry:
         return retired
 
     def catalog(self) -> Catalog:
-        latest = {name: number for name in self.policies if (number := self.latest(name))}
+        names = [name for name in self.policies if self.listed(name)]
+        latest = {name: self.latest(name) if self.goes_on(name) else 0 for name in names}
         return Catalog({DEFAULT_POLICY: 0, **latest}, frozenset(self._keys()), self.usual_base())
 
     def _keys(self) -> list[VersionKey]:

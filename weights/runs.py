@@ -1,4 +1,4 @@
-"""Each start of the graph on a state folder is a run, and each version records the run that made it.
+"""Each start of the graph is a run, and each version records the run that made it.
 
 That is how the graph tells the versions which it restored from those which were published to it.
 """

@@ -50,7 +50,7 @@ class Shelf:
         if undecided := self.registry.undecided():
             logger.warning(
                 "requests for %s must name a version until the next publish or rollback; "
-                "to choose at the start, use `resume: true` (--resume) or `resume: false` (--fresh)",
+                "or start with `resume: true` (--resume) or `resume: false` (--fresh)",
                 ", ".join(map(repr, undecided)),
             )
 

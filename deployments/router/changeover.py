@@ -63,11 +63,8 @@ class Changeover:
                 if spare:
                     goals[min(spare, key=lambda s: (s.failed_base == base, len(s.units)))] = base
                 elif base != self.latest and {s.shares for s in seats if s.tags & tags} == {True}:
-                    self._fail(
-                        base,
-                        UnknownVersion,
-                        f"the replica shares its weights with a trainer, and cannot load {base_key(base)}",
-                    )
+                    message = f"a trainer shares the weights, so {base_key(base)} cannot be loaded"
+                    self._fail(base, UnknownVersion, message)
         for seat in free:
             seat.closed = seat in goals
             stays = seat.failed_base == usual or any(_serves(seat, need) for need in queued | kept)

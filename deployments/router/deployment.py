@@ -6,6 +6,7 @@ import gc
 import importlib
 import os
 import time
+import uuid
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
@@ -17,17 +18,16 @@ from deployments.router.lending import Lending
 from deployments.router.rollouts import Rollouts
 from deployments.router.scheduler import Scheduler
 from deployments.router.sessions import Session, Sessions
-from deployments.router.verify import verify
+from deployments.router.verify import gather_evidence
 from deployments.settings import GraphSettings
 from rollgraph import _wire
-from rollgraph._options import Selection
 from rollgraph._runtime import Runtime, endpoint
 from rollgraph._streams import Streaming
 from rollgraph._transport import retrying
 from rollgraph.errors import RollgraphError, Unavailable
 from rollgraph.types import Group, Score, Trajectory, Verification
 from weights import imports
-from weights.adapter import base_key
+from weights.adapter import VersionKey, base_key
 from weights.interface import Refusal, RouterState, Wanted, describe_model
 from weights.log import get_logger
 from weights.model_info import ModelInfo, SetupError
@@ -89,26 +89,14 @@ class Router(Streaming):
         return await self._lending.lend(request)
 
     @endpoint
-    async def verify(self, selection: Selection) -> list[Verification]:
-        rollouts = await self._ready(selection.model)
-        holder = object()
+    async def verify(self, request: _wire.VerifyRequest) -> list[Verification]:
+        async with self._examined(request) as (key, evidence):
+            return list(await self._weights.call("judge", key, evidence))
 
-        async def generate(prompts: list[_wire.PromptRequest]) -> list[Group]:
-            updates = rollouts.generate(_wire.GenerateRequest("verify", prompts))
-            return [group async for update in updates for group in update.groups]
-
-        key = (await self._leases.resolve({holder: Wanted(selection.policy, selection.version)}))[
-            holder
-        ]
-        try:
-            if isinstance(key, RollgraphError):
-                raise key
-            if not self._fleet.ready_replicas():
-                raise Unavailable("there is no ready replica to verify")
-            base = base_key(self._leases.base_of(holder, key))
-            return await verify(key, base, self._fleet.ready_replicas, generate, self._weights)
-        finally:
-            self._leases.release(holder)
+    @endpoint
+    async def evidence(self, request: _wire.VerifyRequest) -> _wire.Evidence:
+        async with self._examined(request) as (_, evidence):
+            return evidence
 
     @endpoint
     async def tokenize(self, request: _wire.TokenizeRequest) -> list[int]:
@@ -196,6 +184,31 @@ class Router(Streaming):
     async def check_health(self) -> None:
         if self._crash:
             raise RuntimeError("a task of the router crashed") from self._crash
+
+    @contextlib.asynccontextmanager
+    async def _examined(
+        self, request: _wire.VerifyRequest
+    ) -> AsyncIterator[tuple[VersionKey, _wire.Evidence]]:
+        """The version, which is leased meanwhile, and what each replica samples under it."""
+        selection, holder = request.selection, object()
+        rollouts = await self._ready(selection.model)
+
+        async def generate(prompts: list[_wire.PromptRequest]) -> list[Group]:
+            updates = rollouts.generate(_wire.GenerateRequest(uuid.uuid4().hex, prompts))
+            return [group async for update in updates for group in update.groups]
+
+        wanted = Wanted(selection.policy, selection.version, request.run)
+        key = (await self._leases.resolve({holder: wanted}))[holder]
+        try:
+            if isinstance(key, RollgraphError):
+                raise key
+            replicas = self._fleet.ready_replicas
+            if not replicas():
+                raise Unavailable("there is no ready replica to verify")
+            base = base_key(self._leases.base_of(holder, key))
+            yield key, await gather_evidence(key, base, replicas, generate, self._weights)
+        finally:
+            self._leases.release(holder)
 
     def _state_to_keep(self) -> RouterState:
         refusals: dict[str, Refusal] = {

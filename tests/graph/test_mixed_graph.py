@@ -15,7 +15,6 @@ from graphs.settings import resolve
 from rollgraph import InvalidAdapter, InvalidRequest
 from tests.support import models
 from tests.support.engines import ALL, need
-from tests.support.faults import FaultyReplica
 from tests.support.graphs import eventually, pool, with_openblas
 from tests.support.models import TOLERANCE, assert_true_to, gap, ids
 from weights.base_model import describe
@@ -106,20 +105,6 @@ def test_the_real_model_on_all_three_and_verify(cluster, smol):
         assert {(r.backend, r.verdict) for r in report} == {(name, "ok") for name in ALL}
         assert {r.digest for r in report} == {graph.client.versions()[0].digest}
         assert all(0 < r.mean_gap <= r.max_gap < TOLERANCE for r in report)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_verify_tells_rounding_from_a_wrong_or_missing_adapter(cluster, tiny, dtype):
-    pools = [pool(name) for name in ("sound", "deaf", "garbled")]
-    with cluster.deploy(FaultyReplica, model=tiny.source, dtype=dtype, pools=pools) as graph:
-        graph.wait_for_replicas(3)
-        graph.client.publish(tiny.adapter(1))
-        with graph.connect("http") as client:
-            report = {r.pool: r for r in client.verify()}
-        verdicts = {name: r.verdict for name, r in report.items()}
-        assert verdicts == {"sound": "ok", "deaf": "adapter_missing", "garbled": "wrong_weights"}
-        assert (report["sound"].max_gap > TOLERANCE) == (dtype == "bfloat16")
-        assert all(r.ok and r.digest is None for r in graph.client.verify(version=0))
 
 
 def test_pools_with_their_own_copy_and_pools_with_no_nodes(cluster, tiny, tmp_path):

@@ -9,6 +9,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import functools
 import inspect
 import itertools
 import math
@@ -23,6 +24,7 @@ from pathlib import Path
 
 import uvicorn
 from ray.exceptions import ObjectLostError
+from transformers import PreTrainedModel
 
 import rollgraph
 from deployments.ingress.deployment import Ingress
@@ -40,7 +42,24 @@ from weights.actor import WeightsActor
 HEALTH_CHECK_S = 0.1
 NODE = {"NodeID": "node", "Alive": True, "Resources": {"CPU": 2}, "Labels": {}}
 
+_building = threading.RLock()
 _processes = weakref.WeakValueDictionary()  # by id, so that a pickled reference finds its owner
+
+
+def _one_at_a_time(name):
+    """While transformers builds a model, it changes defaults of torch that all threads share."""
+    build = getattr(PreTrainedModel, name).__func__
+
+    @functools.wraps(build)
+    def locked(*args, **kwargs):
+        with _building:
+            return build(*args, **kwargs)
+
+    setattr(PreTrainedModel, name, classmethod(locked))
+
+
+_one_at_a_time("from_pretrained")
+_one_at_a_time("_from_config")
 
 
 class Reference:
@@ -319,7 +338,9 @@ class Graph(BaseGraph):
 def deploy(replica=Replica, **config):
     """A graph with one torch replica, unless `pools` says otherwise."""
     with tempfile.TemporaryDirectory() as state_dir:
-        graph = Graph({"state_dir": state_dir, "pools": [pool("cpu")], **config}, replica)
+        graph = Graph(
+            {"state_dir": state_dir, "dtype": "float32", "pools": [pool("cpu")], **config}, replica
+        )
         try:
             yield graph
         finally:

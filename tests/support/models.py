@@ -10,7 +10,10 @@ from types import SimpleNamespace
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Tokenizer, decoders
+from tokenizers.models import BPE
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from rollgraph import Rollout
 
@@ -43,7 +46,7 @@ _SHAPE = {
 }
 
 
-def build(folder, family, seed=0, **changes):
+def build(folder, family, seed=0, tokenizer=None, **changes):
     shape = {**_SHAPE, **changes}
     if family in ("gpt2", "gpt_neox", "gptj"):
         del shape["num_key_value_heads"], shape["head_dim"]
@@ -53,8 +56,22 @@ def build(folder, family, seed=0, **changes):
         if name.endswith("bias"):  # they start at zero, which would hide one that is dropped
             parameter.data.normal_(0, 0.2)
     model.save_pretrained(folder)
-    AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    (tokenizer or AutoTokenizer.from_pretrained(SMOL)).save_pretrained(folder)
     return str(folder)
+
+
+def build_micro(folder, seed=0, **changes):
+    """Its vocabulary is three special tokens and the bytes, so prompt it with text."""
+    tokens = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *sorted(ByteLevel.alphabet())]
+    inner = Tokenizer(BPE({token: id for id, token in enumerate(tokens)}, []))
+    inner.pre_tokenizer, inner.decoder = ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    inner.add_special_tokens(tokens[:3])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, eos_token=tokens[EOS])
+    tokenizer.chat_template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    return build(folder, "llama", seed, tokenizer, **{"vocab_size": len(tokens), **changes})
 
 
 def as_gguf(source, file, kind="F32"):
