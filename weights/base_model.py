@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub.errors import GatedRepoError, OfflineModeIsEnabled, RemoteEntryNotFoundError
+from huggingface_hub.errors import GatedRepoError, OfflineModeIsEnabled
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -100,7 +100,7 @@ def _fingerprint(name: str, source: str, revision: str | None, folder: Path) -> 
             for file in files:
                 digests.append(digest(file))
             return hashlib.sha256(" ".join(digests).encode()).hexdigest()
-        except (FileNotFoundError, RemoteEntryNotFoundError):
+        except FileNotFoundError:
             problems.append(f"has no {file}; pickled weights are never loaded")
         except OfflineModeIsEnabled:
             problems.append(f"has no {file} in the cache, and HF_HUB_OFFLINE is set")

@@ -1,13 +1,12 @@
 """Brings a model's files from the hub into its cache, and makes do with the cache when it must."""
 
-import contextlib
 import json
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RemoteEntryNotFoundError
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
 
 SMALL_SUFFIXES = (".json", ".txt", ".jinja", ".model")
 # What transformers and the engines ask for by name. Some mirrors give no list of the files.
@@ -43,16 +42,24 @@ def fetch(repo: str, commit: str, files: Iterable[str], required: bool = True) -
     """Downloads those that the cache lacks. Unless they are `required`, the repo may lack them."""
 
     def download(file: str) -> None:
-        with contextlib.suppress(*([] if required else [RemoteEntryNotFoundError])):
+        try:
             hub.hf_hub_download(repo, file, revision=commit)
+        except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+            if required or not _is_404(error):
+                raise
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(download, files))
 
 
 def etag(repo: str, commit: str, file: str) -> str:
-    """For a file of weights, this is its SHA-256."""
-    return str(hub.get_hf_file_metadata(hub.hf_hub_url(repo, file, revision=commit)).etag)
+    """For a file of weights, this is its SHA-256. Raises FileNotFoundError if there is none."""
+    try:
+        return str(hub.get_hf_file_metadata(hub.hf_hub_url(repo, file, revision=commit)).etag)
+    except HfHubHTTPError as error:
+        if _is_404(error):
+            raise FileNotFoundError(file) from error
+        raise
 
 
 def is_there(repo: str, commit: str, file: str) -> bool:
@@ -71,6 +78,14 @@ def refusal(name: str, error: Exception) -> str | None:
     return (
         f"model {name!r} is gated: accept its terms on the hub, and set HF_TOKEN, on every "
         "node, to a token of that account"
+    )
+
+
+def _is_404(error: Exception) -> bool:
+    """A mirror's 404 lacks the hub's error code, so the client takes it for a failed connection."""
+    return any(
+        isinstance(one, HfHubHTTPError) and one.response.status_code == 404
+        for one in (error, error.__cause__)
     )
 
 

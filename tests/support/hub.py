@@ -27,7 +27,8 @@ def cached(monkeypatch, cache, kind, name):
 def serving(monkeypatch, cache, folder):
     """A hub on this machine, whose every model has the files in `folder`.
 
-    Set `listing` or `gated` on what it yields. `downloads` has the files that it sent.
+    Set `listing` or `gated` on what it yields. With no listing it is a plain mirror, whose 404s
+    have no error code. `downloads` has the files that it sent.
     """
     state = SimpleNamespace(listing=True, gated=False, downloads=[])
 
@@ -61,7 +62,8 @@ def serving(monkeypatch, cache, folder):
             return 401, {"X-Error-Code": "GatedRepo"}, b""
         name = path.split("/", 5)[5]
         if not (folder / name).is_file():
-            return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}, b""
+            headers = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
+            return 404, headers if state.listing else {}, b""
         if method == "GET":
             state.downloads.append(name)
         data = (folder / name).read_bytes()

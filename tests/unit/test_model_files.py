@@ -117,11 +117,12 @@ def test_a_gated_model_says_so_and_names_the_token(server, monkeypatch):
             start()
 
 
-@pytest.mark.parametrize("where", ["folder", "hub"])
+@pytest.mark.parametrize("where", ["folder", "hub", "mirror"])
 @pytest.mark.parametrize("left", [[], SHARDS[:1], SHARDS])
 def test_engines_get_the_single_file_and_not_a_stale_index(repo, server, where, left):
     add_index(repo, left)
-    source = NAME if where == "hub" else str(repo)
+    server.listing = where != "mirror"
+    source = str(repo) if where == "folder" else NAME
     model = describe(source, source, None, None)
     assert model.fingerprint == (fingerprint(*SHARDS) if left == SHARDS else fingerprint("whole"))
     folder = model.folder()
