@@ -5,16 +5,17 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from numpy.typing import NDArray
 
+from deployments.backends.grammar_trial import Trials, compile_lark, load_tokenizer
 from rollgraph._options import Options
-from rollgraph.errors import InvalidRequest
+from rollgraph.errors import InvalidRequest, Unavailable
 from weights.model_info import ModelInfo
 
 # With free white space, a weak model pads its JSON until it runs out of tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ESCAPES = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isalnum()}
 
 
 def json_rule(schema: dict[str, Any]) -> str:
@@ -27,7 +28,9 @@ def rule(options: Options) -> str | None:
         return json_rule(options.json_schema)
     if options.regex is not None:
         return f"/{regex_to_lark(options.regex, '')}/" if options.regex else '""'
-    return " | ".join(map(json.dumps, options.choice)) if options.choice else None
+    if options.choice:  # as one regex, since a rule's cost grows with the square of its branches
+        return f"/({'|'.join(choice.translate(_ESCAPES) for choice in options.choice)})/"
+    return None
 
 
 class Cursor:
@@ -54,7 +57,10 @@ class Grammars:
     """Costs nothing until a request has a constraint."""
 
     def __init__(self, model: ModelInfo) -> None:
-        self._model = model
+        self._vocab_size = size = model.vocab_size
+        ends = sorted(token for token in model.end_token_ids if token < size)
+        self._tokenizer_args = model.tokenizer_json, size, ends
+        self._tried = lru_cache(maxsize=256)(Trials(*self._tokenizer_args).run)
         self._compiled = lru_cache(maxsize=64)(self._compile)
 
     def of(self, options: Options) -> str | None:
@@ -62,29 +68,24 @@ class Grammars:
         if (name := options.constraint) is None:
             return None
         try:
-            given = options.grammar
-            grammar = f"start: {rule(options)}" if given is None else any_to_lark(given)
-            error = self._compiled(grammar).get_error()
-        except Exception as cause:  # the converter of GBNF raises bare exceptions
-            error = str(cause) or repr(cause)
+            given = f"start: {rule(options)}" if options.grammar is None else options.grammar
+        except (TypeError, ValueError) as cause:  # it holds something that is not JSON or text
+            raise InvalidRequest(f"{name}: {cause!s:.500}", name) from None
+        try:
+            grammar, error = self._tried(given)
+        except OSError as cause:
+            raise Unavailable(f"{name} could not be checked: {cause}") from None
         if error:
-            raise InvalidRequest(f"{name}: {error:.500}", name)
+            raise InvalidRequest(f"{name}: {error}", name)
         return grammar
 
     def cursor(self, grammar: str) -> Cursor:
-        return Cursor(self._compiled(grammar).deep_copy(), self._model.vocab_size)
+        """For a grammar that `of` has passed."""
+        return Cursor(self._compiled(grammar).deep_copy(), self._vocab_size)
 
     def _compile(self, grammar: str) -> LLMatcher:
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # some mistakes show only now
-        return matcher
+        return compile_lark(self._tokenizer, grammar)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
-        model = self._model
-        ends = sorted(token for token in model.end_token_ids if token < model.vocab_size)
-        try:
-            return LLTokenizer(model.tokenizer_json, model.vocab_size, ends or None)
-        except ValueError:  # it has more tokens than the model
-            return LLTokenizer(model.tokenizer_json, None, ends or None)
+        return load_tokenizer(*self._tokenizer_args)
