@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
+from rollgraph._limits import MAX_NAME_CHARS, MAX_PREFILL_CHARS
 from rollgraph.errors import InvalidRequest
 
 _THINKING = (
@@ -51,14 +52,14 @@ class DecoderOptions(BaseModel):
     min_thinking_tokens: int | None = Field(None, ge=0)
     max_thinking_tokens: int | None = Field(None, ge=0)
     max_thoughts: int | None = Field(None, ge=0)
-    prefill: str | None = None
+    prefill: str | None = Field(None, max_length=MAX_PREFILL_CHARS)
     start_think_token: Text | None = None
     end_think_token: Text | None = None
     thought_switch_tokens: list[Text] | None = Field(None, min_length=1, max_length=100)
     complexity: Literal["HIGH", "LOW"] | None = None
-    steering_dataset: str | None = None
+    steering_dataset: str | None = Field(None, max_length=MAX_NAME_CHARS)
     target_layer: int | None = Field(None, ge=0)
-    pattern_strengths: dict[str, float] | None = None
+    pattern_strengths: dict[Text, float] | None = Field(None, max_length=100)
 
     @model_validator(mode="before")
     @classmethod

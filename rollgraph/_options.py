@@ -4,8 +4,17 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
+from rollgraph import _limits
 from rollgraph._decoding import PARAMETERS, DecoderOptions
 from rollgraph.errors import InvalidRequest
 from rollgraph.types import LogprobsMode
@@ -15,6 +24,9 @@ MAX_TOP_LOGPROBS = 128
 CONSTRAINTS = ("json_schema", "regex", "choice", "grammar")
 
 M = TypeVar("M", bound=BaseModel)
+Name = Annotated[str, Field(max_length=_limits.MAX_NAME_CHARS)]
+_Stop = Annotated[str, Field(min_length=1, max_length=_limits.MAX_STOP_CHARS)]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
 
 
 class Strict(BaseModel):
@@ -28,27 +40,32 @@ class Strict(BaseModel):
         if isinstance(given, Mapping):
             for key in given:
                 if key not in cls.model_fields:
-                    raise UnknownKey(str(key), cls.model_fields)
+                    raise UnknownKey(f"{key!s:.200}", cls.model_fields)
         return given
 
 
 class UnknownKey(ValueError):
     def __init__(self, key: str, known: Iterable[str]) -> None:
-        close = difflib.get_close_matches(key, list(known), n=1)
-        super().__init__("unknown key" + (f"; did you mean {close[0]!r}?" if close else ""))
+        super().__init__("unknown key" + did_you_mean(key, known))
         self.key = key
+
+
+def did_you_mean(key: str, known: Iterable[str]) -> str:
+    """The end of a message, if one of `known` is close to `key`."""
+    close = difflib.get_close_matches(key, list(known), n=1)
+    return f"; did you mean {close[0]!r}?" if close else ""
 
 
 class Selection(Strict):
     """Which weights a call runs on, where, and what they see."""
 
-    model: str | None = None
-    policy: str = DEFAULT_POLICY
+    model: Name | None = None
+    policy: Name = DEFAULT_POLICY
     version: int | None = Field(None, ge=0)
-    pool: str | None = None
+    pool: Name | None = None
     priority: int = 0
-    cache_salt: str = ""
-    active_adapter: str | None = None
+    cache_salt: Name = ""
+    active_adapter: Name | None = None
     images: list[str] | None = None
 
 
@@ -61,10 +78,10 @@ class Options(DecoderOptions, Selection):
     top_p: float = Field(1.0, gt=0, le=1)
     top_k: int = Field(0, ge=-1)
     min_p: float = Field(0.0, ge=0, le=1)
-    stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
-    stop_token_ids: list[int] = Field(default_factory=list)
+    stop: list[_Stop] = Field(default_factory=list, max_length=_limits.MAX_STOPS)
+    stop_token_ids: list[int] = Field(default_factory=list, max_length=_limits.MAX_STOP_TOKEN_IDS)
     ignore_eos: bool = False
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default_factory=dict)
+    logit_bias: dict[int, _Bias] = Field(default_factory=dict)
     repetition_penalty: float = Field(1.0, ge=1e-3, le=1e3)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
@@ -89,6 +106,20 @@ class Options(DecoderOptions, Selection):
     @classmethod
     def _one_stop_string(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _few_biases(cls, biases: Any) -> Any:
+        """Pydantic would look at every entry before it counts them."""
+        if isinstance(biases, Mapping) and len(biases) > _limits.MAX_LOGIT_BIASES:
+            raise ValueError(f"should have at most {_limits.MAX_LOGIT_BIASES} entries")
+        return biases
+
+    @field_validator(*CONSTRAINTS, "tools", "chat_template_kwargs", mode="before")
+    @classmethod
+    def _small_enough(cls, value: Any, info: ValidationInfo) -> Any:
+        _limits.check_size(value, str(info.field_name), _limits.MAX_OPTION_SIZE)
+        return value
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -145,7 +176,7 @@ def invalid(error: ValidationError) -> InvalidRequest:
         path.append(cause.key)
     if isinstance(cause, Exception):
         message = str(cause)
-    elif first["type"] in ("missing", "json_invalid"):
+    elif first["type"] in ("missing", "json_invalid", "too_long", "string_too_long"):
         message = first["msg"]
     else:
         message = f"{first['msg']}, not {first['input']!r:.80}"

@@ -31,7 +31,7 @@ _NOT_HERE = ("top_logprobs", "first")  # of the options
 
 
 class _Ids(Strict):
-    prompt_token_ids: list[StrictInt]
+    prompt_token_ids: list[StrictInt] = Field(fail_fast=True)
 
 
 class _Generate(SamplingParams):

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 from starlette.requests import Request
 
 from deployments.ingress.responses import Json
+from rollgraph._limits import MAX_LABEL_SIZE, MAX_NAME_CHARS, check_size
 from rollgraph._options import MAX_TOP_LOGPROBS, Options, Strict, parse
 from rollgraph.errors import InvalidRequest
 
@@ -58,6 +59,8 @@ def split(kind: type[F], body: Json) -> tuple[F, Json]:
     for key, values in _NEUTRAL.items():
         if key in body and body[key] not in values:
             raise InvalidRequest(f"{key}: only {values[0]!r} is supported", key)
+    for key in _LABELS:
+        check_size(body.get(key), key, MAX_LABEL_SIZE)
     taken = {*kind.model_fields, *_NEUTRAL, *_LABELS}
     fields = parse(kind, {key: value for key, value in body.items() if key in kind.model_fields})
     return fields, {key: value for key, value in body.items() if key not in taken}
@@ -75,6 +78,7 @@ def to_options(given: Json, extras: Extras, model: str) -> Options:
     name = given.pop("model", model)
     if not isinstance(name, str):
         raise InvalidRequest(f"model must be a string, not {name!r:.80}", "model")
+    check_size(name, "model", MAX_NAME_CHARS)
     selected = _select(name, model)
     if clash := [key for key in selected if given.get(key, selected[key]) != selected[key]]:
         raise InvalidRequest(f"{clash[0]} contradicts model, {name!r}", clash[0])

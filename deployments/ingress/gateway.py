@@ -12,6 +12,7 @@ from deployments.ingress.responses import Json
 from deployments.settings import IngressSettings
 from deployments.vocabulary import Vocabulary
 from rollgraph import _wire
+from rollgraph._limits import MAX_DEPTH
 from rollgraph._runtime import HandleTransport, Runtime
 from rollgraph._transport import retrying
 from rollgraph._wire import Rep, Req, Route
@@ -20,7 +21,6 @@ from weights.interface import Active
 from weights.model_info import ModelInfo
 
 MB = 1 << 20
-MAX_DEPTH = 100  # of a body's nesting; pickle and Jinja recurse into it
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ from rollgraph._wire import Accepted, Delta, Input, PromptRequest, Update
 from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable
 from rollgraph.types import Group, Rollout, Score
 
+TOKENIZED_AT_ONCE = 16  # so that others' calls get their turn at the router
+
 Render = Callable[[Update | None], list[Json]]
 """An update's messages; given None, the last ones."""
 
@@ -109,7 +111,11 @@ class Run:
             prompt.input, prompt.options = ids, options
             return ids
 
-        return await asyncio.gather(*map(convert, prompts))
+        converted: list[list[int]] = []
+        for start in range(0, len(prompts), TOKENIZED_AT_ONCE):
+            batch = prompts[start : start + TOKENIZED_AT_ONCE]
+            converted += await asyncio.gather(*map(convert, batch))
+        return converted
 
     async def _score(self, prompts: list[PromptRequest], ids: list[list[int]]) -> None:
         selection = {name: getattr(self.options, name) for name in Selection.model_fields}

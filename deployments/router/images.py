@@ -9,8 +9,10 @@ from typing import Any
 import httpx
 
 from deployments.backends.base import Picture
-from deployments.router.prompts import IMAGE, Prompts
+from deployments.router.chat_template import IMAGE
+from deployments.router.prompts import Prompts
 from deployments.settings import ImageSettings
+from rollgraph._limits import MAX_MESSAGES
 from rollgraph._wire import Input
 from rollgraph.errors import InvalidRequest
 from weights import vision
@@ -64,6 +66,8 @@ class Images:
             return {**message, "content": [marked(part) for part in message["content"]]}
 
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
+            if len(prompt) > MAX_MESSAGES:
+                raise InvalidRequest(f"there are more than {MAX_MESSAGES} messages", "messages")
             prompt = [plain(message) for message in prompt]
         if urls and given:
             raise InvalidRequest("images: the messages have images of their own", "images")

@@ -1,55 +1,32 @@
 """Turns prompts into token ids."""
 
-import contextlib
-import json
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
+from deployments.router.chat_template import ChatTemplate, part_text
 from deployments.router.history import History
 from deployments.vocabulary import Vocabulary
+from rollgraph._limits import max_prompt_size
 from rollgraph._options import Options
 from rollgraph._wire import Input
 from rollgraph.errors import InvalidRequest
 from weights import vision
-from weights.model_info import ModelInfo, SetupError
-
-IMAGE = {"type": "image"}  # in a message, once its image has been taken out
-# These are arguments of `apply_chat_template` itself. One of them would run a caller's Jinja.
-_NOT_VARIABLES = frozenset(
-    {"conversation", "messages", "chat_template", "tools", "tokenize", "tokenizer_kwargs"}
-    | {"padding", "truncation", "max_length", "return_tensors", "return_dict"}
-    | {"return_assistant_tokens_mask"}
-)
+from weights.model_info import ModelInfo
 
 
 class Prompts:
     def __init__(self, model: ModelInfo, template: str | None, defaults: dict[str, Any]) -> None:
         """`template` is Jinja or a file of it, and `defaults` are its variables."""
-        from transformers import AutoTokenizer  # slow, and only the router needs it
-
-        self._model, self._defaults = model, defaults
-        self._chat: Any = AutoTokenizer.from_pretrained(
-            model.source, revision=model.revision, trust_remote_code=model.trust_remote_code
-        )
+        self._model = model
         self.vocabulary = Vocabulary.from_json(model.tokenizer_json)
         self.processor = vision.processor(model) if model.vision else None
-        if self.processor:  # its template knows images, and the tokenizer's may not
-            self._chat.chat_template = self.processor.chat_template or self._chat.chat_template
+        self._template = ChatTemplate(model, self.processor, template, defaults)
         self._longest_token = max(map(len, self.vocabulary.tokenizer.get_vocab()))
-        if template:
-            try:
-                self._chat.chat_template = (
-                    template if "{" in template else Path(template).read_text()
-                )
-            except OSError as error:
-                raise SetupError(f"chat_template is neither Jinja nor a file: {error}") from error
 
     @property
     def template(self) -> str:
-        """To look for words in. A model may have several."""
-        return str(self._chat.chat_template or "")
+        return self._template.source
 
     def encode(
         self,
@@ -64,11 +41,8 @@ class Prompts:
         A `history` lends its turns' ids. `images` take the places of the text's image tokens.
         """
         if prompt and isinstance(prompt, list) and isinstance(prompt[0], dict):
-            text, special, name = (
-                self._render(prompt, options),
-                bool(options.add_special_tokens),
-                "messages",
-            )
+            text = self._template.render(prompt, options)
+            special, name = bool(options.add_special_tokens), "messages"
         elif stray := next(
             (n for n in ("tools", "chat_template_kwargs") if getattr(options, n)), None
         ):
@@ -76,7 +50,9 @@ class Prompts:
         elif isinstance(prompt, str):
             text, special, name = prompt, options.add_special_tokens is not False, "prompt"
         else:
+            self._check_length(prompt, "prompt")
             return self.check_ids(prompt, "prompt"), None
+        self._check_length(text, name)
         if images and self.processor:
             first, *rest = text.split(mark := self.processor.image_token)
             if len(rest) != len(images):
@@ -111,9 +87,10 @@ class Prompts:
             return self.decode(prompt)
         content = next((m["content"] for m in prompt[::-1] if m["role"] == "user"), "")
         parts = content if isinstance(content, list) else [content]
-        return "\n".join(filter(None, map(_part_text, parts)))
+        return "\n".join(filter(None, map(part_text, parts)))
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
+        self._check_length(token_ids, "token_ids")
         ids = self.check_ids(token_ids, "token_ids")
         return str(self.vocabulary.tokenizer.decode(ids, skip_special_tokens))
 
@@ -132,79 +109,7 @@ class Prompts:
         except TypeError:
             raise InvalidRequest(f"{name} is not valid Unicode", name) from None
 
-    def _render(self, messages: list[Any], options: Options) -> str:
-        if not self._chat.chat_template:
-            raise InvalidRequest(
-                "the model has no chat template: send text, or set chat_template in the config",
-                "messages",
-            )
-        variables = {**self._defaults, **(options.chat_template_kwargs or {})}
-        if reserved := _NOT_VARIABLES & variables.keys():
-            name = "chat_template_kwargs"
-            raise InvalidRequest(f"{name}: {min(reserved)!r} cannot be set", name)
-        variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
-        plain = [_plain_message(index, message) for index, message in enumerate(messages)]
-        for message in plain:
-            if message["role"] == "developer" and "developer" not in self.template:
-                message["role"] = "system"
-            if "tool_calls" in message and "tool_calls" not in self.template:  # it would drop them
-                written = [message["content"], *map(_written_call, message["tool_calls"])]
-                message["content"] = "\n".join(filter(None, written))
-            if self.processor and isinstance(message["content"], str):  # its template wants parts
-                message["content"] = [{"type": "text", "text": message["content"]}]
-        try:
-            text = self._chat.apply_chat_template(
-                plain, tools=options.tools, tokenize=False, **variables
-            )
-        except Exception as error:
-            raise InvalidRequest(f"the chat template refused them: {error}", "messages") from None
-        return str(text)
-
-
-def _plain_message(index: int, message: Any) -> dict[str, Any]:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise InvalidRequest(f"messages[{index}] has no role", "messages")
-    plain = {key: value for key, value in message.items() if value is not None}
-    content = plain.get("content", "" if plain["role"] == "assistant" else None)
-    parts = content if isinstance(content, list) else [content]
-    texts = [_part_text(part) for part in parts]
-    if not isinstance(content, str | list) or any(
-        t is None and p is not IMAGE for p, t in zip(parts, texts, strict=True)
-    ):
-        raise InvalidRequest(f"messages[{index}].content must be text", "messages")
-    if None in texts:
-        content = [IMAGE if text is None else {"type": "text", "text": text} for text in texts]
-    else:
-        content = "\n".join(map(str, texts))
-    if "reasoning" in plain:  # vLLM's name, and the templates'
-        plain.setdefault("reasoning_content", plain["reasoning"])
-    if isinstance(calls := plain.pop("tool_calls", None), list) and calls:
-        plain["tool_calls"] = [_plain_call(call) for call in calls]
-    elif calls:
-        raise InvalidRequest(f"messages[{index}].tool_calls must be a list", "messages")
-    return {**plain, "content": content}
-
-
-def _part_text(part: Any) -> str | None:
-    if isinstance(part, dict) and part.get("type") in ("text", "input_text", "output_text"):
-        part = part.get("text")
-    elif isinstance(part, dict) and part.get("type") == "refusal":
-        part = part.get("refusal")
-    return part if isinstance(part, str) else None
-
-
-def _written_call(call: Any) -> str:
-    """In Qwen's format, as the chat route reads calls from such a model."""
-    match call:
-        case {"function": {"name": name, "arguments": arguments}}:
-            text = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
-            return f"<tool_call>\n{text}\n</tool_call>"
-    raise InvalidRequest("each of tool_calls needs a function's name and arguments", "messages")
-
-
-def _plain_call(call: Any) -> Any:
-    """OpenAI has arguments as a string of JSON, which a template would quote a second time."""
-    with contextlib.suppress(TypeError, KeyError, ValueError, RecursionError):
-        arguments = json.loads(call["function"]["arguments"] or "{}")
-        return {**call, "function": {**call["function"], "arguments": arguments}}
-    return call
+    def _check_length(self, prompt: str | list[Any], name: str) -> None:
+        if len(prompt) > (most := max_prompt_size(self._model.max_model_len)):
+            unit = "characters" if isinstance(prompt, str) else "token ids"
+            raise InvalidRequest(f"{name} has {len(prompt)} {unit}, over the limit of {most}", name)

@@ -2,28 +2,15 @@ import os
 from pathlib import Path
 
 import httpx
-import openai
 import pytest
 
-from deployments.ingress.openai.tool_formats import FORMATS
-from tests.support import models
+from tests.support import qwenlike
 from tests.support.graphs import pool
-
-MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 
 
 @pytest.fixture(scope="package")
 def qwenish(tmp_path_factory):
-    """A tiny model with Qwen3's chat template, and a token for each of its markers."""
-    model = models.Model(
-        models.build(tmp_path_factory.mktemp("qwenish"), "llama", vocab_size=49216)
-    )
-    model.tokenizer.add_tokens(MARKERS)
-    # As special tokens, which text leaves out by default.
-    model.tokenizer.add_tokens(list(FORMATS["deepseek_v3"].around), special_tokens=True)
-    model.tokenizer.chat_template = models.chat_template("qwen3")
-    model.tokenizer.save_pretrained(model.source)
-    return model
+    return qwenlike.build(tmp_path_factory.mktemp("qwenish"))
 
 
 @pytest.fixture(scope="package")
@@ -54,12 +41,6 @@ def served(running):
 def http(served):
     with httpx.Client(base_url=served.url, timeout=120) as client:
         yield client
-
-
-@pytest.fixture
-def api(served):
-    with openai.OpenAI(base_url=f"{served.url}/v1", api_key="none", max_retries=0) as api:
-        yield api
 
 
 @pytest.fixture

@@ -147,6 +147,20 @@ def test_a_special_token_stops_as_a_string(api, tiny, stream, kept):
     assert (text, tokens, last.stop_reason) == ("red" + stop * kept, said[:2], stop)
 
 
+@pytest.mark.parametrize(("format", "mark"), [(None, "<tool_call>"), ("llama", '"parameters": <')])
+def test_a_template_without_tools_still_shows_them(api, tiny, format, mark):
+    tools = [{"type": "function", "function": {"name": "multiply"}}]
+    reply = api.chat.completions.create(
+        model="default",
+        messages=CHAT,
+        tools=tools,
+        max_tokens=1,
+        extra_body={"tool_format": format, **IDS},
+    )
+    prompt = tiny.tokenizer.decode(reply.prompt_token_ids)
+    assert ("multiply" in prompt, mark in prompt) == (True, True)
+
+
 def test_the_model_field_names_a_policy_and_a_version(api, graph, tiny, policy):
     for seed in (1, 2):
         graph.client.publish(tiny.adapter(seed), policy=policy)
@@ -186,7 +200,7 @@ def test_the_model_field_names_a_policy_and_a_version(api, graph, tiny, policy):
         ("completions", {"prompt": "a", "beam_width": 2}, 400, "beam_width"),
         ("completions", {"prompt": "a", "model": "gpt"}, 404, "model"),
         ("completions", {"prompt": "a", "model": "default@99"}, 404, "model"),
-        ("completions", {"prompt": "a", "model": "x" + "@1" * 3000}, 404, "model"),
+        ("completions", {"prompt": "a", "model": "x" + "@1" * 3000}, 400, "model"),
         ("completions", {"prompt": "a", "model": "default@0@0"}, 404, "model"),
         ("chat/completions", {"messages": []}, 400, "messages"),
         ("chat/completions", {"messages": [{"role": "user"}]}, 400, "messages"),

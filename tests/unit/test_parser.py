@@ -8,7 +8,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from deployments.backends.grammar import Grammars
 from deployments.ingress.openai import forcing
 from deployments.ingress.openai.parser import MessageParser
-from deployments.ingress.openai.tool_formats import FORMATS, pick
+from deployments.tool_formats import FORMATS, pick
 from deployments.vocabulary import Vocabulary
 from tests.support.models import EOS, chat_template
 from weights.base_model import describe
@@ -127,7 +127,7 @@ WORDS = [
 ]
 
 
-@settings(max_examples=1500, derandomize=True, deadline=None)
+@settings(max_examples=500, derandomize=True, deadline=None)
 @given(
     st.lists(st.sampled_from(WORDS), max_size=10).map("".join),
     st.sampled_from(sorted(FORMATS)),

@@ -11,21 +11,23 @@ from typing import Annotated, Any
 from pydantic import Field, WithJsonSchema
 from starlette.responses import Response
 
+from deployments import tool_formats
 from deployments.backends.grammar import rule
 from deployments.ingress.bodies import decoded, split, to_options
 from deployments.ingress.choices import Candidate, positions, prompt_logprobs
 from deployments.ingress.gateway import Gateway
-from deployments.ingress.openai import forcing, tool_formats
+from deployments.ingress.openai import forcing
 from deployments.ingress.openai.common import Shared
 from deployments.ingress.openai.parser import THINK, THINK_END, MessageParser
-from deployments.ingress.openai.tool_formats import Schemas, ToolCall
 from deployments.ingress.reply import Reply
 from deployments.ingress.responses import Json
 from deployments.ingress.run import Run
 from deployments.settings import ToolFormatName
+from deployments.tool_formats import Schemas, ToolCall
 from deployments.vocabulary import Vocabulary
 from rollgraph import _wire
 from rollgraph._decoding import OWN_OPTIONS
+from rollgraph._limits import MAX_MESSAGES
 from rollgraph._options import CONSTRAINTS, Options, parse
 from rollgraph.errors import InvalidRequest
 from rollgraph.types import Rollout
@@ -46,7 +48,7 @@ Message = Annotated[Json, WithJsonSchema(_MESSAGE)]
 
 
 class Body(Shared):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     logprobs: bool = False
     max_completion_tokens: int | None = Field(None, ge=1)
     tool_choice: str | dict[str, Any] = "auto"
@@ -58,9 +60,11 @@ class Body(Shared):
 async def answer(gateway: Gateway, fields: Json) -> Response:
     served, settings = await gateway.served(), gateway.settings
     body, given = split(Body, fields)
+    format_name = body.tool_format or settings.tool_format
+    gather_template_variables(given, format_name)
     options = _options(body, given, served.model.name)
     vocabulary, schemas = served.vocabulary, _schemas(options)
-    format = tool_formats.pick(body.tool_format or settings.tool_format, served.chat_template)
+    format = tool_formats.pick(format_name, served.chat_template)
     blocks = format.blocks if schemas and body.tool_choice != "none" else ()
     splits = (
         settings.reasoning_content if body.reasoning_content is None else body.reasoning_content
@@ -77,17 +81,22 @@ async def answer(gateway: Gateway, fields: Json) -> Response:
     markers = [block.opening for block in blocks if block.closing] + [THINK_END] * thinking
     if any(vocabulary.added_id(marker) in vocabulary.special for marker in markers):
         changes["skip_special_tokens"] = False
-    if changes:
-        options = parse(Options, dict(options) | changes)
 
     head = body.head("chatcmpl", given.get("model", served.model.name))
     head["object"] = "chat.completion.chunk" if body.stream else "chat.completion"
-    run = Run(gateway, [body.messages], options, body, names=(head["id"], body.request_id))
     parser = partial(MessageParser, thinking, blocks, schemas)
-    return await _Reply(run, vocabulary, head, body, parser).response()
+    try:
+        final = parse(Options, dict(options) | changes) if changes else options
+        run = Run(gateway, [body.messages], final, body, names=(head["id"], body.request_id))
+        return await _Reply(run, vocabulary, head, body, parser).response()
+    except InvalidRequest as error:
+        if error.param != "grammar" or "grammar" not in changes:
+            raise
+        source = options.constraint or "tools"  # of the grammar, which the caller never saw
+        raise InvalidRequest(str(error).replace("grammar", source, 1), source) from None
 
 
-def gather_template_variables(given: Json) -> None:
+def gather_template_variables(given: Json, tool_format: ToolFormatName) -> None:
     """Move the fields that are template variables into `chat_template_kwargs`."""
     name = "chat_template_kwargs"
     variables = decoded(given.get(name, {}), name)
@@ -96,6 +105,8 @@ def gather_template_variables(given: Json) -> None:
     taken = OWN_OPTIONS.get(str(given.get("decoding")), ())
     fields = [key for key in TEMPLATE_FIELDS if key in given and key not in taken]
     given[name] = {key: given.pop(key) for key in fields} | variables
+    if tool_format != "auto":
+        given[name][tool_formats.VARIABLE] = tool_format
 
 
 def _options(body: Body, given: Json, model: str) -> Options:
@@ -104,7 +115,6 @@ def _options(body: Body, given: Json, model: str) -> Options:
     if body.max_completion_tokens:
         given["max_tokens"] = body.max_completion_tokens
     given["tools"] = given.get("tools") or None  # some templates announce an empty list
-    gather_template_variables(given)
     body.apply_format(given)
     return to_options(given, body, model)
 

@@ -6,6 +6,7 @@ from typing import Any
 from deployments.ingress.bodies import Extras, StreamOptions, constrain
 from deployments.ingress.responses import Json
 from deployments.vocabulary import Vocabulary
+from rollgraph._options import Name
 from rollgraph.errors import InvalidRequest
 
 
@@ -14,7 +15,7 @@ class Shared(Extras):
     stream_options: StreamOptions = StreamOptions()
     echo: bool = False
     response_format: dict[str, Any] | None = None
-    request_id: str | None = None
+    request_id: Name | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 

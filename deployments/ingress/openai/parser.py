@@ -7,7 +7,7 @@ text is cut. Text that may yet prove to be a marker is held back, and so is a ca
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from deployments.ingress.openai.tool_formats import Block, Schemas, ToolCall
+from deployments.tool_formats import Block, Schemas, ToolCall
 
 THINK, THINK_END = "<think>", "</think>"
 

@@ -23,7 +23,8 @@ from deployments.ingress.responses import Json, json_response
 from deployments.ingress.run import Run
 from deployments.vocabulary import Vocabulary
 from rollgraph import _wire
-from rollgraph._options import MAX_TOP_LOGPROBS, Options, Strict, parse
+from rollgraph._limits import MAX_MESSAGES
+from rollgraph._options import MAX_TOP_LOGPROBS, Name, Options, Strict, parse
 from rollgraph.errors import InvalidRequest
 from rollgraph.types import Rollout
 
@@ -36,10 +37,10 @@ _PARAMS = schema(Options, SamplingParams, without=("top_logprobs",))
 
 
 class _Generate(Strict):
-    token_ids: list[StrictInt] = Field(min_length=1)
+    token_ids: list[StrictInt] = Field(min_length=1, fail_fast=True)
     sampling_params: Annotated[Json, WithJsonSchema(_PARAMS)] = Field(default_factory=dict)
     model: str | None = None
-    request_id: str | None = None
+    request_id: Name | None = None
     cache_salt: str | None = None
     priority: int | None = None
     stream: bool = False
@@ -51,8 +52,8 @@ class _Generate(Strict):
 class _Tokenize(Strict):
     model: str | None = None
     prompt: str | None = None
-    messages: list[Message] | None = Field(None, min_length=1)
-    tools: list[dict[str, Any]] | None = None
+    messages: list[Message] | None = Field(None, min_length=1, max_length=MAX_MESSAGES)
+    tools: list[dict[str, Any]] | None = Field(None, fail_fast=True)
     chat_template_kwargs: dict[str, Any] | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
@@ -60,7 +61,7 @@ class _Tokenize(Strict):
 
 class _Detokenize(Strict):
     model: str | None = None
-    tokens: list[StrictInt]
+    tokens: list[StrictInt] = Field(fail_fast=True)
 
 
 def routes(default: Gateway) -> APIRouter:
@@ -92,7 +93,7 @@ def routes(default: Gateway) -> APIRouter:
         gateway, fields = await read(request)
         served = await gateway.served()
         if "messages" in fields:
-            gather_template_variables(fields)
+            gather_template_variables(fields, gateway.settings.tool_format)
         body = parse(_Tokenize, fields)
         if (body.prompt is None) == (body.messages is None):
             raise InvalidRequest("send either prompt or messages", "prompt")

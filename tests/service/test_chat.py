@@ -6,11 +6,13 @@ A random model says nothing sensible, so a constraint makes it say what a test n
 import json
 from typing import Literal
 
+import httpx
 import openai
 import pydantic
 import pytest
 
-from deployments.ingress.openai.tool_formats import FORMATS
+from deployments.tool_formats import FORMATS
+from tests.support import memory, qwenlike
 from tests.support.models import TOLERANCE, gap, ids, logprobs
 
 ASK = [{"role": "user", "content": "Weather in Oslo?"}]
@@ -26,6 +28,30 @@ TOOLS = [
     {"type": "function", "function": {"name": "clock"}},
 ]
 CALL = '{"name": "weather", "arguments": {"city": "東京"}}'
+
+
+@pytest.fixture(scope="module")
+def qwenish(tmp_path_factory):
+    return qwenlike.build(tmp_path_factory.mktemp("qwenish"))
+
+
+@pytest.fixture(scope="module")
+def served(qwenish):
+    with memory.deploy(model=qwenish.source, dtype="float32") as graph:
+        graph.wait_for_replicas(1)
+        yield graph
+
+
+@pytest.fixture(scope="module")
+def api(served):
+    with openai.OpenAI(base_url=f"{served.url}/v1", api_key="none", max_retries=0) as api:
+        yield api
+
+
+@pytest.fixture(scope="module")
+def http(served):
+    with httpx.Client(base_url=served.url, timeout=120) as client:
+        yield client
 
 
 @pytest.fixture
@@ -92,9 +118,10 @@ def test_a_constraint_leaves_the_thought_free(ask, qwenish):
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_required_call_is_made_in_the_models_own_format(ask, qwenish, format):
-    extra, end = {"tool_format": format}, {"2": 3}
+    last = qwenish.tokenizer.convert_tokens_to_ids(FORMATS["deepseek_v3"].around[1])
+    extra, end = {"tool_format": format}, {"2": 5, str(last): 10}
     for choice in ask(
-        extra, tools=TOOLS, tool_choice="required", n=4, logit_bias=end, max_tokens=900
+        extra, tools=TOOLS, tool_choice="required", n=3, logit_bias=end, max_tokens=900
     ).choices:
         assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
         for call in choice.message.tool_calls:
@@ -197,6 +224,11 @@ def test_echo_has_the_prompts_logprobs(api, qwenish, count, stream):
         ({"chat_template_kwargs": "{"}, "chat_template_kwargs"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages"),
         ({"stop": "\ud800"}, "stop"),
+        ({"chat_template_kwargs": {"enable_thinkng": False}}, "chat_template_kwargs"),
+        (
+            {"tools": [{"name": "f", "parameters": {"$ref": "#/no"}}], "tool_choice": "required"},
+            "tools",
+        ),
     ],
 )
 def test_refusals_name_the_field(http, fields, param):

@@ -7,9 +7,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from deployments.ingress.responses import Json
 from deployments.settings import ToolFormatName
 
+VARIABLE = "rollgraph_tool_format"  # of the chat template: the format that the ingress will read
+
+Json = dict[str, Any]
 Schemas = Mapping[str, Json]
 """Each tool's parameters, by its name."""
 
@@ -39,6 +41,21 @@ class ToolFormat:
     call: tuple[str, ...]  # a forced call's pieces, with NAME and ARGUMENTS to fill in
     between: str | None  # several calls; None if there is only ever one
     around: tuple[str, str] = ("", "")
+
+    def write(self, calls: list[tuple[str, str]]) -> str:
+        """Calls as the model writes them. Each is a name, and its arguments as JSON."""
+        written = (
+            "".join(arguments if p == "ARGUMENTS" else p.replace("NAME", name) for p in self.call)
+            for name, arguments in calls
+        )
+        between = "\n" if self.between is None else self.between
+        return self.around[0] + between.join(written) + self.around[1]
+
+    def describe(self, tools: list[Json]) -> str:
+        """What tells a model of its tools, if its chat template does not."""
+        listed = "\n".join(json.dumps(t.get("function", t), ensure_ascii=False) for t in tools)
+        example = self.write([("<name>", "<a JSON object>")])
+        return f"You can call these tools:\n{listed}\nTo call one, write:\n{example}"
 
 
 def pick(name: ToolFormatName, chat_template: str) -> ToolFormat:

@@ -1,0 +1,16 @@
+"""A tiny model with Qwen3's chat template, and a token for each of its markers."""
+
+from deployments.tool_formats import FORMATS
+from tests.support import models
+
+MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+
+
+def build(folder):
+    model = models.Model(models.build(folder, "llama", vocab_size=49216))
+    model.tokenizer.add_tokens(MARKERS)
+    # As special tokens, which text leaves out by default.
+    model.tokenizer.add_tokens(list(FORMATS["deepseek_v3"].around), special_tokens=True)
+    model.tokenizer.chat_template = models.chat_template("qwen3")
+    model.tokenizer.save_pretrained(model.source)
+    return model
