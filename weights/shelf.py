@@ -113,8 +113,8 @@ class Shelf:
         self.changed = asyncio.Event()
 
 
-async def on_disk(work: Callable[..., T], *args: Any) -> T:
+async def on_disk(work: Callable[..., T], *args: Any, failure: str = "nothing was stored") -> T:
     try:
         return await asyncio.to_thread(work, *args)
     except OSError as error:
-        raise Unavailable(f"nothing was stored: {error}") from None
+        raise Unavailable(f"{failure}: {error}") from None
