@@ -3,6 +3,7 @@
 Nothing is imported for it: a caller who holds a torch or MLX object has loaded that library.
 """
 
+import contextlib
 import json
 import os
 import re
@@ -15,14 +16,19 @@ from typing import Any
 
 import numpy as np
 
+from rollgraph import _folders, _probe
+from rollgraph._folders import Checked
 from rollgraph._tensors import Array, Buffer, pack, unpack
 from rollgraph.errors import InvalidAdapter
 
 Export = tuple[dict[str, Any], Buffer]
 
-# All that is ever read from a folder.
+# All that is ever read of an adapter in a folder.
 FILES = ("adapter_config.json", "adapter_model.safetensors", "adapters.safetensors", "lora.npz")
+INNER_FOLDER = "lora_adapter"  # verl saves the adapter there, inside a copy of the base model
+BASE_NAME = "base_model_name_or_path"
 
+_UNREADABLE = (OSError, ValueError, TypeError, LookupError, AttributeError)
 _GATHER = (
     "gather it on every rank with torch.distributed.checkpoint.state_dict.get_model_state_dict("
     "model, options=StateDictOptions(full_state_dict=True, ignore_frozen_params=True)), "
@@ -35,14 +41,41 @@ def export(adapter: Any, config: Any = None) -> Export:
     if isinstance(adapter, Mapping) and not is_mlx_module(adapter):
         if config is None:
             raise InvalidAdapter("a state dict needs its LoraConfig: pass config=", "config")
-        return plain_config(config), pack({name: _array(name, t) for name, t in adapter.items()})
+        tensors = pack({name: _array(name, tensor) for name, tensor in adapter.items()})
+        return _with_named_base(plain_config(config)), tensors
     if config is not None:
         raise InvalidAdapter("config goes only with a state dict", "config")
     if isinstance(adapter, str | os.PathLike):
-        return _from_folder(Path(adapter).expanduser())
+        return from_folder(Path(adapter).expanduser())
     if is_mlx_module(adapter):
         return _from_mlx_model(adapter)
     return _from_peft_model(adapter)
+
+
+def find(folder: Path) -> Path | None:
+    """The folder that holds the adapter, if `folder` has one."""
+    places = folder, folder / INNER_FOLDER
+    return next((p for p in places if any(os.path.exists(p / name) for name in FILES)), None)
+
+
+def from_folder(folder: Path, checked: Checked = Path) -> Export:
+    """Every file in it goes through `checked` before it is opened."""
+    config, tensors = _read_folder(find(folder) or folder, checked)
+    if not _folders.has_weights(folder):
+        return _with_named_base(config), tensors
+    try:  # The weights beside an adapter are those that it was made on.
+        probe = _probe.of_stored(_folders.in_folder(folder, checked), direct=True)
+    except _UNREADABLE as error:
+        raise InvalidAdapter(f"{folder} is not a whole checkpoint: {error}") from None
+    return config | {BASE_NAME: str(folder.absolute())} | probe.as_config(), tensors
+
+
+def _with_named_base(config: dict[str, Any]) -> dict[str, Any]:
+    """With a probe of the base that the config names, if that is a checkpoint on this machine."""
+    if name := config.get(BASE_NAME):
+        with contextlib.suppress(*_UNREADABLE):  # Then the graph has only the name to go by.
+            return config | _probe.of_stored(_folders.in_folder(Path(name)), False).as_config()
+    return config
 
 
 def _from_peft_model(model: Any) -> Export:
@@ -67,11 +100,12 @@ def _from_peft_model(model: Any) -> Export:
             raise InvalidAdapter(f"the model is sharded by FSDP: {_GATHER}")
         elif parameter.requires_grad:
             raise InvalidAdapter(f"{name} is trained, but only LoRA matrices can be published")
-    return plain_config(model.peft_config[active[0]]), pack(tensors)
+    probe = _probe.of_torch(model, active[0])
+    return plain_config(model.peft_config[active[0]]) | probe.as_config(), pack(tensors)
 
 
-def _from_folder(folder: Path) -> Export:
-    config_file, peft_file, mlx_file, npz_file = (folder / name for name in FILES)
+def _read_folder(folder: Path, checked: Checked) -> Export:
+    config_file, peft_file, mlx_file, npz_file = (checked(folder / name) for name in FILES)
     try:
         config = plain_config(json.loads(config_file.read_text("utf-8-sig")))
         if "lora_parameters" in config:
@@ -109,7 +143,8 @@ def _from_mlx_folder(config: dict[str, Any], tensors: Mapping[str, Array]) -> Ex
     if (kind := config.get("fine_tune_type", "lora")) != "lora":
         raise InvalidAdapter(f"fine_tune_type {kind!r} cannot be served; only 'lora' can")
     scale = float(config["lora_parameters"]["scale"])
-    return _from_mlx(tensors, {name.rpartition(".")[0]: scale for name in tensors})
+    converted, buffer = _from_mlx(tensors, {name.rpartition(".")[0]: scale for name in tensors})
+    return converted | {BASE_NAME: config.get("model")}, buffer
 
 
 def _from_mlx_model(model: Any) -> Export:
@@ -120,7 +155,8 @@ def _from_mlx_model(model: Any) -> Export:
         own = {key: value for key, value in layer.items() if isinstance(value, mx.array)}
         tensors |= {f"{name}.{key}": value for key, value in own.items()}
     arrays = {name: np.asarray(tensor.astype(mx.float32)) for name, tensor in tensors.items()}
-    return _from_mlx(arrays, {name: float(layer.scale) for name, layer in layers.items()})
+    config, buffer = _from_mlx(arrays, {name: float(x.scale) for name, x in layers.items()})
+    return config | _probe.of_mlx(model).as_config(), buffer
 
 
 def _from_mlx(tensors: Mapping[str, Array], scales: Mapping[str, float]) -> Export:

@@ -16,13 +16,14 @@ from typing import Any
 
 import numpy as np
 
-from rollgraph import _adapters, _tensors, _wire
+from rollgraph import _adapters, _folders, _tensors, _wire
+from rollgraph._folders import INDEX_FILE as INDEX_FILE
+from rollgraph._folders import WEIGHTS_FILE as WEIGHTS_FILE
+from rollgraph._folders import Checked
 from rollgraph._tensors import Buffer
 from rollgraph._wire import Piece, TensorInfo
 from rollgraph.errors import InvalidAdapter, Unavailable
 
-WEIGHTS_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
 CHUNK_BYTES = 16 << 20
 MAX_ROUNDS = 4  # of uploads: a restart of the weights actor loses a round
 
@@ -88,9 +89,7 @@ def read(source: Any, config: Any) -> Checkpoint | None:
         folder = Path(source).expanduser()
         signs = ("config.json", WEIGHTS_FILE, INDEX_FILE)
         is_model = any(os.path.exists(folder / name) for name in signs)
-        return (
-            from_folder(folder) if is_model and not (folder / _adapters.FILES[0]).exists() else None
-        )
+        return from_folder(folder) if is_model and not _adapters.find(folder) else None
     if _adapters.is_mlx_module(source):
         state = dict(sys.modules["mlx.utils"].tree_flatten(source.parameters()))
         return _from_state(state, None)
@@ -113,14 +112,12 @@ def read(source: Any, config: Any) -> Checkpoint | None:
     )
 
 
-def from_folder(folder: Path, checked: Callable[[Path], Path] = Path) -> Checkpoint:
+def from_folder(folder: Path, checked: Checked = Path) -> Checkpoint:
     """Every file goes through `checked` before it is opened."""
     tensors: dict[str, _Stored] = {}
     try:
-        files, index, config = [WEIGHTS_FILE], checked(folder / INDEX_FILE), None
-        if index.exists():
-            files = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        elif not (folder / WEIGHTS_FILE).exists():
+        files, config = _folders.weights_files(folder, checked), None
+        if not _folders.has_weights(folder):
             raise InvalidAdapter(f"{folder} has no {WEIGHTS_FILE}, and weights are never unpickled")
         if (file := checked(folder / "config.json")).exists():
             config = _adapters.plain_config(json.loads(file.read_text("utf-8-sig")))

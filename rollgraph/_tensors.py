@@ -68,9 +68,14 @@ def _view(name: str, entry: dict[str, Any], data: Buffer) -> Array:
     if entry["dtype"] not in _STORED_AS:
         raise InvalidAdapter(f"{name} has type {entry['dtype']}, which is not floating point")
     start, end = entry["data_offsets"]
-    values = data[start:end].view(_STORED_AS[entry["dtype"]])
+    values = floats(data[start:end], entry["dtype"])
     if values.size != math.prod(entry["shape"]):
         raise ValueError(f"{name} does not fill its shape")
-    if entry["dtype"] == "BF16":  # the upper half of a float32
+    return values.reshape(entry["shape"])
+
+
+def floats(data: Buffer, dtype: str) -> Array:
+    values = data.view(_STORED_AS[dtype])
+    if dtype == "BF16":  # the upper half of a float32
         values = (values.astype("<u4") << 16).view("<f4")
-    return values.astype(np.float32, copy=False).reshape(entry["shape"])
+    return values.astype(np.float32, copy=False)

@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 from pydantic import TypeAdapter
 
-from rollgraph._checkpoints import CHUNK_BYTES, INDEX_FILE
+from rollgraph._checkpoints import CHUNK_BYTES
+from rollgraph._folders import INDEX_FILE
 from rollgraph._tensors import Buffer, header_bytes
 from rollgraph._wire import Piece, TensorInfo
 from rollgraph.errors import InvalidAdapter, InvalidRequest

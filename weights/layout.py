@@ -60,6 +60,11 @@ class Layout:
                 raise InvalidAdapter(f"{name} has shape {tensor.shape}, not {shapes[name]}")
         return self.manifest(list(given.values()))
 
+    @property
+    def tied(self) -> dict[str, str]:
+        """The tensors that a checkpoint leaves out, each with the one that it equals."""
+        return self._expected[1]
+
     @cached_property
     def _expected(self) -> tuple[dict[str, tuple[int, ...]], dict[str, str]]:
         """The shapes that `save_pretrained` writes, and the tied tensors that it leaves out."""

@@ -14,6 +14,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners import lora
 from transformers import AutoConfig
 
+from rollgraph import _probe
 from rollgraph._checkpoints import WRAPPERS
 from rollgraph._tensors import Array
 from rollgraph.errors import InvalidAdapter
@@ -30,6 +31,7 @@ _SERVED = frozenset(
 _INERT = frozenset(
     {"base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode"}
     | {"lora_dropout", "eva_config", "runtime_config", "megatron_core", "qalora_group_size"}
+    | {_probe.CONFIG_KEY}
 )
 # Any other key must be unset. The other initializations (pissa, olora...) alter the base model.
 _ALLOWED: dict[str, tuple[Any, ...]] = {
@@ -103,6 +105,12 @@ class LoraChecker:
                 rank, scale = layer.r["default"], float(layer.scaling["default"])
                 if not np.isfinite(scale):
                     raise InvalidAdapter(f"lora_alpha gives {name} a scale of {scale}")
+                if not scale:
+                    raise InvalidAdapter(
+                        f"lora_alpha (or alpha_pattern, or mlx-lm's scale) is 0 for {name}, so "
+                        "the adapter would do nothing there: give the value used in training",
+                        "lora_alpha",
+                    )
                 shapes = {"A": (rank, layer.in_features), "B": (layer.out_features, rank)}
                 slots[name] = _Slot(shapes, scale)
             elif isinstance(layer, lora.LoraLayer):

@@ -30,6 +30,7 @@ from weights.adapter import base_key, to_buffer
 from weights.checkpoint import Draft
 from weights.disk import patiently
 from weights.interface import Settings
+from weights.lineage import Lineage
 from weights.model_info import ModelInfo, SetupError
 from weights.shelf import Shelf, on_disk
 from weights.store import Record
@@ -51,6 +52,7 @@ class Publisher:
             from weights.lora import LoraChecker
 
         self.checker, self._layout = LoraChecker(model), Layout(model)
+        self._lineage = Lineage(model, shelf, bool(settings.own_copies))
         self._runtime = runtime
         self.count, self.seconds = 0, 0.0
         self._adopted: dict[str, int] = {}  # since start-up: the version of each
@@ -263,9 +265,12 @@ class Publisher:
     def _check_and_write(
         self, record: Record, config: dict[str, Any], tensors: Buffer
     ) -> Awaitable[Buffer]:
+        """The record comes with the usual base, and gets the one that the adapter was made on."""
         if len(tensors) > self._settings.max_adapter_bytes:
             raise InvalidAdapter(f"the adapter has {len(tensors) >> 20} MB, over max_adapter_mb")
-        config, adapter = self.checker.check(config, _tensors.unpack(tensors)[0])
+        matrices = _tensors.unpack(tensors)[0]
+        base_layers = {name: matrices.pop(name) for name in list(matrices) if "lora_" not in name}
+        stored, adapter = self.checker.check(config, matrices)
         refusals = {
             **self._settings.refusals,
             **(self._shelf.router.refusals if self._shelf.router else {}),
@@ -273,13 +278,17 @@ class Publisher:
         for pool, refusal in refusals.items():
             if reason := refusal(adapter):
                 raise InvalidAdapter(f"pool {pool!r} cannot serve this adapter: {reason}")
+        record.base = self._lineage.choose(config, usual=record.base)
+        if base_layers:
+            self._lineage.check_saved(record.base, base_layers, self._layout.tied)
         buffer = to_buffer(adapter)
         # First: after the write nothing may fail.
         reference = self._runtime.put(buffer)
         record.base_digest = self._model.fingerprint
         if record.base:
             record.base_digest = self._registry.record(base_key(record.base)).digest
-        self._store.write(record, config, buffer)
+            stored[_adapters.BASE_NAME] = str(self._store.folder(base_key(record.base)))
+        self._store.write(record, stored, buffer)
         return reference
 
 

@@ -33,11 +33,14 @@ async def publish_folder(
 
 
 async def publish_checkpoint(gateway: Gateway, path: str, param: str) -> int:
-    """The same for full weights. Returns the version."""
-    weights = await asyncio.to_thread(
-        lambda: _checkpoints.from_folder(*_confine(gateway.settings, path, param))
-    )
+    """The same for full weights, or for the adapter that comes with them. Returns the version."""
+    folder, checked = await asyncio.to_thread(_confine, gateway.settings, path, param)
     head = _wire.NewVersionRequest(None, DEFAULT_POLICY, uuid.uuid4().hex, {"source": path}, None)
+    if await asyncio.to_thread(_adapters.find, folder):
+        config, tensors = await asyncio.to_thread(_read, gateway.settings, path, param)
+        request = _wire.PublishRequest(**vars(head), config=config, tensors=tensors)
+        return await gateway.call(_wire.PUBLISH, request)
+    weights = await asyncio.to_thread(_checkpoints.from_folder, folder, checked)
     return await weights.send(gateway.call, head)
 
 
@@ -52,10 +55,11 @@ def available(settings: IngressSettings) -> list[str]:
 
 def _read(settings: IngressSettings, path: str, param: str) -> _adapters.Export:
     folder, checked = _confine(settings, path, param)
-    for file in (checked(folder / name) for name in _adapters.FILES):
+    inner = _adapters.find(folder) or folder
+    for file in (checked(inner / name) for name in _adapters.FILES):
         if file.exists() and file.stat().st_size > settings.limits.max_adapter_mb * MB:
             raise InvalidAdapter(f"{param}: {file.name} is over max_adapter_mb", param)
-    return _adapters.export(folder)
+    return _adapters.from_folder(folder, checked)
 
 
 def _confine(

@@ -30,8 +30,15 @@ def small(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def started(small):
-    with memory.deploy(model=small.source, dtype="float32", keep_versions=2) as graph:
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("folders")
+
+
+@pytest.fixture(scope="module")
+def started(small, root):
+    with memory.deploy(
+        model=small.source, dtype="float32", keep_versions=2, adapter_roots=[str(root)]
+    ) as graph:
         graph.wait_for_replicas(1)
         yield graph
 
@@ -100,11 +107,15 @@ def test_a_pinned_version_is_never_erased(own, small):
 
 @pytest.mark.parametrize("kind", ["adapter", "retrained"])
 def test_a_read_that_fails_once_is_logged_and_tried_again(own, small, monkeypatch, log, kind):
-    own.client.sleep()
-    number = own.client.publish(model := getattr(small, kind)(1))
-    own.instance("weights")._shelf.objects.clear()
-    left = run_out_of_files(monkeypatch, folder(own, number), times=1)
-    own.client.wake()
+    shelf = own.instance("weights")._shelf
+
+    async def forget_objects(deployment, method, args):
+        if method == "fetch":
+            shelf.objects.clear()
+
+    own.intercept = forget_objects
+    left = run_out_of_files(monkeypatch, folder(own, 0).parent, times=1)
+    own.client.publish(model := getattr(small, kind)(1))
     assert_serves(own, model)
     assert (left, own.client.versions()[-1].error) == ([0], None)
     assert "Too many open files" in log.text
@@ -184,6 +195,27 @@ def test_an_upload_that_is_refused_or_abandoned_gives_up_its_turn(own, small, mo
     monkeypatch.setattr(uploads, "IDLE_S", 0)
     client.publish(small.retrained(2))
     assert not list(scratch.iterdir())
+
+
+def test_the_adapter_inside_a_copy_of_the_base_model_is_served(own, small, root, tmp_path):
+    def update(path):
+        return httpx.post(f"{own.url}/update_weights", json={"weight_dir": str(path)})
+
+    small.base.save_pretrained(merged := root / "verl")
+    small.adapter(1).save_pretrained(merged / "lora_adapter")
+    own.client.publish(merged)
+    assert_serves(own, small.adapter(1))
+    small.adapter(2).save_pretrained(merged / "lora_adapter")
+    update(merged).raise_for_status()
+    assert_serves(own, small.adapter(2))
+
+    small.retrained(1).save_pretrained(merged)
+    reply = update(merged)
+    assert (reply.status_code, f"made on '{merged}'" in reply.text) == (400, True)
+    (merged / "lora_adapter").rename(tmp_path / "outside")
+    (merged / "lora_adapter").symlink_to(tmp_path / "outside")
+    assert "adapter_roots" in update(merged).text
+    assert_serves(own, small.adapter(2))
 
 
 def test_metadata_has_a_limit_and_is_stored_at_its_size(own, small):

@@ -8,8 +8,9 @@ import pytest
 import safetensors.torch
 import torch
 from peft import IA3Config, LoraConfig, get_peft_model, get_peft_model_state_dict
+from transformers import AutoModelForCausalLM
 
-from rollgraph import InvalidAdapter, _adapters, _tensors
+from rollgraph import InvalidAdapter, _adapters, _checkpoints, _tensors
 from weights.adapter import to_buffer
 from weights.base_model import describe
 from weights.lora import LoraChecker
@@ -76,6 +77,8 @@ def test_the_buffer_is_safetensors(dtype):
         ({"modules_to_save": ["lm_head"]}, "lm_head"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
         ({"target_modules": ["embed_tokens"]}, "embed_tokens is not a linear layer"),
+        ({"lora_alpha": 0}, "lora_alpha .* is 0"),
+        ({"alpha_pattern": {"v_proj": 0}}, "alpha_pattern.* is 0 for model.layers.0.self_attn.v_"),
         ({"layer_replication": [(0, 2), (1, 2)]}, "layer_replication"),
     ],
 )
@@ -118,6 +121,19 @@ def test_other_things_are_refused_with_the_reason(tiny, stored):
     ]:
         with pytest.raises(InvalidAdapter, match=named):
             stored(*args)
+
+
+def test_a_fresh_adapter_that_does_nothing_yet_is_accepted(tiny, stored):
+    assert stored(tiny.new_adapter(1, std=0)) != stored(tiny.adapter(1))
+
+
+def test_a_single_file_of_weights_goes_before_a_stale_index(tiny, tmp_path):
+    tiny.base.save_pretrained(tmp_path, max_shard_size="5MB")
+    index = (tmp_path / "model.safetensors.index.json").read_text()
+    tiny.retrained(1).save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text(index)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert _checkpoints.read(tmp_path, None).manifest == _checkpoints.read(loaded, None).manifest
 
 
 def test_bad_folders_are_refused_and_nothing_is_unpickled(tiny, stored, tmp_path):

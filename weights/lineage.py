@@ -1,0 +1,175 @@
+"""Chooses the base weights that a new adapter runs on: those that it was made on, or none."""
+
+import contextlib
+import functools
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from rollgraph import _folders, _probe
+from rollgraph._adapters import BASE_NAME
+from rollgraph._folders import StoredTensor
+from rollgraph._probe import Probe, Sample, plain_name
+from rollgraph._tensors import Array, Buffer
+from rollgraph.errors import InvalidAdapter, RollgraphError, Unavailable, UnknownVersion
+from weights.adapter import base_key
+from weights.disk import patiently
+from weights.hub_tensors import HubModel
+from weights.likeness import BaseWeights
+from weights.model_info import ModelInfo
+from weights.shelf import Shelf
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# What mirrors and quantizers add to the name of a model.
+_COPY_MARKS = re.compile(
+    r"^meta-|([-_.](unsloth|bnb|mlx|hf|awq|gptq|nf4|\d-?bits?|int[48]|fp(8|16|32)|bf16))+$"
+)
+_PROBE = TypeAdapter(Probe)
+
+
+class Lineage:
+    """For one thread at a time."""
+
+    def __init__(self, model: ModelInfo, shelf: Shelf, has_own_copies: bool) -> None:
+        self._model, self._shelf, self._registry = model, shelf, shelf.registry
+        self._quantized = model.quantized or has_own_copies
+        self._weights = functools.lru_cache(maxsize=16)(self._open)
+        self._hub_probe = functools.lru_cache(maxsize=64)(self._ask_hub)
+
+    def choose(self, config: Mapping[str, Any], usual: int) -> int:
+        """The number of the adapter's base. `usual` is the one that it gets if nothing is known."""
+        name = str(config.get(BASE_NAME) or "")
+        probe, named = _probe_in(config), self._stored_as(name)
+        if not (probe and self._evidence(probe, 0)):
+            if named is not None:
+                if named != usual and base_key(named) not in self._registry.full_versions():
+                    raise InvalidAdapter(
+                        f"the adapter was made on {name!r:.300}, whose weights are not stored any "
+                        "more, or are damaged: publish them first"
+                    )
+                return named
+            if name in (self._model.name, self._model.source) or not _HUB_ID.fullmatch(name):
+                return usual
+            probe = self._hub_probe(name, str(config.get("revision") or "") or None)
+            if not self._evidence(probe, 0):
+                return usual
+        if (base := self._first_fit(probe, usual, named)) is None:
+            with self._reading():
+                tensor = self._weights(0).differences(self._evidence(probe, 0), True)[0]
+            raise InvalidAdapter(
+                f"the adapter was made on {name or 'a model'!r:.300}, with other weights than the "
+                f"graph's model {self._model.name!r} (see {tensor}) and its stored full versions: "
+                "serve that model, or publish its full weights first"
+            )
+        # A model keeps its first name while it is trained, so that name fits every later base too.
+        return base if base or probe.direct else usual
+
+    def check_saved(self, base: int, tensors: Mapping[str, Array], tied: Mapping[str, str]) -> None:
+        """peft loads the base layers that an adapter's file holds, so they must change nothing."""
+        sources = {plain_name(name): plain_name(source) for name, source in tied.items()}
+        for name, tensor in tensors.items():
+            with self._reading():
+                weights, own = self._weights(base), plain_name(name)
+                own = own if own in weights else sources.get(own, own)
+                same = own in weights and weights.holds(own, tensor)
+            if not same:
+                owner = f"version {base_key(base)}" if base else repr(self._model.name)
+                raise InvalidAdapter(
+                    f"{name} is not a LoRA matrix, nor an unchanged tensor of {owner}: "
+                    "only LoRA matrices can be published in an adapter"
+                )
+
+    def _first_fit(self, probe: Probe, usual: int, named: int | None) -> int | None:
+        digests = {
+            k.number: self._registry.record(k).digest for k in self._registry.full_versions()
+        }
+        # The name settles what a quantized model's few plain tensors cannot.
+        first = named if named in digests and digests[named] != digests.get(usual) else usual
+        for after_merge in (False, True):
+            for base in dict.fromkeys([first, usual, 0, *digests]):
+                with contextlib.suppress(UnknownVersion), self._reading():  # if it is damaged
+                    self._registry.servable(base_key(base))
+                    samples = self._evidence(probe, base)
+                    if samples and not self._weights(base).differences(samples, after_merge):
+                        return base
+        return None
+
+    def _evidence(self, probe: Probe, base: int) -> dict[str, Sample]:
+        with self._reading():
+            samples = self._weights(base).comparable(probe)
+        matrices = {name: sample for name, sample in samples.items() if len(sample.shape) > 1}
+        # AWQ and its like rescale the norms of the copy that they quantize.
+        return matrices if matrices and self._quantized else samples
+
+    def _stored_as(self, name: str) -> int | None:
+        """The number of the full version whose folder `name` is."""
+        home = self._shelf.store.folder(base_key(0)).parent
+        if not (match := re.fullmatch(r"(/[^\0]*)/v(\d{6,12})/?", name)):
+            return None
+        return int(match[2]) if os.path.realpath(match[1]) == os.path.realpath(home) else None
+
+    def _ask_hub(self, name: str, revision: str | None) -> Probe:
+        try:
+            return _probe.of_stored(HubModel(name, revision).tensors(), direct=False)
+        except Exception as error:  # the hub's errors have no one base
+            if _family_name(name) == _family_name(self._model.source):
+                return Probe({}, direct=False)
+            cause = str(error).strip().partition("\n")[0]
+            raise InvalidAdapter(
+                f"the adapter was made on {name!r:.300}, and the graph's model is "
+                f"{self._model.name!r}. Their weights could not be compared ({cause:.200}). If "
+                "they are the same, name the graph's model in base_model_name_or_path"
+            ) from None
+
+    def _open(self, base: int) -> BaseWeights:
+        if base:
+            return BaseWeights(self._stored_tensors(base))
+        if self._model.revision:
+            return BaseWeights(HubModel(self._model.source, self._model.revision).tensors())
+        return BaseWeights(patiently(_folders.in_folder, Path(self._model.source)))
+
+    def _stored_tensors(self, base: int) -> dict[str, StoredTensor]:
+        shelf, key = self._shelf, base_key(base)
+        manifest = shelf.read_with(shelf.store.read_manifest, key)
+
+        def read(name: str, start: int, end: int) -> Buffer:
+            piece = functools.partial(shelf.store.read_pieces, manifest, [(name, start, end)])
+            return shelf.read_with(piece, key)
+
+        return {
+            t.name: StoredTensor(t.dtype, t.shape, functools.partial(read, t.name))
+            for t in manifest.tensors
+        }
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except RollgraphError:
+            raise
+        except Exception as error:  # the hub's errors have no one base
+            raise Unavailable(
+                f"nothing was stored: the weights of {self._model.name!r} cannot be read, to "
+                f"check that the adapter was made on them: {error!s:.300}"
+            ) from None
+
+
+def _probe_in(config: Mapping[str, Any]) -> Probe | None:
+    if _probe.CONFIG_KEY not in config:
+        return None
+    try:
+        probe = _PROBE.validate_python(config[_probe.CONFIG_KEY])
+        if not all(len(sample.values) for sample in probe.samples.values()):
+            raise ValueError("a sample is empty")
+    except ValueError as error:
+        raise InvalidAdapter(f"{_probe.CONFIG_KEY} is not valid: {error!s:.300}") from None
+    return probe
+
+
+def _family_name(name: str) -> str:
+    """The same for a model, its mirrors and its quantized copies."""
+    return _COPY_MARKS.sub("", name.rpartition("/")[2].lower())
