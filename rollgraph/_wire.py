@@ -101,7 +101,7 @@ class GenerateRequest(OfRun):
 @dataclass
 class Accepted:
     index: int
-    version: int
+    version: int | None  # None while it waits out a pause: it is accepted again when it is let in
     repeat: int
     logprobs_mode: LogprobsMode
     prompt_token_ids: list[int] | None = None  # on streaming calls

@@ -47,7 +47,8 @@ class Changeover:
             b == usual for b, _ in queued
         ):
             return
-        kept = set() if scheduler.asleep else {(job.base, job.targets) for job in scheduler.parked}
+        parked = () if scheduler.asleep else scheduler.parked
+        kept = {(job.base, job.targets) for job in parked if not job.awaits_version}
         free = [seat for seat in seats if not seat.changing and seat.base != LENT]
         goals: dict[Seat, int] = {}
         # Work that no replica has the weights for, as after a failover, gets one to itself.

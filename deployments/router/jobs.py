@@ -50,6 +50,7 @@ class Job:
     options: Options | ScoreOptions
     version: VersionKey
     base: int = 0  # the version whose full weights it runs on
+    awaits_version: bool = False  # it came during a pause, and takes the latest when it is let in
     targets: frozenset[str]  # a replica with one of these tags can honour all of it
     resume_targets: frozenset[str]  # and with one of these, go on from the middle
     sampling: Sampling | None = None  # None for a scoring

@@ -36,6 +36,7 @@ class Leases:
         self._weights, self._rest_of_state = weights, rest_of_state
         self._held: set[Lease] = set()
         self._by_job: dict[Hashable, Lease] = {}
+        self._by_call: dict[Hashable, set[Lease]] = {}
         self._lingering: set[asyncio.Task[None]] = set()
         self._released: list[str] = []
         self._sessions: dict[str, bool] = {}  # changes that the actor has not heard
@@ -100,27 +101,28 @@ class Leases:
         if any(self._sessions.values()):
             await retrying(self.sync)
 
-    def keep_for_return(self, jobs: Iterable[Hashable]) -> Callable[[], None]:
-        """Hold versions for a caller behind the ingress. Returns what to call as its call ends.
+    def keep_for_return(self, call: Hashable, jobs: Iterable[Hashable]) -> None:
+        """Hold the versions of `jobs` until `call_ended`, even once the jobs have finished.
 
-        If the ingress dies, the caller comes back with every job whose end it has not heard of.
+        If a link breaks, the caller comes back with every job whose end it has not heard of.
         """
+        kept = self._by_call.setdefault(call, set())
+        for lease in {self._by_job[job] for job in jobs} - kept:
+            kept.add(lease)
+            lease.holders += 1
+
+    def call_ended(self, call: Hashable, relayed: bool) -> None:
+        """A `relayed` call was read by the ingress, whose death its caller survives."""
+        leases = self._by_call.pop(call)
 
         async def linger() -> None:
-            if await reader_died():
+            if relayed and await reader_died():
                 await asyncio.sleep(LEASE_S)
             for lease in leases:
                 self._let_go(lease)
 
-        def ended() -> None:
-            if leases:
-                self._lingering.add(task := asyncio.create_task(linger()))
-                task.add_done_callback(self._lingering.discard)
-
-        leases = {self._by_job[job] for job in jobs}
-        for lease in leases:
-            lease.holders += 1
-        return ended
+        self._lingering.add(task := asyncio.create_task(linger()))
+        task.add_done_callback(self._lingering.discard)
 
     def sync_soon(self) -> None:
         self._due.set()

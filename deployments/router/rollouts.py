@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 
 from deployments.router.admission import Admission
-from deployments.router.calls import OpenCall
 from deployments.router.fleet import Fleet
 from deployments.router.history import History
 from deployments.router.jobs import Job
@@ -17,6 +16,7 @@ from deployments.router.leases import Leases, Want
 from deployments.router.replies import Replies
 from deployments.router.scheduler import Scheduler
 from deployments.router.sessions import Session, Sessions
+from deployments.router.waiting import WaitingCall
 from deployments.settings import Limits
 from rollgraph import _wire
 from rollgraph._options import Options
@@ -45,7 +45,8 @@ class Rollouts:
         self._in_session: dict[Job, Session] = {}
         self.admission = admission
         self._limits, self._scheduler, self._fleet, self._leases = limits, scheduler, fleet, leases
-        self._calls: dict[str, OpenCall] = {}
+        self._calls: dict[str, WaitingCall] = {}
+        self._waiting: dict[Job, WaitingCall] = {}  # those that await a version
         self._admitting = 0  # rollouts of calls that are being tokenized
         self._following: set[Job] = set()  # with on_update="switch"
         self._switching = asyncio.Lock()
@@ -54,8 +55,9 @@ class Rollouts:
         self._open.set()
 
     async def generate(self, request: _wire.GenerateRequest) -> AsyncGenerator[_wire.Update, None]:
-        call = OpenCall(self._job_finished, request.stream, request.independent)
+        call = WaitingCall(self._job_finished, request.stream, request.independent)
         call.relayed, call.names = request.relayed, request.names
+        call.run = request.run
         most = self._limits.max_n  # a larger n is refused by name, later
         sizes = [p.options.n if p.options.n <= most else 0 for p in request.prompts]
         updates = self._run(call, sizes, lambda: self._admit(request, call))
@@ -71,7 +73,8 @@ class Rollouts:
             self._calls.pop(request.call_id, None)
 
     async def score(self, request: _wire.ScoreRequest) -> list[Score]:
-        call = OpenCall(self._job_finished, stream=False, independent=False)
+        call = WaitingCall(self._job_finished, stream=False, independent=False)
+        call.run = request.run
 
         async def admit() -> tuple[list[Job], Refusals]:
             jobs = await asyncio.to_thread(self.admission.scoring, request, call)
@@ -115,7 +118,7 @@ class Rollouts:
     async def resume(self, policy: str | None, *, alone: bool = False) -> None:
         await self._follow_latest()  # kept work goes on under what was published meanwhile
         self._scheduler.resume(policy, alone=alone)
-        self._fleet.dispatch()
+        await asyncio.shield(self._let_in())  # the pause is over even if this caller leaves
         await retrying(self._leases.sync)
 
     async def sleep(self, mode: PauseMode | None) -> None:
@@ -148,7 +151,7 @@ class Rollouts:
             for job in list(scheduler.parked):
                 scheduler.reconsider(job)
             self._open.set()
-            self._fleet.dispatch()
+            await self._let_in()
 
     def notice_updates(self) -> None:
         latest = self._fleet.latest
@@ -162,7 +165,7 @@ class Rollouts:
 
     async def _run(
         self,
-        call: OpenCall,
+        call: WaitingCall,
         sizes: list[int],
         admit: Callable[[], Awaitable[tuple[list[Job], Refusals]]],
     ) -> AsyncGenerator[_wire.Update, None]:
@@ -176,15 +179,16 @@ class Rollouts:
             self._admitting -= sum(sizes)
         call.accept(jobs, refusals)
         timers = []
-        let_go = self._leases.keep_for_return(
-            job for job in jobs if call.relayed and not _follows(job)
-        )
+        self._leases.keep_for_return(call, [job for job in jobs if _keeps_version(job)])
         try:
             deadlines: dict[float, list[Job]] = defaultdict(list)
             for job in jobs:
                 if isinstance(job.options, Options) and job.options.deadline_s:
                     deadlines[began + job.options.deadline_s].append(job)
-                if _follows(job):
+                if job.awaits_version:
+                    self._waiting[job] = call
+                    self._leases.release(job)  # it only showed that the request is valid
+                elif _follows(job):
                     self._following.add(job)
                 if isinstance(job.options, Options) and job.options.session:
                     self._join_session(job, job.options.session)
@@ -198,7 +202,7 @@ class Rollouts:
                 yield update
         finally:
             call.gone = True
-            let_go()
+            self._leases.call_ended(call, call.relayed)
             for timer in timers:
                 timer.cancel()
             for job in list(call.jobs.values()):
@@ -220,7 +224,7 @@ class Rollouts:
             raise Overloaded(f"{ahead} rollouts are unfinished; max_queued is {limits.max_queued}")
 
     async def _admit(
-        self, request: _wire.GenerateRequest, call: OpenCall
+        self, request: _wire.GenerateRequest, call: WaitingCall
     ) -> tuple[list[Job], Refusals]:
         jobs, refusals = await asyncio.to_thread(self.admission.generation, request, call)
         prompts = {prompt.index: prompt for prompt in request.prompts}
@@ -251,6 +255,8 @@ class Rollouts:
                 refusals[job.index] = failed[job.options.policy]
             elif isinstance(answer, VersionKey):
                 job.version, job.base = answer, self._leases.base_of(job, answer)
+                wants_latest = wants[job][1] is None
+                job.awaits_version = wants_latest and self._scheduler.has_pause(answer.policy)
                 jobs.append(job)
             else:
                 refusals[job.index] = answer
@@ -260,6 +266,37 @@ class Rollouts:
             index, error = next(iter(refusals.items()))
             raise type(error)(f"prompts[{index}]: {error}", error.param) if jobs else error
         return jobs, refusals
+
+    async def _let_in(self) -> None:
+        """Give the latest version to each job whose pause has ended. The others go on waiting."""
+
+        def may_enter(job: Job, *_: object) -> bool:
+            paused = self._scheduler.has_pause(job.version.policy)
+            return job in self._waiting and self._open.is_set() and not paused
+
+        async with self._switching:
+            jobs = [job for job in self._waiting if may_enter(job)]
+            wants: dict[Job, Want] = {
+                job: Wanted(job.version.policy, None, self._waiting[job].run) for job in jobs
+            }
+            try:
+                answers = await self._leases.resolve(wants, may_enter)
+            except RollgraphError as error:
+                answers = dict.fromkeys(jobs, error)
+            for job in filter(may_enter, jobs):
+                call, answer = self._waiting.pop(job), answers[job]
+                if isinstance(answer, RollgraphError):
+                    job.failure = answer
+                    self._scheduler.cut(job, "error", str(answer))
+                    continue
+                self._scheduler.switch(job, answer, self._leases.base_of(job, answer))
+                call.note_version(job)
+                if _follows(job):
+                    self._following.add(job)
+                else:
+                    self._leases.keep_for_return(call, [job])
+        self.notice_updates()
+        self._fleet.dispatch()
 
     async def _expire(self, at: float, jobs: list[Job]) -> None:
         await asyncio.sleep(at - time.monotonic())
@@ -298,6 +335,7 @@ class Rollouts:
         self.replies.keep(job)
         self._leases.release(job)
         self._following.discard(job)
+        self._waiting.pop(job, None)
 
     async def _follow_latest(self) -> None:
         async with self._switching:
@@ -313,6 +351,10 @@ class Rollouts:
                     if isinstance(key, VersionKey) and is_newer(job, key):
                         self._scheduler.switch(job, key, self._leases.base_of(job, key))
             self._fleet.dispatch()
+
+
+def _keeps_version(job: Job) -> bool:
+    return not (job.awaits_version or _follows(job))
 
 
 def _follows(job: Job) -> bool:

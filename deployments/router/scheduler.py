@@ -195,6 +195,7 @@ class Scheduler:
 
     def switch(self, job: Job, version: VersionKey, base: int = 0) -> None:
         job.version, job.base = version, base
+        job.awaits_version = False
         self._recall(job, None)
         self._enqueue(job)
 
@@ -226,7 +227,10 @@ class Scheduler:
     def is_paused(self, job: Job) -> bool:
         pauses = (self.pauses.get(None), self.pauses.get(job.version.policy))
         paused = any(p and (p.mode != "wait" or job.order > p.order) for p in pauses)
-        return paused or self.holds(job)
+        return paused or job.awaits_version or self.holds(job)
+
+    def has_pause(self, policy: str) -> bool:
+        return None in self.pauses or policy in self.pauses
 
     def reconsider(self, job: Job) -> None:
         """After a change to `holds`."""

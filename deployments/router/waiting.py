@@ -1,0 +1,26 @@
+"""A call whose prompts may have to wait out a pause before they have a version."""
+
+from deployments.router.calls import OpenCall
+from deployments.router.jobs import Job
+from rollgraph._wire import Accepted
+from rollgraph.errors import RollgraphError
+
+
+class WaitingCall(OpenCall):
+    """Its caller hears of a version only once it is final, and keeps to it if the router dies."""
+
+    run: str | None = None  # that its client connected to
+
+    def accept(self, jobs: list[Job], refusals: dict[int, RollgraphError]) -> None:
+        super().accept(jobs, refusals)
+        for accepted in self._update.accepted:
+            if self.jobs[accepted.index].awaits_version:
+                accepted.version = None
+
+    def note_version(self, job: Job) -> None:
+        if job.sampling:
+            mode = job.sampling.logprobs_mode
+            prompt = job.prompt if self.stream else None
+            accepted = Accepted(job.index, job.version.number, job.repeat, mode, prompt)
+            self._update.accepted.append(accepted)
+            self._news.set()
