@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -96,6 +97,9 @@ class GenerateRequest(OfRun):
     independent: bool = False  # each prompt counts as a call of its own
     relayed: bool = False  # through the ingress, by a client that comes back if that dies
     names: list[str] = field(default_factory=list)  # by which others may abort it
+    # It stands in for a missing seed. If a second send drew afresh, only the groups that were
+    # unfinished would get a new draw, and those are the long ones.
+    entropy: str = field(default_factory=lambda: secrets.token_hex(16))
 
 
 @dataclass

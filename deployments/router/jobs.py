@@ -1,9 +1,8 @@
 """The router's record of work: a call has a job per prompt, and a job has a unit per sample."""
 
 import hashlib
-import secrets
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -28,7 +27,6 @@ class Caller(Protocol):
 class Unit:
     job: "Job"
     number: int
-    stream: int
     rollout: Rollout
     held_text: str = ""
     given: bool = False  # the caller brought some of its tokens
@@ -59,6 +57,7 @@ class Job:
     reply_key: bytes | None = None  # of the request, if its reply may be cached
     start: int = 1  # of a scoring
     repeat: int = 0
+    entropy: str = ""  # fixes its draws, if it has no seed
     continued: bool = False  # the caller brought rollouts
     text: str | None = None  # of the prompt, in a session
     prefers: str | None = None  # the replica that has its session's cache
@@ -94,14 +93,8 @@ class Job:
         return first is not None and self.completed >= first
 
     def add_units(self, rollouts: list[Rollout]) -> None:
-        seed = self.options.seed if isinstance(self.options, Options) else None
-        entropy = secrets.token_hex(16) if seed is None else seed
-        family = hashlib.blake2b(array("i", self.prompt), digest_size=8)
-        family.update(f"{len(self.prompt)} {entropy} {self.repeat} ".encode())
         for number, rollout in enumerate(rollouts):
-            member = family.copy()
-            member.update(str(number).encode())
-            unit = Unit(self, number, int.from_bytes(member.digest()), rollout)
+            unit = Unit(self, number, rollout)
             self.units.append(unit)
             if rollout.finish_reason is None:
                 self.waiting.append(unit)
@@ -121,9 +114,11 @@ class Job:
                 version, self.prompt, ticket, start, temperature, top, salt, self.pictures
             )
             return Work(task, base=self.base)
-        samples = [Sample(t, u.stream, list(u.rollout.token_ids)) for t, u in units.items()]
+        samples = self._samples(units, options.seed)
+        # Every backend must keep to the streams, so that a rollout which starts again is the same.
+        sampling = replace(self.sampling, seeded=True)
         return Work(
-            Generation(version, self.prompt, self.sampling, samples, salt, self.pictures),
+            Generation(version, self.prompt, sampling, samples, salt, self.pictures),
             TextRules(options.stop, options.skip_special_tokens),
             {ticket: len(unit.rollout.text) for ticket, unit in units.items() if unit.rollout.text},
             self.caller.stream,
@@ -131,3 +126,15 @@ class Job:
             self.base,
             self.plan,
         )
+
+    def _samples(self, units: dict[int, Unit], seed: int | None) -> list[Sample]:
+        entropy = self.entropy if seed is None else seed
+        family = hashlib.blake2b(array("i", self.prompt), digest_size=8)
+        family.update(f"{len(self.prompt)} {entropy} {self.repeat} ".encode())
+        samples = []
+        for ticket, unit in units.items():
+            member = family.copy()
+            member.update(str(unit.number).encode())
+            stream = int.from_bytes(member.digest())
+            samples.append(Sample(ticket, stream, list(unit.rollout.token_ids)))
+        return samples

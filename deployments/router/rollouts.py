@@ -230,6 +230,7 @@ class Rollouts:
         prompts = {prompt.index: prompt for prompt in request.prompts}
         wants: dict[Job, Want] = {}
         for job in jobs:
+            job.entropy = f"{request.entropy} {job.index}"
             before, options = prompts[job.index].accepted_version, job.options
             if before is None or _follows(job):
                 wants[job] = Wanted(options.policy, options.version, request.run)

@@ -1,0 +1,65 @@
+"""A call that is sent again draws the same, replaces the first send, and is not sent for ever."""
+
+import math
+
+import pytest
+
+from deployments.backends.base import Generation
+from deployments.replica.deployment import Replica
+from tests.support import memory
+from tests.support.graphs import eventually
+from tests.support.models import ids, sampled
+
+SHORT = {"max_tokens": 6, "ignore_eos": True}
+
+tasks = []  # every generation that an engine of this module was given
+
+
+class _Watched:
+    def __init__(self, backend):
+        self._backend = backend
+
+    def __getattr__(self, name):
+        return getattr(self._backend, name)
+
+    def add(self, task):
+        if isinstance(task, Generation):
+            tasks.append(task)
+        self._backend.add(task)
+
+
+class WatchedReplica(Replica):
+    def wrap_backend(self, backend):
+        return _Watched(backend)
+
+
+@pytest.fixture(scope="module")
+def watched(tiny):
+    with memory.deploy(WatchedReplica, model=tiny.source, keep_versions=1) as graph:
+        yield graph
+
+
+@pytest.fixture
+def graph(watched):
+    watched.wait_for_replicas(1)
+    tasks.clear()
+    yield watched
+    watched.steps_left, watched.intercept = math.inf, None
+
+
+def streams(task):
+    return tuple(sample.stream for sample in task.samples)
+
+
+def test_an_unseeded_call_draws_the_same_after_the_router_dies(graph):
+    graph.steps_left = 0
+    futures = [graph.client.submit(ids(5), n=2, **SHORT) for _ in range(2)]
+    eventually(lambda: len(tasks) == 2)
+    graph.kill("router")
+    eventually(lambda: len(tasks) == 4)
+    graph.steps_left = math.inf
+    groups = sampled([future.result() for future in futures])
+    assert sorted(map(streams, tasks[:2])) == sorted(map(streams, tasks[2:]))
+    assert all(task.sampling.seeded for task in tasks)  # else vLLM would draw for itself
+    groups += sampled(graph.client.generate([ids(5)] * 2, n=2, **SHORT))
+    assert len({tuple(r.token_ids) for group in groups for r in group.rollouts}) == 8
