@@ -29,7 +29,8 @@ class Call:
     ) -> None:
         self._transport = transport
         self._open = {prompt.index: prompt for prompt in prompts}
-        self._request = GenerateRequest("", prompts, stream, independent, names=list(names))
+        call_id = uuid.uuid4().hex
+        self._request = GenerateRequest(call_id, prompts, stream, independent, names=list(names))
         self._aborted: set[int] = set()
         self._abort_due = asyncio.Event()
 
@@ -40,7 +41,7 @@ class Call:
         aborter = asyncio.create_task(self._send_aborts())
         try:
             while self._open:
-                self._request = replace(self._request, call_id=uuid.uuid4().hex, prompts=prompts)
+                self._request = replace(self._request, prompts=prompts)
                 stream = self._transport.stream(_wire.GENERATE, self._request)
                 try:
                     async with contextlib.aclosing(stream):

@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 from rollgraph._streams import Opening, Poller
-from rollgraph._wire import Rep, Req, Route, suffix
+from rollgraph._wire import Disconnected, Rep, Req, Route, suffix
 from rollgraph.errors import RollgraphError
 
 P = ParamSpec("P")
@@ -58,7 +58,8 @@ class Remote(ABC):
 
     async def stream(self, method: str, *args: Any) -> AsyncGenerator[Any, None]:
         """Read an async generator method of a `Streaming` deployment. Closing this cancels it."""
-        id, ended = uuid.uuid4().hex, False
+        id = uuid.uuid4().hex
+        ended = broken = False
         opening: Opening | None = Opening(method, args, self._pulse)
         try:
             while not ended:
@@ -67,9 +68,12 @@ class Remote(ABC):
                     if isinstance(item, Exception):
                         raise item
                     yield item
+        except Disconnected:
+            broken = True
+            raise
         finally:
             if not ended:
-                self.tell("hang_up", id)
+                self.tell("hang_up", id, broken)
 
     @functools.cached_property
     def _pulse(self) -> Awaitable[None]:

@@ -45,9 +45,16 @@ class _Stream:
     unread: asyncio.Queue[Any] = field(default_factory=lambda: asyncio.Queue(1))
     pump: asyncio.Task[None] = field(init=False)
     stirred: asyncio.Event = field(default_factory=asyncio.Event)  # that of its latest poll
+    broken: bool = False  # a poll failed, and its reader is alive
 
 
 _current: ContextVar[_Stream | None] = ContextVar("stream", default=None)
+
+
+def link_broke() -> bool:
+    """For a generator that has ended: whether it was closed because a poll of it failed."""
+    stream = _current.get()
+    return bool(stream and stream.broken)
 
 
 async def reader_died() -> bool:
@@ -82,8 +89,9 @@ class Streaming:
             stirred.clear()
         return found
 
-    async def hang_up(self, id: str) -> None:
+    async def hang_up(self, id: str, broken: bool = False) -> None:
         if stream := self._streams.pop(id, None):
+            stream.broken = broken
             stream.pump.cancel()
         else:
             self._hung_up.append(id)
@@ -142,6 +150,7 @@ class Poller:
         self._tasks: dict[asyncio.Task[None], Asks] = {}
 
     async def next(self, id: str, opening: Opening | None) -> News:
+        """Raises if the poll fails. The other side may then still have the stream open."""
         future: asyncio.Future[News] = asyncio.get_running_loop().create_future()
         self._waiting[id] = future
         self._ask(id, opening)
@@ -165,18 +174,21 @@ class Poller:
         self._gathered[id] = opening
 
     async def _send(self, asks: Asks) -> None:
-        found: dict[str, News]
+        found: dict[str, News] = {}
+        failure = None
         await asyncio.sleep(min(MAX_GATHER_S, GATHER_S * (len(self._waiting) - 1)))
         if asks is self._gathered:
             self._gathered = {}
         try:
             found = await self._poll(asks)
         except Exception as error:
-            found = {id: ([copy.copy(error)], True) for id in asks}
+            failure = error
         for id in asks:
             if (future := self._waiting.get(id)) is None or future.done():
                 continue
-            if id in found:
+            if failure:
+                future.set_exception(copy.copy(failure))
+            elif id in found:
                 future.set_result(found[id])
             else:
                 self._ask(id, None)

@@ -91,7 +91,7 @@ class PromptRequest:
 
 @dataclass
 class GenerateRequest(OfRun):
-    call_id: str
+    call_id: str  # a second send has the same, and replaces the first
     prompts: list[PromptRequest]
     stream: bool = False  # send tokens as they come, besides whole groups
     independent: bool = False  # each prompt counts as a call of its own

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from rollgraph._runtime import Remote
-from rollgraph._streams import reader_died
+from rollgraph._streams import link_broke, reader_died
 from rollgraph._transport import retrying
 from rollgraph.errors import RollgraphError
 from weights.adapter import VersionKey
@@ -111,12 +111,12 @@ class Leases:
             kept.add(lease)
             lease.holders += 1
 
-    def call_ended(self, call: Hashable, relayed: bool) -> None:
-        """A `relayed` call was read by the ingress, whose death its caller survives."""
-        leases = self._by_call.pop(call)
+    def call_ended(self, call: Hashable) -> None:
+        if not (leases := self._by_call.pop(call, None)):
+            return
 
         async def linger() -> None:
-            if relayed and await reader_died():
+            if link_broke() or await reader_died():
                 await asyncio.sleep(LEASE_S)
             for lease in leases:
                 self._let_go(lease)

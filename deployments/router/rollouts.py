@@ -20,6 +20,7 @@ from deployments.router.waiting import WaitingCall
 from deployments.settings import Limits
 from rollgraph import _wire
 from rollgraph._options import Options
+from rollgraph._streams import link_broke
 from rollgraph._transport import retrying
 from rollgraph.errors import InvalidRequest, Overloaded, RollgraphError, Unavailable
 from rollgraph.types import FinishReason, PauseMode, Score
@@ -60,7 +61,17 @@ class Rollouts:
         call.run = request.run
         most = self._limits.max_n  # a larger n is refused by name, later
         sizes = [p.options.n if p.options.n <= most else 0 for p in request.prompts]
-        updates = self._run(call, sizes, lambda: self._admit(request, call))
+        earlier = self._calls.get(request.call_id)
+
+        async def admit() -> tuple[list[Job], Refusals]:
+            try:
+                return await self._admit(request, call)
+            finally:
+                # Only now, since the first send has been holding the versions for this one.
+                if earlier:
+                    self._drop(earlier)
+
+        updates = self._run(call, sizes, admit)
         self._calls[request.call_id] = call
         try:
             async with contextlib.aclosing(updates):
@@ -70,7 +81,8 @@ class Rollouts:
                         await self._leases.store_sessions()
                     yield update
         finally:
-            self._calls.pop(request.call_id, None)
+            if self._calls.get(request.call_id) is call:
+                del self._calls[request.call_id]
 
     async def score(self, request: _wire.ScoreRequest) -> list[Score]:
         call = WaitingCall(self._job_finished, stream=False, independent=False)
@@ -179,7 +191,8 @@ class Rollouts:
             self._admitting -= sum(sizes)
         call.accept(jobs, refusals)
         timers = []
-        self._leases.keep_for_return(call, [job for job in jobs if _keeps_version(job)])
+        if call.relayed:  # its caller survives the ingress, which may die with a group in hand
+            self._leases.keep_for_return(call, filter(_keeps_version, jobs))
         try:
             deadlines: dict[float, list[Job]] = defaultdict(list)
             for job in jobs:
@@ -197,17 +210,24 @@ class Rollouts:
                 self._scheduler.submit(job, None if paused else self.replies.find(job))
             timers = [asyncio.create_task(self._expire(*due)) for due in deadlines.items()]
             self.notice_updates()
+            if call.gone:  # a second send replaced it while it was being admitted
+                return
             self._fleet.dispatch()
             while update := await call.next_update():
                 yield update
         finally:
-            call.gone = True
-            self._leases.call_ended(call, call.relayed)
+            if link_broke():
+                self._leases.keep_for_return(call, filter(_keeps_version, call.jobs.values()))
+            self._leases.call_ended(call)
             for timer in timers:
                 timer.cancel()
-            for job in list(call.jobs.values()):
-                self._scheduler.cut(job, "abort")
-            self._fleet.dispatch()
+            self._drop(call)
+
+    def _drop(self, call: WaitingCall) -> None:
+        call.gone = True
+        for job in list(call.jobs.values()):
+            self._scheduler.cut(job, "abort")
+        self._fleet.dispatch()
 
     def _check_room(self, sizes: list[int], independent: bool) -> None:
         limits, total = self._limits, sum(sizes)
@@ -294,7 +314,7 @@ class Rollouts:
                 call.note_version(job)
                 if _follows(job):
                     self._following.add(job)
-                else:
+                elif call.relayed:
                     self._leases.keep_for_return(call, [job])
         self.notice_updates()
         self._fleet.dispatch()

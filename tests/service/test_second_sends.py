@@ -1,14 +1,16 @@
 """A call that is sent again draws the same, replaces the first send, and is not sent for ever."""
 
+import asyncio
 import math
 
 import pytest
 
 from deployments.backends.base import Generation
 from deployments.replica.deployment import Replica
+from rollgraph import _wire
 from tests.support import memory
 from tests.support.graphs import eventually
-from tests.support.models import ids, sampled
+from tests.support.models import assert_true_to, ids, sampled
 
 SHORT = {"max_tokens": 6, "ignore_eos": True}
 
@@ -63,3 +65,29 @@ def test_an_unseeded_call_draws_the_same_after_the_router_dies(graph):
     assert all(task.sampling.seeded for task in tasks)  # else vLLM would draw for itself
     groups += sampled(graph.client.generate([ids(5)] * 2, n=2, **SHORT))
     assert len({tuple(r.token_ids) for group in groups for r in group.rollouts}) == 8
+
+
+@pytest.mark.parametrize("goodbye", ["arrives", "is lost"])
+def test_after_a_failed_poll_only_the_second_send_runs(graph, tiny, policy, goodbye, monkeypatch):
+    graph.client.publish(tiny.adapter(1), policy=policy)
+    graph.steps_left, polls = 0, []
+    with graph.connect() as client:
+        router = client._async._transport.remote("router")
+        poll = router._poller._poll
+
+        async def fail_the_second(asks):
+            polls.append(asks)
+            if len(polls) == 2:
+                await asyncio.to_thread(eventually, lambda: tasks)
+                await asyncio.to_thread(graph.client.publish, tiny.adapter(2), policy=policy)
+                raise _wire.Disconnected("injected")
+            return await poll(asks)
+
+        monkeypatch.setattr(router._poller, "_poll", fail_the_second)
+        if goodbye == "is lost":
+            monkeypatch.setattr(router, "tell", lambda *_: None)
+        future = client.submit(ids(5), n=3, policy=policy, **SHORT)
+        eventually(lambda: len(tasks) == 2)
+        assert graph.running() == 3
+        graph.steps_left = math.inf
+        assert_true_to(tiny.adapter(1), future.result(), unlike=tiny.adapter(2))

@@ -67,7 +67,8 @@ def test_a_lost_poll_ends_each_of_its_streams_with_the_cause():
 
     async def run():
         poller = Poller(lost)
-        for [error] in await asyncio.gather(read(poller, 1, 3), read(poller, 2, 3)):
+        readers = read(poller, 1, 3), read(poller, 2, 3)
+        for error in await asyncio.gather(*readers, return_exceptions=True):
             assert (type(error), str(error)) == (_wire.Disconnected, "injected")
 
     asyncio.run(run())
