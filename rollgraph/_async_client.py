@@ -14,7 +14,7 @@ from rollgraph._judge import judge
 from rollgraph._options import Options, ScoreOptions, Selection, parse
 from rollgraph._shared import AsyncSharedWeights
 from rollgraph._submit import AsyncGroupFuture, Submitter
-from rollgraph._transport import Transport, retrying
+from rollgraph._transport import Transport, resending, retrying
 from rollgraph._wire import PromptRequest, Rep, Req, Route
 from rollgraph.errors import InvalidRequest, Unavailable
 from rollgraph.types import (
@@ -245,7 +245,10 @@ class AsyncClient:
 
     async def _call(self, route: Route[Req, Rep], request: Req, model: str | None = None) -> Rep:
         way = self._way_to(self._with_defaults({"model": model})["model"])
-        return await retrying(lambda: way.call(route, request))
+        attempt = partial(way.call, route, request)
+        if route.deployment == _wire.ROUTER:
+            return await resending(way, attempt)
+        return await retrying(attempt)
 
     def _way_to(self, model: str | None) -> Transport:
         if model is None:

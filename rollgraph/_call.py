@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from rollgraph import _wire
 from rollgraph._rollouts import extend
-from rollgraph._transport import Patience, Transport, retrying
+from rollgraph._transport import Resends, Transport, resending
 from rollgraph._wire import AbortRequest, Disconnected, GenerateRequest, PromptRequest, Update
 from rollgraph.errors import RollgraphError
 from rollgraph.types import Rollout, Score
@@ -36,7 +36,8 @@ class Call:
 
     async def updates(self) -> AsyncGenerator[Update, None]:
         """Closing the generator cancels what is left."""
-        patience, began = Patience(), time.monotonic()
+        resends = Resends(self._transport)
+        began = time.monotonic()
         prompts = list(self._open.values())
         aborter = asyncio.create_task(self._send_aborts())
         try:
@@ -46,7 +47,9 @@ class Call:
                 try:
                     async with contextlib.aclosing(stream):
                         async for update in stream:
-                            patience.reset()
+                            # Being accepted is no progress: each new router would do that.
+                            if update.deltas or update.groups or update.failures:
+                                resends.note_progress()
                             self._note(update)
                             yield update
                     if self._open:
@@ -54,7 +57,7 @@ class Call:
                 except Disconnected as cause:
                     if not self._open:
                         return
-                    await patience.wait(cause)
+                    await resends.wait(cause)
                     elapsed_s = time.monotonic() - began
                     prompts = [_later(prompt, elapsed_s) for prompt in self._open.values()]
         finally:
@@ -96,7 +99,7 @@ async def scores(transport: Transport, request: _wire.ScoreRequest) -> list[Scor
             raise Disconnected("the router ended the call early")
         return replies[0]
 
-    return await retrying(attempt)
+    return await resending(transport, attempt)
 
 
 def _later(prompt: PromptRequest, elapsed_s: float) -> PromptRequest:

@@ -11,6 +11,7 @@ from deployments.router.fleet import Fleet
 from deployments.router.rollouts import Rollouts
 from deployments.router.scheduler import Scheduler, Seat
 from deployments.settings import GraphSettings
+from rollgraph._transport import retrying
 from rollgraph._wire import Disconnected, LendRequest, Loan
 from rollgraph.errors import InvalidRequest, Unavailable
 
@@ -31,7 +32,7 @@ class Lending:
             raise InvalidRequest("no pool has shared_weights")
         if request.mode and self._sharing == "unannounced":
             raise InvalidRequest("step needs shared_weights: announced")
-        seat, info = self._find(request.replica)
+        seat, info = await retrying(lambda: self._find(request.replica))
         if request.mode is None:
             await self._settled(seat, may_be_lent=True)
         else:
@@ -43,11 +44,11 @@ class Lending:
                 await asyncio.sleep(POLL_S)
             if seat.base != LENT or not seat.tags:
                 raise Unavailable(f"{seat.replica} was lost before the step began")
-        _, info = self._find(info.id)
+        _, info = await retrying(lambda: self._find(info.id))
         version = info.base if self._sharing == "announced" else None
         return Loan(info.id, str(info.bridge_file), version)
 
-    def _find(self, replica: str | None) -> tuple[Seat, ReplicaInfo]:
+    async def _find(self, replica: str | None) -> tuple[Seat, ReplicaInfo]:
         seats = {seat.replica: seat for seat in self._scheduler.seats.values() if seat.tags}
         for info in self._fleet.ready_replicas():
             if info.bridge_file and replica in (None, info.id):

@@ -3,11 +3,12 @@
 import asyncio
 import math
 
+import httpx
 import pytest
 
 from deployments.backends.base import Generation
 from deployments.replica.deployment import Replica
-from rollgraph import _wire
+from rollgraph import Unavailable, _transport, _wire
 from tests.support import memory
 from tests.support.graphs import eventually
 from tests.support.models import assert_true_to, ids, sampled
@@ -91,3 +92,43 @@ def test_after_a_failed_poll_only_the_second_send_runs(graph, tiny, policy, good
         assert graph.running() == 3
         graph.steps_left = math.inf
         assert_true_to(tiny.adapter(1), future.result(), unlike=tiny.adapter(2))
+
+
+def test_a_request_that_kills_the_router_once_it_is_accepted_ends_by_name(
+    graph, accepted, monkeypatch
+):
+    monkeypatch.setattr(_transport, "MAX_SENDS", 2)  # each router takes a while to start
+    graph.steps_left = 0
+    future = graph.client.submit(ids(5), **SHORT)
+    for send in (1, 2):
+        eventually(lambda send=send: len(accepted) == send)
+        graph.kill("router")
+    with pytest.raises(Unavailable, match="lost 2 times with no progress"):
+        future.result(60)
+
+
+@pytest.mark.parametrize("way", ["handle", "http", "openai"])
+def test_a_request_that_is_always_lost_is_sent_four_times(graph, way):
+    sends = []
+
+    async def lose(deployment, method, args):
+        openings = args[0].values() if method == "poll" else ()
+        opens_a_call = any(opening and opening.method != "attach" for opening in openings)
+        if deployment == "router" and (opens_a_call or method == "tokenize"):
+            sends.append(method)
+            raise _wire.Disconnected("the router went away")
+
+    graph.intercept, message = lose, "lost 4 times with no progress"
+    if way == "openai":
+        reply = httpx.post(f"{graph.url}/v1/completions", json={"prompt": "a"})
+        assert (reply.status_code, message in reply.text, len(sends)) == (503, True, 4)
+        return
+    with graph.connect(way) as client:
+        for call, given in [
+            (client.generate, ["a"]),
+            (client.score, [ids(3)]),
+            (client.tokenize, "a"),
+        ]:
+            with pytest.raises(Unavailable, match=message):
+                call(given)
+    assert len(sends) == 3 * 4
