@@ -15,6 +15,8 @@ from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable
 API_KEY, ADMIN_KEY = "ROLLGRAPH_API_KEY", "ROLLGRAPH_ADMIN_KEY"  # environment variables
 ERROR_LINE = b'{"error"'
 UPLOAD_CHUNK_BYTES = 1 << 20
+HEARTBEAT_S = 5.0  # the server sends a space when it has had nothing to say for this long
+SILENCE_S = 30.0  # with not even that, the connection is taken to be dead
 
 
 class HttpTransport:
@@ -25,7 +27,7 @@ class HttpTransport:
         self._query: dict[str, str] = {}
         self._http = httpx.AsyncClient(
             headers={"authorization": f"Bearer {api_key}"} if api_key else {},
-            timeout=httpx.Timeout(None, connect=10),
+            timeout=httpx.Timeout(SILENCE_S, connect=10),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=32),
             verify=httpx.create_ssl_context(),  # SSL_CERT_FILE counts on loopback too
             # A proxy from the environment cannot reach this machine's loopback.
@@ -34,7 +36,12 @@ class HttpTransport:
 
     async def call(self, route: Route[Req, Rep], request: Req) -> Rep:
         async with self._post(route, request) as response:
-            return route.reply_json.validate_json(await response.aread())
+            body = (await response.aread()).lstrip()
+            if body.startswith(ERROR_LINE):  # a heartbeat had sent the status already
+                raise _error(body, response)
+            if not body:
+                raise Disconnected(f"the reply from {self.url} broke off")
+            return route.reply_json.validate_json(body)
 
     async def stream(self, route: Route[Req, Rep], request: Req) -> AsyncGenerator[Rep, None]:
         async with self._post(route, request) as response:
@@ -72,6 +79,10 @@ class HttpTransport:
                 if response.status_code != 200:
                     raise _error(await response.aread(), response)
                 yield response
+        except (httpx.ReadTimeout, httpx.WriteTimeout):
+            silence = Disconnected(f"rollgraph at {self.url} was silent for {SILENCE_S:g} s")
+            silence.silent_s = SILENCE_S
+            raise silence from None
         except httpx.TransportError as error:
             if "CERTIFICATE_VERIFY_FAILED" in str(error):  # waiting will not mend that
                 raise Unavailable(f"{self.url} is not trusted: {error}") from None
@@ -97,7 +108,7 @@ async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
     async for chunk in response.aiter_bytes():
         *ends, rest = chunk.split(b"\n")
         for end in ends:
-            yield b"".join([*parts, end])
+            yield b"".join([*parts, end]).lstrip()  # without the heartbeats
             parts.clear()
         parts.append(rest)
 

@@ -70,7 +70,7 @@ async def retrying(attempt: Callable[[], Awaitable[T]]) -> T:
 
 
 async def _reconnect(attempt: Callable[[], Awaitable[T]], cause: Disconnected) -> T:
-    give_up_at = time.monotonic() + RECONNECT_S
+    give_up_at = time.monotonic() + RECONNECT_S - cause.silent_s
     pause_s = 0.05
     while True:
         await asyncio.sleep(pause_s)

@@ -51,6 +51,8 @@ def unknown_model(name: str, models: Iterable[str]) -> UnknownVersion:
 class Disconnected(Unavailable):
     """A part of the graph went away during a call, which is safe to send again."""
 
+    silent_s = 0.0  # how long it had been away when this was noticed
+
 
 @dataclass
 class Failure:

@@ -1,5 +1,6 @@
 """The Python client's own wire over HTTP: each method of the graph at `/rpc/<method>`."""
 
+import asyncio
 import contextlib
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -13,10 +14,13 @@ from pydantic import ValidationError
 from deployments.ingress.access import require_admin
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import error_body
-from rollgraph import _wire
+from rollgraph import _http, _wire
 from rollgraph._options import invalid
 from rollgraph._wire import Route
 from rollgraph.errors import InvalidRequest, RollgraphError
+
+HEARTBEAT = b" "  # which JSON allows before any value
+UNBUFFERED = {"x-accel-buffering": "no"}  # else nginx would keep the heartbeats to itself
 
 
 def routes(default: Gateway) -> APIRouter:
@@ -29,8 +33,6 @@ def routes(default: Gateway) -> APIRouter:
             raise InvalidRequest(f"this server has no method {method!r}")
         if route in _wire.CHANGES:
             require_admin(request)
-        if route not in (_wire.HEALTH, _wire.STATUS):
-            await gateway.served()
         if route in (_wire.PUBLISH, _wire.UPLOAD):
             limit = "max_adapter_mb" if route is _wire.PUBLISH else "max_body_mb"
             body = await gateway.body(request, limit)
@@ -42,10 +44,14 @@ def routes(default: Gateway) -> APIRouter:
         if route is _wire.GENERATE:
             message.relayed = True
         if route in _wire.STREAMS:
-            lines = _lines(route, gateway.transport.stream(route, message))
-            return StreamingResponse(lines, media_type="application/x-ndjson")
-        reply = await gateway.transport.call(route, message)
-        return Response(route.reply_json.dump_json(reply), media_type="application/json")
+            lines = _with_heartbeats(_lines(gateway, route, message))
+            return StreamingResponse(lines, headers=UNBUFFERED, media_type="application/x-ndjson")
+        # A reply that is ready before the first heartbeat has the status of its error.
+        parts = _with_heartbeats(_reply(gateway, route, message))
+        if (first := await anext(parts)) != HEARTBEAT:
+            await parts.aclose()
+            return Response(first, media_type="application/json")
+        return StreamingResponse(_late(parts), headers=UNBUFFERED, media_type="application/json")
 
     return api
 
@@ -57,13 +63,49 @@ def _parse(route: Route[Any, Any], body: bytearray) -> Any:
         raise invalid(error) from None
 
 
-async def _lines(
-    route: Route[Any, Any], replies: AsyncGenerator[Any, None]
-) -> AsyncIterator[bytes]:
+async def _reply(
+    gateway: Gateway, route: Route[Any, Any], message: Any
+) -> AsyncGenerator[bytes, None]:
+    if route not in (_wire.HEALTH, _wire.STATUS):
+        await gateway.served()
+    yield route.reply_json.dump_json(await gateway.transport.call(route, message))
+
+
+async def _late(parts: AsyncGenerator[bytes, None]) -> AsyncIterator[bytes]:
+    """The rest of a reply whose first heartbeat is due."""
     try:
-        async with contextlib.aclosing(replies):
+        async with contextlib.aclosing(parts):
+            yield HEARTBEAT
+            async for part in parts:
+                yield part
+    except RollgraphError as error:
+        yield json.dumps(error_body(error)).encode()
+
+
+async def _lines(
+    gateway: Gateway, route: Route[Any, Any], message: Any
+) -> AsyncGenerator[bytes, None]:
+    try:
+        await gateway.served()
+        async with contextlib.aclosing(gateway.transport.stream(route, message)) as replies:
             async for reply in replies:
                 yield route.reply_json.dump_json(reply) + b"\n"
     except RollgraphError as error:
         yield json.dumps(error_body(error)).encode() + b"\n"
     yield b"\n"
+
+
+async def _with_heartbeats(parts: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+    """Fills each silence, so that no proxy cuts the reply, and the client can tell a dead host."""
+    while True:
+        following = asyncio.ensure_future(anext(parts, None))
+        try:
+            while not (await asyncio.wait([following], timeout=_http.HEARTBEAT_S))[0]:
+                yield HEARTBEAT
+            if (part := following.result()) is None:
+                return
+            yield part
+        except BaseException:
+            if not following.cancel():  # else the cancellation ends `parts`
+                await parts.aclose()
+            raise
