@@ -8,7 +8,9 @@ import pytest
 
 from deployments.backends.base import Generation
 from deployments.replica.deployment import Replica
-from rollgraph import Unavailable, _transport, _wire
+from rollgraph import Client, Unavailable, _transport, _wire
+from rollgraph._connect import ready_client
+from rollgraph._runtime import HandleTransport
 from tests.support import memory
 from tests.support.graphs import eventually
 from tests.support.models import assert_true_to, ids, sampled
@@ -72,8 +74,9 @@ def test_an_unseeded_call_draws_the_same_after_the_router_dies(graph):
 def test_after_a_failed_poll_only_the_second_send_runs(graph, tiny, policy, goodbye, monkeypatch):
     graph.client.publish(tiny.adapter(1), policy=policy)
     graph.steps_left, polls = 0, []
-    with graph.connect() as client:
-        router = client._async._transport.remote("router")
+    transport = HandleTransport(memory.Runtime(graph))
+    with Client(ready_client(transport, None, "default", None)) as client:
+        router = transport.remote("router")
         poll = router._poller._poll
 
         async def fail_the_second(asks):
