@@ -1,10 +1,13 @@
 PYTHON ?= python3
 # The release that the tests have run on. To take another: make serve TORCH=torch
 TORCH ?= torch==2.13.0
+PYTEST = .venv-test/bin/pytest -n 2
 
 export RAY_USAGE_STATS_ENABLED ?= 0
+# With this set, hundreds of processes would each compile everything that they import.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve demo test lint
+.PHONY: serve demo test-quick test test-extended test-all lint
 
 serve: .venv/.installed
 	.venv/bin/serve run serve_config.yaml
@@ -12,10 +15,21 @@ serve: .venv/.installed
 demo: .venv/.installed
 	.venv/bin/python examples/demo.py
 
-test: .venv-test/.installed
-	.venv-test/bin/pytest -n 2
+# The router, leases, pauses and the ingress, in one process.
+test-quick: .venv-test/.installed
+	$(PYTEST) tests/service -m 'not extended'
 
-lint: .venv-test/.installed
+test: .venv-test/.installed
+	$(PYTEST) --ignore tests/protocols -m 'not extended'
+
+# What `test` leaves out: the other engines, the real clients and the slow tests.
+test-extended: .venv-test/.extended
+	$(PYTEST) -m extended
+
+test-all: test test-extended
+
+# mypy reads the engines' own types, so it needs them installed.
+lint: .venv-test/.extended
 	.venv-test/bin/ruff check .
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
@@ -27,10 +41,15 @@ lint: .venv-test/.installed
 	.venv/bin/pip install --quiet --editable .
 	touch $@
 
-# Apart from .venv, since it gets a vLLM that is built for the CPU. That builds on x86-64 Linux only.
-.venv-test/.installed: pyproject.toml scripts/build-vllm-cpu.sh
+# The tests have an environment of their own, since it may get a vLLM that is built for the CPU.
+.venv-test/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-test
-	.venv-test/bin/pip install --quiet '$(TORCH)'
+	.venv-test/bin/pip install --quiet --no-compile '$(TORCH)'
+	.venv-test/bin/pip install --quiet --no-compile --editable '.[test]'
+	touch $@
+
+# That vLLM builds on x86-64 Linux only.
+.venv-test/.extended: .venv-test/.installed scripts/build-vllm-cpu.sh
 	set -e; vllm=; \
 	if [ "$$(uname -sm)" = "Linux x86_64" ]; then \
 		vllm=$$(PATH="$(CURDIR)/.venv-test/bin:$$PATH" scripts/build-vllm-cpu.sh); \

@@ -18,6 +18,7 @@ from rollgraph.errors import Unavailable
 
 # How long each state is waited out when the caller names no timeout.
 PATIENCE_S = {"unreachable": 60.0, "waiting": 15.0, "starting": 1800.0}
+POLL_S = 0.25
 
 logger = logging.getLogger("rollgraph")
 
@@ -124,4 +125,4 @@ async def _wait(
             raise Unavailable(message)
         if now > (changed + PATIENCE_S[state] if timeout_s is None else began + timeout_s):
             raise Unavailable(f"rollgraph is not ready after {now - began:.0f} s: {message}")
-        await asyncio.sleep(0.25)
+        await asyncio.sleep(POLL_S)

@@ -27,22 +27,32 @@ os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)  # workers import t
 
 with imports.for_good():
     from rollgraph._call import Call
-    from tests.support import engines, graphs, models, trainers
+    from tests.support import engines, graphs, memory, models, trainers
 
 
-@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups, and before `-m` reads the marks
 def pytest_collection_modifyitems(items):
-    """A shared graph starts in one worker, as late as it can: even idle, it slows every test."""
+    """A shared graph on Ray starts in one worker, and late: even idle, it slows every test."""
 
     def stage(item):
-        needs = set(item.fixturenames) - ({"graph"} if "faulty" in item.fixturenames else set())
-        return "mixed" in needs, "graph" in needs, "cluster" in needs
+        needs = set(item.fixturenames) | ({"cluster"} if "on_ray" in item.name else set())
+        shares_graph = "graph" in needs and "faulty" not in needs and "cluster" in needs
+        return "mixed" in needs, shares_graph, "cluster" in needs
 
     items.sort(key=stage)
     for item in items:
         mixed, graph, _ = stage(item)
         group = "mixed" if mixed else "graph" if graph else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
+        if mixed or item.path.parent.name == "protocols":
+            item.add_marker(pytest.mark.extended)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def brisk():
+    """This reaches only graphs in memory. Those on Ray have processes of their own."""
+    with memory.brisk():
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

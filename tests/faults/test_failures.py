@@ -1,6 +1,5 @@
 """Nothing is lost, whichever part of the graph dies."""
 
-import asyncio
 import concurrent.futures
 import contextlib
 import os
@@ -8,21 +7,22 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import httpx
 import psutil
 import pytest
 
-from deployments.messages import ReplicaInfo
-from rollgraph import Prompt, Unavailable, UnknownVersion, _wire
-from rollgraph._handles import ServeRuntime
+from rollgraph import Unavailable, UnknownVersion
 from rollgraph._processes import family
-from tests.support.faults import HANGS, KILLS, RAISES, FaultyReplica
+from tests.support.faults import HANGS, RAISES, FaultyReplica
 from tests.support.graphs import ENDLESS, Stream, eventually, pool
-from tests.support.models import assert_true_to, ids
+from tests.support.models import assert_true_to, ids, sampled
 
 LONG = {"max_tokens": 200, "ignore_eos": True, "seed": 0}
+
+
+def slow(case):
+    return pytest.param(case, marks=pytest.mark.extended)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +58,7 @@ def halfway(graph):
     return eventually(advanced)[0]
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize("how", [signal.SIGKILL, slow(signal.SIGSTOP)], ids=["killed", "frozen"])
 def test_a_seeded_run_is_the_same_with_a_replica_lost_halfway(graph, tiny, policy, how):
     graph.client.publish(tiny.adapter(1), policy=policy)
     options = {**LONG, "n": 4, "policy": policy, "max_tokens": 300, "frequency_penalty": 0.5}
@@ -79,30 +79,7 @@ def test_a_seeded_run_is_the_same_with_a_replica_lost_halfway(graph, tiny, polic
     )
 
 
-def test_a_router_that_was_frozen_blames_no_replica(graph):
-    future = graph.client.submit(ids(9), **{**LONG, "max_tokens": 1500})
-    halfway(graph)
-    router = psutil.Process(graph.client.status()["router"]["pid"])
-    router.suspend()
-    time.sleep(9)  # past hang_timeout_s
-    router.resume()
-    assert len(future.result(120).rollouts[0].weight_versions) == 1
-
-
-def test_a_replica_that_attaches_again_with_no_goodbye_has_one_seat(graph):
-    async def seats_after_attaching_twice():
-        info = ReplicaInfo(id="twice", pool="cpu", backend="torch", node="", pid=0)
-        router = ServeRuntime(graph.app).remote(_wire.ROUTER)
-        async with contextlib.AsyncExitStack() as stack:
-            for session in ("old", "new"):
-                orders = router.stream("attach", session, info)
-                await anext(await stack.enter_async_context(contextlib.aclosing(orders)))
-            return await asyncio.to_thread(graph.client.status)
-
-    status = asyncio.run(seats_after_attaching_twice())
-    assert [replica["id"] for replica in status["replicas"]].count("twice") == 1
-
-
+@pytest.mark.extended
 def test_a_frozen_caller_holds_nobody_up(cluster, graph):
     code = (
         f"import rollgraph; client = rollgraph.connect({cluster.address!r}, app={graph.app!r})\n"
@@ -114,14 +91,14 @@ def test_a_frozen_caller_holds_nobody_up(cluster, graph):
             eventually(graph.running)
             caller.send_signal(signal.SIGSTOP)
             eventually(lambda: not graph.running())
-            assert graph.client.generate(["a"], max_tokens=50)
+            sampled(graph.client.generate(["a"], max_tokens=50))
             assert graph.client.status()["router"] == router
         finally:
             caller.send_signal(signal.SIGCONT)
         assert caller.stdout.read().strip() == b"200"
 
 
-@pytest.mark.parametrize("part", ["replica", "router"])
+@pytest.mark.parametrize("part", [slow("replica"), "router"])
 def test_a_stream_has_no_gap_and_no_repeat(graph, tiny, part):
     options = {**LONG, "n": 2, "stop": ["never said here"]}
     [calm] = graph.client.generate([ids(9)], **options)
@@ -135,7 +112,7 @@ def test_a_stream_has_no_gap_and_no_repeat(graph, tiny, part):
     assert_true_to(tiny.base, group)
 
 
-@pytest.mark.parametrize("fault", [RAISES, HANGS], ids=["raises", "hangs"])
+@pytest.mark.parametrize("fault", [RAISES, slow(HANGS)], ids=["raises", "hangs"])
 def test_a_broken_engine_is_replaced_and_its_neighbours_finish(graph, tiny, fault):
     before = {replica["id"] for replica in graph.replicas()}
     neighbours = graph.client.submit(ids(9), n=4, **LONG)
@@ -146,16 +123,6 @@ def test_a_broken_engine_is_replaced_and_its_neighbours_finish(graph, tiny, faul
     assert_true_to(tiny.base, neighbours.result(300))
     assert {len(rollout) for rollout in tokens(neighbours.result())} == {200}
     eventually(lambda: len(now := {r["id"] for r in graph.replicas()}) == 2 and now != before, 300)
-
-
-def test_a_request_that_keeps_killing_replicas_fails_by_name(graph, tiny):
-    prompts = [*(ids(5, i) for i in range(6)), Prompt([KILLS], n=1)]
-    *neighbours, poison = graph.client.generate(prompts, n=2, max_tokens=20, ignore_eos=True)
-    assert poison.rollouts[0].finish_reason == "error"
-    assert "4 replicas were lost running it" in poison.rollouts[0].error
-    for group in neighbours:
-        assert {rollout.finish_reason for rollout in group.rollouts} == {"length"}
-        assert_true_to(tiny.base, group)
 
 
 @pytest.mark.parametrize("part", ["router", "weights", "ingress"])
@@ -180,6 +147,7 @@ def test_calls_complete_by_themselves(graph, tiny, policy, part, accepted):
     assert_true_to(adapters[1], client.generate([ids(5)], max_tokens=3, policy=policy)[0])
 
 
+@pytest.mark.extended
 def test_a_version_waits_for_a_caller_whose_finished_group_died_with_the_ingress(
     graph, tiny, policy, accepted
 ):
@@ -197,70 +165,6 @@ def test_a_version_waits_for_a_caller_whose_finished_group_died_with_the_ingress
     assert_true_to(adapter, group)
 
 
-def test_a_call_that_was_never_acknowledged_is_new_and_names_its_version(
-    graph, tiny, policy, monkeypatch
-):
-    graph.client.publish(tiny.adapter(1), policy=policy)
-    with graph.connect("http") as over_http:
-        transport = over_http._async._transport
-        stream = transport.stream
-
-        async def lose_the_first_update(route, request):
-            monkeypatch.undo()
-            async with contextlib.aclosing(stream(route, request)) as updates:
-                assert [prompt.version for prompt in (await anext(updates)).accepted] == [1]
-            await asyncio.to_thread(graph.client.publish, tiny.adapter(2), policy=policy)
-            raise _wire.Disconnected("injected")
-            yield
-
-        monkeypatch.setattr(transport, "stream", lose_the_first_update)
-        [group] = over_http.generate([ids(5)], **LONG, policy=policy)
-    assert [span.version for span in group.rollouts[0].weight_versions] == [2]
-    assert_true_to(tiny.adapter(2), group, unlike=tiny.adapter(1))
-
-
-def test_a_publish_whose_reply_was_lost_makes_one_version(graph, tiny, policy, monkeypatch):
-    with graph.connect(policy=policy) as client:
-        transport, victim = client._async._transport, client.status()["weights"]
-        call = transport.call
-
-        async def lose_the_reply(route, request):
-            monkeypatch.undo()
-            await call(route, request)
-            graph.kill(victim)
-            raise _wire.Disconnected("injected")
-
-        monkeypatch.setattr(transport, "call", lose_the_reply)
-        assert client.publish(tiny.adapter(1), expect_latest=0) == 1
-        assert [version.number for version in client.versions()] == [1]
-        assert_true_to(tiny.adapter(1), client.generate([ids(5)], n=2, max_tokens=3)[0])
-
-
-def test_a_pause_outlasts_the_router_and_binds_a_new_replica(graph):
-    client, victims = graph.client, [graph.replicas()[0], graph.client.status()["router"]]
-    client.pause("keep")
-    future = client.submit(ids(5), n=2, max_tokens=2)
-    for victim in victims:
-        graph.kill(victim)
-    eventually(lambda: client.status()["router"] != victims[1] and client.status()["queued"] == 2)
-    graph.wait_for_replicas(2)
-    assert (graph.running(), future.done()) == (0, False)
-    client.resume()
-    assert len(future.result(60).rollouts) == 2
-
-
-def test_work_that_no_pool_can_run_fails_with_the_cause(cluster, tiny):
-    pools = [pool("far", min_replicas=0, max_replicas=1, resources={"moon": 1})]
-    with cluster.deploy(model=tiny.source, pools=pools, queue_timeout_s=2) as graph:
-        for call in (
-            lambda: graph.client.generate(["a"]),
-            lambda: graph.client.score([ids(3)]),
-            graph.client.submit("a").result,
-        ):
-            with pytest.raises(Unavailable, match=r"queue_timeout_s.*'far' has no node.*1 moon"):
-                call()
-
-
 PUBLISHER = """
 import sys, rollgraph
 with rollgraph.start(sys.argv[1], state_dir=sys.argv[2], keep_versions=1000) as client:
@@ -269,6 +173,7 @@ with rollgraph.start(sys.argv[1], state_dir=sys.argv[2], keep_versions=1000) as 
 """
 
 
+@pytest.mark.extended
 def test_every_acknowledged_version_survives_the_whole_cluster(cluster, tiny, tmp_path):
     tiny.adapter(1).save_pretrained(tmp_path / "adapter")
     command = [
@@ -300,7 +205,8 @@ def test_every_acknowledged_version_survives_the_whole_cluster(cluster, tiny, tm
         assert [version.number for version in versions if version.error] == [3]
         with pytest.raises(UnknownVersion, match=r"default@3.*v000003.*damaged"):
             graph.client.generate(["a"], version=3)
-        assert_true_to(tiny.adapter(1), graph.client.generate(["a"], max_tokens=3)[0])
+        [group] = graph.client.generate(["a"], max_tokens=3, version=versions[-1].number)
+        assert_true_to(tiny.adapter(1), group)
         assert graph.client.publish(tiny.adapter(2)) == len(versions) + 1
 
 
@@ -320,6 +226,7 @@ def test_a_full_disk_refuses_the_publish_and_keeps_serving(graph, tiny, policy):
     assert client.publish(tiny.adapter(2), policy=policy) == 2
 
 
+@pytest.mark.extended
 def test_nodes_join_and_die_and_the_trainers_files_are_gone(cluster, tiny, tmp_path):
     scaling = {"min_replicas": 0, "max_replicas": 2, "upscale_delay_s": 0, "max_sequences": 2}
     pools = [pool("workers", label_selector={"role": "rollouts"}, **scaling)]
@@ -352,6 +259,7 @@ def test_nodes_join_and_die_and_the_trainers_files_are_gone(cluster, tiny, tmp_p
     assert_true_to(tiny.adapter(1), group, unlike=tiny.base)
 
 
+@pytest.mark.extended
 def test_a_replica_that_is_scaled_away_hands_its_work_back(cluster, tiny):
     scaling = {"min_replicas": 1, "max_replicas": 2, "upscale_delay_s": 0, "downscale_delay_s": 1}
     with cluster.deploy(

@@ -8,6 +8,7 @@ import pytest
 from benchmarks.server import ROOT
 
 
+@pytest.mark.extended
 @pytest.mark.timeout(1200)
 def test_nothing_is_lost_or_doubled_while_parts_are_killed():
     sizes = ["--rollouts=1000", "--publishes=20", "--kills=4"]

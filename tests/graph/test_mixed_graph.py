@@ -1,26 +1,16 @@
 """One graph with a pool of each backend."""
 
-import re
-
+import httpx
 import psutil
 import pytest
 
-from benchmarks.server import ROOT
-from deployments.backends import BACKENDS, best_for_this_node
-from deployments.backends.base import EngineSpec
-from deployments.backends.vllm.arguments import engine_arguments
-from graphs.config import load
-from graphs.rollout import _pool_options
-from graphs.settings import resolve
 from rollgraph import InvalidAdapter, InvalidRequest
 from tests.support import models
 from tests.support.engines import ALL, need
-from tests.support.graphs import eventually, pool, with_openblas
-from tests.support.models import TOLERANCE, assert_true_to, gap, ids
-from weights.base_model import describe
-from weights.model_info import SetupError
+from tests.support.graphs import ENDLESS, Stream, eventually, pool, with_openblas
+from tests.support.models import TOLERANCE, assert_spans_true, assert_true_to, gap, ids, sampled
 
-need("vllm", "mlx_lm")
+pytestmark = pytest.mark.extended
 
 
 def pools_of(groups):
@@ -90,6 +80,7 @@ def test_a_dead_vllm_is_replaced_and_leaves_no_process(mixed, tiny, policy, vict
 
 
 def test_the_real_model_on_all_three_and_verify(cluster, smol):
+    need("vllm", "mlx_lm")
     adapter = smol.new_adapter(1, std=0.01, r=16, lora_alpha=32)
     own = {"mlx": {"runtime_env": with_openblas()}}
     pools = [pool(name, backend=name, **own.get(name, {})) for name in ALL]
@@ -110,6 +101,7 @@ def test_the_real_model_on_all_three_and_verify(cluster, smol):
 def test_pools_with_their_own_copy_and_pools_with_no_nodes(cluster, tiny, tmp_path):
     from transformers import AutoTokenizer
 
+    need("vllm", "mlx_lm")
     quantized = models.quantized_for_mlx(tiny.source, tmp_path / "q4", bits=4)
     stranger = models.build(tmp_path / "stranger", "llama")
     tokenizer = AutoTokenizer.from_pretrained(stranger)
@@ -142,57 +134,39 @@ def test_pools_with_their_own_copy_and_pools_with_no_nodes(cluster, tiny, tmp_pa
         assert report == {"auto": (False, "ok"), "small": (True, "ok")}
 
 
-def test_config_mistakes_about_engines():
-    for pools, message in [
-        ([pool("a"), pool("b", backend="mlx", engine={"max_kv_size": 64})], "allow_approximate"),
-        ([pool("a", backend="vllm", engine={"enable_lora": False})], "enable_lora: rollgraph sets"),
-        (
-            [pool("a", backend="vllm", num_gpus=1, engine={"tensor_parallel_size": 2})],
-            "num_gpus: 2",
-        ),
-        ([pool("a", backend="auto", engine={"threads": 1})], "name it in `backend`"),
-    ]:
-        with pytest.raises(SetupError, match=message):
-            load({"model": "m", "pools": pools})
+@pytest.mark.parametrize("name", ALL)
+def test_a_killed_replicas_rollouts_go_on_on_another_backend(mixed, name, tiny, policy):
+    mixed.client.publish(tiny.adapter(1), policy=policy)
+    options = {"n": 3, "policy": policy, "max_tokens": 300, "ignore_eos": True}
+    [victim] = mixed.replicas(name)
+    with Stream(mixed, prompt=ids(5), **options) as stream:  # one sample on each backend
+        stream.read(1)
+        mixed.kill(victim)
+        group = stream.finish()
+    assert [len(rollout.token_ids) for rollout in group.rollouts] == [300] * 3
+    assert_true_to(tiny.adapter(1), group)
+    eventually(lambda: victim["id"] not in [replica["id"] for replica in mixed.replicas()])
+    mixed.wait_for_replicas(3)
 
 
-def test_parallel_sizes_reserve_gpus_and_reach_vllm(tiny):
-    engine = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "max_loras": 2}
-    config = load({"model": "m", "pools": [{"backend": "vllm", "engine": engine}]})
-    [own] = config.pools
-    _, [model] = resolve(config, ROOT, cluster_has_gpus=True)
-    actor = _pool_options(own, model.graph.pools[0])["ray_actor_options"]
-    assert (actor["num_gpus"], actor["num_cpus"]) == (4, 4)
-    spec = EngineSpec(describe(tiny.source, tiny.source, None, None), gpus=4)
-    arguments = engine_arguments(spec, own.candidates()["vllm"])
-    assert arguments.items() >= {**engine, "distributed_executor_backend": "mp"}.items()
-    assert "enforce_eager" not in arguments
+@pytest.mark.parametrize("name", ALL)
+def test_each_backend_pauses_and_switches_versions_in_flight(mixed, name, tiny, policy):
+    client, options = mixed.client, {"pool": name, "policy": policy, **ENDLESS}
+    client.publish(tiny.adapter(1), policy=policy)
+    with Stream(mixed, prompt=ids(5), on_update="switch", **options) as stream:
+        stream.read(5)
+        client.pause("keep", policy)
+        assert mixed.running() == 0
+        client.publish(tiny.adapter(2), policy=policy)
+        client.resume(policy)
+        sampled(client.generate([ids(5)], **{**options, "max_tokens": 8}))  # both have new tokens
+        client.pause("abort", policy)
+        group = stream.finish()
+    client.resume()
+    assert [span.version for span in group.rollouts[0].weight_versions] == [1, 2]
+    assert_spans_true({seed: tiny.adapter(seed) for seed in (1, 2)}, group)
 
 
-def test_auto_picks_the_best_engine_for_the_node(monkeypatch):
-    assert [best_for_this_node(1, "auto"), best_for_this_node(1, "float32")] == ["vllm", "torch"]
-    monkeypatch.setattr("platform.system", lambda: "Darwin")
-    monkeypatch.setattr("platform.machine", lambda: "arm64")
-    assert best_for_this_node(0, "auto") == "mlx"
-
-
-def test_the_docs_table_of_abilities_is_what_the_backends_declare():
-    def cell(value):
-        if isinstance(value, tuple):
-            return (
-                ", ".join(map(str, value))
-                if isinstance(value[0], str)
-                else "{} to {}".format(*value)
-            )
-        return (
-            {True: "yes", False: "no", None: "any"}[value]
-            if value in (True, False, None)
-            else str(value)
-        )
-
-    text = (ROOT / "docs" / "backends.md").read_text().partition("## Abilities")[2]
-    rows = re.findall(r"^\| `(\w+)`[^|]*\| (.+?) \| (.+?) \| (.+?) \| (.+?) \|$", text, re.M)
-    declared = [vars(BACKENDS[name]().abilities("processed", gpus=1)) for name in BACKENDS]
-    assert {row[0]: list(row[1:]) for row in rows} == {
-        key: [cell(abilities[key]) for abilities in declared] for key in declared[0]
-    }
+def test_vllm_tells_the_size_of_its_cache(mixed):
+    assert mixed.replicas("vllm")[0]["stats"]["cache_tokens"] > 2048
+    assert "vllm:num_requests_running" in httpx.get(f"{mixed.url}/metrics").text

@@ -1,12 +1,10 @@
 """SmolLM2-135M in float32 against transformers + peft."""
 
-import time
-
 import pytest
 from peft import get_peft_model_state_dict, set_peft_model_state_dict
 
 from tests.support import models
-from tests.support.graphs import pool
+from tests.support.graphs import eventually, pool
 from tests.support.models import assert_true_to
 
 PROMPTS = [
@@ -15,8 +13,9 @@ PROMPTS = [
 ]
 
 
+@pytest.mark.extended
 @pytest.mark.timeout(900)
-def test_two_replicas_stay_true_while_versions_are_published_under_load(cluster, smol):
+def test_two_replicas_stay_true_while_versions_are_published_under_load(cluster, smol, accepted):
     model = smol.new_adapter(1, std=0.01, r=16, lora_alpha=32)
     first = get_peft_model_state_dict(model)
     states = [
@@ -27,12 +26,11 @@ def test_two_replicas_stay_true_while_versions_are_published_under_load(cluster,
         client, asked = graph.client, []
         for version, state in enumerate(states):
             if version:
-                assert graph.running()
                 assert client.publish(state, config=model.peft_config["default"]) == version
             for i, temperature in enumerate((0.6, 1.0, 1.3)):
                 options = {"n": 2, "max_tokens": 24, "ignore_eos": True, "temperature": temperature}
                 asked.append((version, temperature, client.submit(PROMPTS[i % 2], **options)))
-            time.sleep(0.5)
+            eventually(lambda: len(accepted) == len(asked) and graph.running())
         results = [
             (version, temperature, future.result()) for version, temperature, future in asked
         ]

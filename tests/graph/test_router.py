@@ -1,41 +1,16 @@
-"""Placement and scaling, on a real cluster."""
+"""Scaling, and callers that leave or stall, on a real cluster."""
 
+import concurrent.futures
 import subprocess
 import sys
 from collections import Counter
 
+import psutil
+import pytest
+
 from rollgraph import Prompt
-from tests.support.graphs import ENDLESS, eventually, pool
-from tests.support.models import assert_true_to, ids
-
-
-def replicas_of(group):
-    return {span.replica for rollout in group.rollouts for span in rollout.weight_versions}
-
-
-def test_a_group_stays_on_one_replica_unless_another_would_idle(graph):
-    eventually(graph.is_idle)
-    groups = graph.client.generate([ids(8, i) for i in range(6)], n=8, max_tokens=8)
-    assert [len(replicas_of(group)) for group in groups] == [1] * 6
-    assert len(set().union(*map(replicas_of, groups))) == 2
-    [alone] = graph.client.generate([ids(8)], n=8, max_tokens=8)
-    assert len(replicas_of(alone)) == 2
-    assert len({tuple(rollout.token_ids) for rollout in alone.rollouts}) == 8  # unseeded
-
-
-def test_work_is_handed_out_late(graph):
-    futures = [graph.client.submit(ids(4, i), n=4, **ENDLESS) for i in range(20)]
-    eventually(lambda: graph.client.status()["queued"] == 80 - 32)
-    assert [replica["running"] for replica in graph.replicas()] == [16, 16]
-    for future in futures:
-        future.cancel()
-    eventually(graph.is_idle)
-
-
-def test_a_group_larger_than_a_replica_is_whole_in_the_end(graph, tiny):
-    [group] = graph.client.generate([ids(8)], n=70, max_tokens=3)
-    assert len(group.rollouts) == 70
-    assert_true_to(tiny.base, group)
+from tests.support.graphs import ENDLESS, Stream, eventually, pool, replicas_of
+from tests.support.models import assert_true_to, ids, sampled
 
 
 def test_the_work_of_a_killed_caller_is_dropped(cluster, graph):
@@ -51,6 +26,7 @@ def test_the_work_of_a_killed_caller_is_dropped(cluster, graph):
     eventually(graph.is_idle, 30)
 
 
+@pytest.mark.extended
 def test_a_pool_scales_from_zero_on_its_backlog_and_back(cluster, tiny):
     scaling = {"min_replicas": 0, "max_replicas": 3, "upscale_delay_s": 0, "downscale_delay_s": 3}
     pools = [pool("elastic", max_sequences=4, **scaling)]
@@ -72,3 +48,24 @@ def test_a_pool_scales_from_zero_on_its_backlog_and_back(cluster, tiny):
         for group in groups:  # the late ones have the version too
             assert_true_to(tiny.adapter(1), group, unlike=tiny.base)
         eventually(lambda: not client.status()["replicas"])
+
+
+@pytest.mark.extended
+def test_an_ordinary_step_is_accepted_and_starves_no_small_call(graph):
+    prompts = [ids(4, i) for i in range(1024)]
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        huge = threads.submit(graph.client.generate, prompts, n=16, max_tokens=1)
+        eventually(lambda: graph.client.status()["queued"] > 8000)
+        sampled(graph.client.generate(["small"], max_tokens=1))
+        assert graph.client.status()["queued"] > 4000
+        assert sum(len(group.rollouts) for group in huge.result()) == 1024 * 16
+
+
+def test_a_stalled_reader_holds_nothing_in_the_graph(graph):
+    router = psutil.Process(graph.client.status()["router"]["pid"])
+    with Stream(graph, prompt=ids(4), n=8, **{**ENDLESS, "max_tokens": 500}) as stream:
+        stream.read(1)
+        before = router.memory_info().rss
+        eventually(graph.is_idle, 200)  # its work ends, and frees its seats and its lease
+        assert router.memory_info().rss - before < 50 << 20
+        assert [len(rollout.token_ids) for rollout in stream.finish().rollouts] == [500] * 8

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import time
 
 import httpx
 import psutil
@@ -12,7 +11,6 @@ import torch
 
 import rollgraph
 from benchmarks.server import ROOT
-from graphs.config import load
 from rollgraph import InvalidAdapter, InvalidRequest, Unavailable, UnknownVersion, _bridge
 from tests.support import models
 from tests.support import remote_steps as steps
@@ -20,7 +18,6 @@ from tests.support.engines import Engine
 from tests.support.faults import FaultyReplica
 from tests.support.graphs import ENDLESS, eventually, pool
 from tests.support.models import assert_spans_true, assert_true_to, ids
-from weights.model_info import SetupError
 
 PROMPT = ids(70)  # long enough to be cached, so that a stale prefix shows
 
@@ -64,19 +61,8 @@ def test_fused_tied_and_transposed_parameters_are_shared(tmp_path, family, chang
         assert_true_to(attached, group)
 
 
-def test_configs_that_cannot_share_are_refused():
-    for pools, named in [
-        ([pool("a", shared_weights="announced", replicas=2)], "one replica"),
-        ([pool("a", shared_weights="announced", backend="vllm")], "backend: torch"),
-        ([pool(name, shared_weights="announced") for name in "ab"], "only one pool"),
-        ([pool("a", shared_weights="unannounced"), pool("b")], "another pool"),
-        ([pool("a", bridge_file="b.json")], "bridge_file goes with"),
-    ]:
-        with pytest.raises(SetupError, match=named):
-            load({"model": "m", "pools": pools})
-
-
-def test_training_in_place(running, tiny, new_trainer, accepted):
+@pytest.mark.extended
+def test_training_in_place(running, tiny, new_trainer, accepted, tmp_path):
     client, trainer, [replica] = running.client, new_trainer(), running.replicas("shared")
     assert trainer(steps.attach, running.url) == 0
     assert_served(client, 0, tiny.base, None)
@@ -98,9 +84,12 @@ def test_training_in_place(running, tiny, new_trainer, accepted):
     finishing = client.submit(ids(9), max_tokens=250, ignore_eos=True, pool="shared")
     following = client.submit(ids(9), on_update="switch", pool="shared", **ENDLESS)
     eventually(lambda: len(accepted) == 2)
-    stepping = trainer.start(steps.train, "wait", 2)
+    stepping = trainer.start(steps.train, "wait", tmp_path / "go")
     eventually(lambda: running.replicas("shared")[0]["base"] < 0)
-    [during] = client.generate([PROMPT], max_tokens=3, pool="shared")
+    waiting = client.submit(PROMPT, max_tokens=3, pool="shared")
+    client.tokenize(PROMPT)  # a round trip, by which the call above is on its way
+    (tmp_path / "go").touch()
+    during = waiting.result()
     assert stepping.result() == 2
     assert_true_to(second := model_of(trainer, tiny), during, unlike=first)
     assert_true_to(first, finishing.result(), unlike=second)
@@ -112,7 +101,7 @@ def test_training_in_place(running, tiny, new_trainer, accepted):
     eventually(running.running)
     for fault, error in [("raise", ArithmeticError), ("nan", InvalidAdapter)]:
         with pytest.raises(error):
-            trainer(steps.train, "abort", 0, fault)
+            trainer(steps.train, "abort", None, fault)
         assert_served(client, 2, model_of(trainer, tiny), first)
         assert_served(client, 2, second, first)
     assert cut.result().rollouts[0].finish_reason == "abort"
@@ -124,10 +113,10 @@ def test_training_in_place(running, tiny, new_trainer, accepted):
     assert {result.verdict for result in client.verify()} == {"ok"}
 
     # The router dies inside a step, and then the trainer does.
-    stepping = trainer.start(steps.train, "wait", 600)
+    stepping = trainer.start(steps.train, "wait", tmp_path / "never")
     eventually(lambda: running.replicas("shared")[0]["base"] < 0)
-    running.kill("router")
-    time.sleep(1)
+    running.kill(router := client.status()["router"])
+    eventually(lambda: client.status()["router"] != router)
     running.wait_for_replicas(2)
     assert running.replicas("shared")[0]["base"] < 0
     trainer.kill()
@@ -164,6 +153,7 @@ def test_the_async_client_and_a_write_outside_a_step_and_a_lost_replica(running)
     asyncio.run(main())
 
 
+@pytest.mark.extended
 def test_unannounced_steps_are_served_at_once_and_name_no_version(
     cluster, tiny, tmp_path, new_trainer
 ):

@@ -8,16 +8,13 @@ import textwrap
 import httpx
 import psutil
 import pytest
-import yaml
 
 import rollgraph
 from benchmarks.server import ROOT, serve_run
-from graphs.config import load
 from rollgraph import Unavailable
-from tests.support import models
+from tests.support import memory, models
 from tests.support.graphs import eventually, pool
 from tests.support.models import assert_true_to
-from weights.model_info import SetupError
 
 
 def assert_told(url, message):
@@ -39,18 +36,23 @@ def run_trainer(folder, code, env=None):
     return done.stdout
 
 
-def test_serve_run_says_where_it_is_ready_and_serves_the_readme(tmp_path):
+def test_serve_run_says_where_it_is_ready_and_serves_the_readme(smol, tmp_path):
     with serve_run() as server:
         eventually(lambda: f"{models.SMOL} is ready at {server.url}\n" in server.log(), 400)
         code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
         printed = run_trainer(tmp_path, code.replace("http://127.0.0.1:8000", server.url))
         assert "Paris" in printed
+        with rollgraph.connect(server.url) as client:  # the config as it ships, with an adapter
+            client.publish(adapter := smol.new_adapter(1, std=0.01, r=16, lora_alpha=32))
+            [group] = client.generate(["The sea is"], n=4, max_tokens=16, seed=0)
+        assert_true_to(adapter, group, unlike=smol.base)
         assert list((server.home / ".rollgraph").glob("*/format.json"))
         assert "Traceback" not in server.log()
         processes = psutil.Process(server.process.pid).children(recursive=True)
     assert not [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.extended
 def test_a_mistyped_key_is_named_everywhere():
     message = "keep_version: unknown key; did you mean 'keep_versions'"
     with serve_run(keep_version=3) as server:
@@ -64,6 +66,7 @@ def test_a_mistyped_key_is_named_everywhere():
         rollgraph.start(models.SMOL, keep_version=3)
 
 
+@pytest.mark.extended
 def test_a_missing_model_is_named_everywhere(cluster, capfd):
     message = "model './no-such-model' was not found"
     with cluster.deploy(model="./no-such-model") as graph:
@@ -75,6 +78,7 @@ def test_a_missing_model_is_named_everywhere(cluster, capfd):
         rollgraph.start("HuggingFaceTB/no-such-model")
 
 
+@pytest.mark.extended
 def test_a_pool_with_no_node_is_named_everywhere(cluster, tiny, capfd):
     pools = [pool("gpu", num_gpus=1, label_selector={"rack": "in(a, b)"})]
     message = r"pool 'gpu' has no node to run on: none has 1 CPU and 1 GPU and the label rack="
@@ -87,36 +91,9 @@ def test_a_pool_with_no_node_is_named_everywhere(cluster, tiny, capfd):
         rollgraph.start(tiny.source, pools=pools)
 
 
-def test_a_model_that_the_backend_cannot_run_is_named(cluster, tmp_path):
-    with cluster.deploy(model=models.build(tmp_path, "gemma2"), pools=[pool("cpu")]) as graph:
+def test_a_model_that_the_backend_cannot_run_is_named(tmp_path):
+    with memory.deploy(model=models.build(tmp_path, "gemma2")) as graph:
         assert_told(graph.url, "pool 'cpu' cannot start: the torch backend does not run 'gemma2'")
-
-
-@pytest.mark.parametrize(
-    ("args", "message"),
-    [
-        ({"model": None}, "model"),
-        ({"dtype": "fp16"}, "dtype.*'float16'"),
-        ({"keep_versions": 0}, "keep_versions"),
-        ({"pools": []}, "pools"),
-        ({"pools": [{"replica": 2}]}, r"pools\.0\.replica: unknown key; did you mean 'replicas'"),
-        ({"pools": [{"backend": "tpu"}]}, r"pools\.0\.backend.*not 'tpu'"),
-        ({"pools": [pool("a", engine={"cache": 1})]}, r"engine\.cache: .*'cache_gb'"),
-        ({"pools": [pool("a"), pool("a")]}, "two pools have the name 'a'"),
-        ({"pools": [{"replicas": 1, "max_replicas": 2}]}, "not both"),
-        ({"pools": [{"min_replicas": 3, "max_replicas": 2}]}, "above max_replicas"),
-    ],
-)
-def test_config_mistakes(args, message):
-    with pytest.raises(SetupError, match=message):
-        load({"model": "m", **args})
-
-
-def test_the_shipped_configs_are_valid():
-    for path in [ROOT / "serve_config.yaml", *(ROOT / "graphs").glob("*.yaml")]:
-        config = yaml.safe_load(path.read_text())
-        assert config["http_options"]["host"] == "127.0.0.1"
-        assert load(config["applications"][0]["args"]).pools
 
 
 def test_connect_says_what_is_not_there(cluster):
@@ -133,7 +110,8 @@ def test_a_trainer_with_its_own_weights_module_uses_handles(cluster, graph, tiny
         os.environ["RAY_ADDRESS"] = {cluster.address!r}
         client = rollgraph.connect(app={graph.app!r}, policy={policy!r})
         assert client.publish("adapter") == client.versions()[0].number == 1
-        assert client.generate(["a"], max_tokens=2) and client.score([[5, 6]]) and client.status()
+        assert client.generate(["a"], max_tokens=2)[0].rollouts[0].token_ids
+        assert client.score([[5, 6]])[0].logprobs and client.status()["state"] == "ready"
         try:
             client.generate(["a"], version=5)
         except rollgraph.UnknownVersion:
@@ -144,6 +122,7 @@ def test_a_trainer_with_its_own_weights_module_uses_handles(cluster, graph, tiny
     assert_true_to(tiny.adapter(1), graph.client.generate(["a"], policy=policy, max_tokens=4)[0])
 
 
+@pytest.mark.extended
 def test_start_from_such_a_trainer_restores_its_state_and_leaves_nothing(tiny, tmp_path):
     tiny.adapter(1).save_pretrained(tmp_path / "first")
     tiny.adapter(2).save_pretrained(tmp_path / "second")
@@ -157,7 +136,7 @@ def test_start_from_such_a_trainer_restores_its_state_and_leaves_nothing(tiny, t
         print(len(processes) > 5, alive, {{"torch", "ray", "graphs"}} & set(sys.modules))
     """
     assert run_trainer(tmp_path, code).strip() == "True [] set()"
-    config = {"state_dir": tmp_path / "state", "adapter": tmp_path / "first", "dtype": "float32"}
+    config = {"state_dir": tmp_path / "state", "adapter": tmp_path / "first", "resume": True}
     config |= {"chat_template": "{{ messages[0].content }}{{ tail }}", "max_model_len": 20}
     with rollgraph.start(
         tiny.source, backend="torch", chat_template_kwargs={"tail": "!"}, **config
@@ -169,6 +148,7 @@ def test_start_from_such_a_trainer_restores_its_state_and_leaves_nothing(tiny, t
         assert_true_to(tiny.adapter(2), group, unlike=tiny.base)
 
 
+@pytest.mark.extended
 def test_the_demo_trains_through_a_ray_job():
     command = [sys.executable, ROOT / "examples" / "demo.py", "--steps", "6"]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -178,3 +158,10 @@ def test_the_demo_trains_through_a_ray_job():
     assert max(gaps) < models.TOLERANCE
     before, after = re.search(r"(\S+) before training, (\S+) after", done.stdout).groups()
     assert float(after) > float(before) + 0.1
+
+
+def test_the_agent_example(graph):
+    command = [sys.executable, ROOT / "examples" / "agent.py", "--url", graph.url]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert (done.stdout.count("trajectory of"), "of 2 turns" in done.stdout) == (1, True)

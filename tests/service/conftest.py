@@ -8,20 +8,8 @@ from tests.support import memory
 from tests.support.graphs import pool
 
 
-@pytest.fixture(scope="package", autouse=True)
-def brisk():
-    """The graph spaces its messages out to save Serve's calls, which cost nothing here."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("deployments.replica.deployment.BUSY_REPORT_S", 0.05)
-        patch.setattr("deployments.replica.deployment.REPORT_GAP_S", 0.002)
-        patch.setattr("deployments.replica.ledger.QUIET_S", 0)
-        patch.setattr("deployments.router.leases.RELEASE_GAP_S", 0.01)
-        patch.setattr("deployments.router.deployment.REVIEW_S", 0.1)
-        yield
-
-
 @pytest.fixture(scope="package")
-def running(tiny, brisk):
+def running(tiny):
     pools = [pool("cpu", replicas=2, max_sequences=16)]
     with memory.deploy(model=tiny.source, dtype="float32", keep_versions=3, pools=pools) as graph:
         yield graph

@@ -192,7 +192,7 @@ def test_the_async_client(graph, tiny, policy, transport):
             partial = await client.submit("a", **ENDLESS).abort()
             assert partial.rollouts[0].finish_reason == "abort"
             calls = [asyncio.create_task(client.generate(["a"], **ENDLESS)) for _ in range(40)]
-            await asyncio.sleep(0.3)
+            await asyncio.to_thread(eventually, graph.running)
             for call in calls:
                 call.cancel()
             await asyncio.to_thread(eventually, graph.is_idle, 30)

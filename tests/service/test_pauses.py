@@ -1,115 +1,81 @@
-"""A call that comes during a pause takes its version when it is let in."""
+"""What each kind of pause does to accepted work, and the order in which work starts."""
 
 import concurrent.futures
+import math
 
-import httpx
-import pytest
-
-from rollgraph import InvalidRequest, UnknownVersion
-from tests.support import memory
-from tests.support.graphs import Stream, eventually
-from tests.support.models import assert_true_to, gap, ids, logprobs
-
-SHORT = {"max_tokens": 4, "ignore_eos": True}
+from tests.support.graphs import ENDLESS, eventually
+from tests.support.models import assert_spans_true, ids, sampled
 
 
-def versions(group):
-    return {span.version for rollout in group.rollouts for span in rollout.weight_versions}
+def finish_reasons(futures):
+    return {rollout.finish_reason for future in futures for rollout in future.result(60).rollouts}
 
 
-def wait_for_queued(client, count):
-    eventually(lambda: client.status()["queued"] == count)
-
-
-@pytest.mark.parametrize("how", ["abort", "wait", "keep", "policy", "sleep"])
-def test_a_waiting_call_runs_on_what_was_published_meanwhile(graph, tiny, policy, how):
+def test_pause_abort(graph):
     client = graph.client
-    client.publish(tiny.adapter(1), policy=policy)
-    if how == "sleep":
-        client.sleep()
-    elif how == "policy":
-        client.pause("keep", policy)
-    else:
-        client.pause(how)
-    with concurrent.futures.ThreadPoolExecutor() as threads:
-        newest = client.submit(ids(5), policy=policy, **SHORT)
-        named = client.submit(ids(5), policy=policy, version=1, **SHORT)
-        scoring = threads.submit(client.score, [ids(6)], policy=policy)
-        wait_for_queued(client, 3)
-        client.publish(tiny.adapter(2), policy=policy)
-        client.wake() if how == "sleep" else client.resume(policy if how == "policy" else None)
-    assert (versions(newest.result()), versions(named.result())) == ({2}, {1})
-    assert_true_to(tiny.adapter(2), newest.result(), unlike=tiny.adapter(1))
-    [score] = scoring.result()
-    assert score.version == 2
-    assert gap(score.logprobs, logprobs(tiny.adapter(2), ids(6)[:1], ids(6)[1:])) < 1e-3
-
-
-def test_a_waiting_stream_opens_at_once_and_gets_the_new_version(graph, tiny, policy):
-    graph.client.publish(tiny.adapter(1), policy=policy)
-    graph.client.pause("keep")
-    with Stream(graph, prompt=ids(5), policy=policy, **SHORT) as stream:
-        graph.client.publish(tiny.adapter(2), policy=policy)
-        graph.client.resume()
-        assert versions(stream.finish()) == {2}
-
-
-def test_a_waiting_call_can_be_aborted_or_expire_and_a_bad_one_does_not_wait(graph, policy):
-    client = graph.client
-    client.pause("wait")
-    waiting = client.submit(ids(5), n=2, **SHORT)
-    wait_for_queued(client, 2)
-    client.pause("wait")  # it does not become accepted work, to be finished first
-    assert [rollout.finish_reason for rollout in waiting.abort().rollouts] == ["abort"] * 2
-    [late] = client.generate([ids(5)], deadline_s=0.01)
-    assert (late.rollouts[0].finish_reason, late.rollouts[0].token_ids) == ("deadline", [])
-    with pytest.raises(InvalidRequest, match="empty"):
-        client.generate([[]])
-    with pytest.raises(UnknownVersion, match="no policy"):
-        client.generate([ids(5)], policy=policy)
-    assert httpx.get(f"{graph.url}/v1/status").json()["queued"] == 0
-
-
-def test_a_waiting_call_fails_by_name_if_its_policy_is_deleted(graph, tiny, policy):
-    client = graph.client
-    client.publish(tiny.adapter(1), policy=policy)
-    client.pause("keep")
-    doomed, other = (client.submit(ids(5), policy=name, **SHORT) for name in (policy, "default"))
-    wait_for_queued(client, 2)
-    client.delete_policy(policy)
+    futures = [client.submit(ids(5, i), n=4, **ENDLESS) for i in range(10)]
+    eventually(lambda: graph.running() + client.status()["queued"] == 40)
+    client.pause("abort")
+    assert graph.running() == 0
+    assert finish_reasons(futures) == {"abort"}
+    later = client.submit(ids(5), max_tokens=2, ignore_eos=True)
+    eventually(lambda: client.status()["queued"] == 1)
+    assert (client.status()["paused"], later.done()) == ([{"policy": None, "mode": "abort"}], False)
     client.resume()
-    with pytest.raises(UnknownVersion, match="no policy"):
-        doomed.result()
-    assert_true_to(tiny.base, other.result())
+    assert finish_reasons([later]) == {"length"}
 
 
-def test_across_restarts_of_the_router_a_call_keeps_the_version_it_was_let_in_with(tiny, accepted):
-    with memory.deploy(model=tiny.source, dtype="float32") as graph:
-        client = graph.client
-        client.publish(tiny.adapter(1))
-        graph.steps_left = 0
-        early = client.submit(ids(5), **SHORT)
-        eventually(lambda: accepted)
-        client.pause("keep")
-        waiting = client.submit(ids(5), **SHORT)
-        wait_for_queued(client, 2)
-        graph.kill("router")
-        wait_for_queued(client, 2)
-        client.publish(tiny.adapter(2))
-        client.resume()
-        eventually(lambda: 2 in [prompt.version for prompt in accepted])
-        client.publish(tiny.adapter(3))
-        graph.kill("router")
-        graph.steps_left = float("inf")
-        assert (versions(early.result()), versions(waiting.result())) == ({1}, {2})
+def test_pause_wait(graph, accepted):
+    client, graph.steps_left = graph.client, 0
+    futures = [client.submit(ids(5, i), n=10, max_tokens=3, ignore_eos=True) for i in range(5)]
+    eventually(lambda: len(accepted) == 5)
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        pausing = threads.submit(client.pause, "wait")
+        eventually(lambda: client.status()["paused"])
+        waited, graph.steps_left = not pausing.done(), math.inf
+    assert (waited, graph.running(), client.status()["queued"]) == (True, 0, 0)
+    assert finish_reasons(futures) == {"length"}
 
 
-def test_a_call_that_waits_through_a_sleep_runs_on_the_new_full_weights(tiny):
-    with memory.deploy(model=tiny.source, dtype="float32") as graph:
-        client = graph.client
-        client.sleep()
-        waiting = client.submit(ids(5), **SHORT)
-        wait_for_queued(client, 1)
-        client.publish(tiny.retrained(1))
-        client.wake()
-        assert_true_to(tiny.retrained(1), waiting.result(), unlike=tiny.base)
+def test_pause_keep_one_policy_and_publish_meanwhile(graph, tiny, policy):
+    client, options = graph.client, {"policy": policy, **ENDLESS}
+    client.publish(tiny.adapter(1), policy=policy)
+    futures = [client.submit(ids(5), on_update=how, **options) for how in ("finish", "switch")]
+    eventually(lambda: graph.running() == 2)
+    units = [job.units[0] for job in list(graph.instance("router")._scheduler.jobs)]
+
+    def wait_for_more_tokens():
+        before = {unit: len(unit.rollout.token_ids) for unit in units}
+        client.resume(policy)
+        eventually(lambda: all(len(unit.rollout.token_ids) > before[unit] for unit in units))
+
+    wait_for_more_tokens()
+    client.pause("keep", policy)
+    assert (graph.running(), client.status()["queued"]) == (0, 2)
+    sampled(client.generate([ids(5)], max_tokens=2))  # another policy goes on
+    client.publish(tiny.adapter(2), policy=policy)
+    wait_for_more_tokens()
+    groups = [future.abort() for future in futures]
+    assert [[s.version for s in g.rollouts[0].weight_versions] for g in groups] == [[1], [1, 2]]
+    for group in groups:
+        assert_spans_true({1: tiny.adapter(1), 2: tiny.adapter(2)}, group)
+
+
+def test_lower_priority_numbers_run_first(graph):
+    client, graph.steps_left = graph.client, 0
+    filler = client.submit(ids(5), n=32, priority=-9, **ENDLESS)
+    eventually(lambda: graph.running() == 32)
+    futures = {p: client.submit(ids(5), n=32, priority=p, **ENDLESS) for p in (5, -1, 2)}
+    eventually(lambda: client.status()["queued"] == 96)
+    scheduler, order = graph.instance("router")._scheduler, []
+
+    def running():
+        units = [unit for seat in scheduler.seats.values() for unit in list(seat.units.values())]
+        return len(units) == 32 and {unit.job.options.priority for unit in units}
+
+    for _ in range(3):
+        filler.abort()
+        order += eventually(running)
+        filler = futures[order[-1]]
+    filler.abort()
+    assert order == [-1, 2, 5]

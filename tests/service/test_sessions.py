@@ -1,19 +1,15 @@
 """Sessions: exact ids across turns, trajectories, and their bounds."""
 
-import subprocess
-import sys
-
 import openai
 import pytest
 
 import rollgraph
-from benchmarks.server import ROOT
 from deployments.router.sessions import Sessions
 from graphs.config import load
 from graphs.settings import _limits
 from rollgraph import Rollout, UnknownSession, UnknownVersion
 from tests.support.graphs import eventually
-from tests.support.models import EOS, TOLERANCE, gap, ids, logprobs
+from tests.support.models import EOS, TOLERANCE, gap, ids, logprobs, sampled
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -143,7 +139,7 @@ def test_a_session_lost_with_the_router_says_so(graph, policy):
     graph.client.generate([HELLO], session=policy, max_tokens=1)
     eventually(graph.is_idle)
     graph.kill("router")
-    assert graph.client.generate([then(HELLO, "Hi")], session=policy, max_tokens=1)
+    sampled(graph.client.generate([then(HELLO, "Hi")], session=policy, max_tokens=1))
     with pytest.raises(UnknownSession, match="lost: the router restarted"):
         graph.client.trajectory(policy)
     graph.wait_for_replicas(2)
@@ -175,10 +171,3 @@ def test_sessions_are_bounded_in_number_size_and_age():
     turn("c", 12)
     assert_lost("c", "expired")
     assert len(sessions.trajectories("d")) == 2
-
-
-def test_the_agent_example(graph):
-    command = [sys.executable, ROOT / "examples" / "agent.py", "--url", graph.url]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert (done.stdout.count("trajectory of"), "of 2 turns" in done.stdout) == (1, True)

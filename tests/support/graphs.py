@@ -188,3 +188,7 @@ class Stream:
     def finish(self):
         self.read(float("inf"))
         return self._group
+
+
+def replicas_of(group):
+    return {span.replica for rollout in group.rollouts for span in rollout.weight_versions}

@@ -22,6 +22,7 @@ import uuid
 import weakref
 from pathlib import Path
 
+import pytest
 import uvicorn
 from ray.exceptions import ObjectLostError
 from transformers import PreTrainedModel
@@ -332,6 +333,19 @@ class Graph(BaseGraph):
             processes, self.deployments = self._all(), {}
             for process in processes:  # the ingress is first, so that callers see only silence
                 process.kill()
+
+
+@contextlib.contextmanager
+def brisk():
+    """The graph spaces its messages out to save Serve's calls, which cost nothing here."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("deployments.replica.deployment.BUSY_REPORT_S", 0.05)
+        patch.setattr("deployments.replica.deployment.REPORT_GAP_S", 0.002)
+        patch.setattr("deployments.replica.ledger.QUIET_S", 0)
+        patch.setattr("deployments.router.leases.RELEASE_GAP_S", 0.01)
+        patch.setattr("deployments.router.deployment.REVIEW_S", 0.1)
+        patch.setattr("rollgraph._connect.POLL_S", 0.02)
+        yield
 
 
 @contextlib.contextmanager

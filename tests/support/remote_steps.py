@@ -37,11 +37,12 @@ def backward():
     state.shared.model(tokens, labels=tokens).loss.backward()
 
 
-def train(mode="wait", inside_s=0, fault=None):
+def train(mode="wait", until_file=None, fault=None):
     backward()
     with state.shared.step(mode):
         state.optimizer.step()
-        time.sleep(inside_s)
+        while until_file and not until_file.exists():
+            time.sleep(0.01)
         if fault == "raise":
             raise ArithmeticError("injected")
         if fault == "nan":

@@ -2,12 +2,8 @@
 
 import random
 
-import pytest
-
 from benchmarks import simulation
 from deployments.router.scheduler import Scheduler
-from tests.support.faults import FaultyReplica
-from tests.support.graphs import eventually, pool
 from tests.support.models import ids
 from tests.support.scheduling import Caller, Replica, make_job
 
@@ -85,22 +81,3 @@ def test_in_simulation_the_router_beats_the_usual_rules():
     ours = result["rollgraph, prompts seen once"], result["rollgraph, new prompts"]
     assert 1 < ours[0] < ours[1] < 0.85 * result["Least-loaded"] < 0.85 * result["Round-robin"]
     assert 0 < result["Moves per rollout"] < 0.5
-
-
-def test_a_straggler_leaves_a_slow_replica_and_comes_out_the_same(cluster, tiny):
-    options = {"n": 2, "max_tokens": 300, "ignore_eos": True, "seed": 0, "frequency_penalty": 0.5}
-    with cluster.deploy(
-        FaultyReplica, model=tiny.source, pools=[pool("fast"), pool("slow")]
-    ) as graph:
-        graph.wait_for_replicas(2)
-        [calm] = graph.client.generate([ids(9)], pool="fast", **options)
-        eventually(graph.is_idle)
-        [group] = graph.client.generate([ids(9)], **options)
-        assert graph.client.status()["totals"]["moves"] == 1
-    paths = [[span.replica[:4] for span in r.weight_versions] for r in group.rollouts]
-    assert sorted(paths) == [["fast"], ["slow", "fast"]]
-    assert [(r.token_ids, r.text) for r in group.rollouts] == [
-        (r.token_ids, r.text) for r in calm.rollouts
-    ]
-    for own, unmoved in zip(group.rollouts, calm.rollouts, strict=True):
-        assert own.logprobs == pytest.approx(unmoved.logprobs, abs=1e-3)

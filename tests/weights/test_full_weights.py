@@ -1,7 +1,12 @@
-"""Full weights, and sleep, on a graph with a pool of each backend."""
+"""Full weights, and sleep, on a graph with three pools.
 
-import concurrent.futures
+Every test runs in memory, where each pool is torch under a backend's name. Those that ask
+something of the engines run again on Ray, with the real three.
+"""
+
+import asyncio
 import json
+import math
 import os
 
 import httpx
@@ -11,13 +16,11 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from rollgraph import InvalidAdapter, Unavailable, UnknownVersion, _checkpoints, _wire
-from tests.support import models
-from tests.support.engines import ALL, need
+from tests.support import memory, models
+from tests.support.engines import ALL, SMALL_VLLM, need
 from tests.support.faults import FaultyReplica
 from tests.support.graphs import eventually, pool
 from tests.support.models import assert_spans_true, assert_true_to, ids
-
-need("vllm", "mlx_lm")
 
 NORM = "model.norm.weight"
 
@@ -28,17 +31,33 @@ def root(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def running(cluster, tiny, root):
-    engines = {"vllm": {"max_lora_rank": 8, "kv_cache_memory_bytes": 1 << 26}}
-    pools = [pool(name, backend=name, engine=engines.get(name, {})) for name in ALL]
-    config = {"pools": pools, "adapter_roots": [str(root)], "keep_versions": 3}
-    with cluster.deploy(FaultyReplica, model=tiny.source, move_stragglers=False, **config) as graph:
-        graph.wait_for_replicas(3)
+def config(tiny, root):
+    options = {"adapter_roots": [str(root)], "keep_versions": 3, "move_stragglers": False}
+    return {"model": tiny.source, **options}
+
+
+@pytest.fixture(scope="module")
+def in_memory(config):
+    with memory.deploy(FaultyReplica, pools=[pool(name) for name in ALL], **config) as graph:
         yield graph
 
 
+@pytest.fixture(scope="module")
+def on_ray(cluster, config):
+    need("vllm", "mlx_lm")
+    pools = [pool(name, backend=name, engine=SMALL_VLLM if name == "vllm" else {}) for name in ALL]
+    with cluster.deploy(FaultyReplica, pools=pools, **config) as graph:
+        yield graph
+
+
+on_each_backend = pytest.mark.parametrize(
+    "full", ["in_memory", pytest.param("on_ray", marks=pytest.mark.extended)], indirect=True
+)
+
+
 @pytest.fixture
-def full(running):
+def full(request):
+    running = request.getfixturevalue(getattr(request, "param", "in_memory"))
     running.wait_for_replicas(3)
     yield running
     running.client.resume()
@@ -61,15 +80,18 @@ def on_top(model, seed):
     return get_peft_model(model, config).eval()
 
 
+@on_each_backend
 def test_each_kind_of_source_is_served_by_all_three(full, tiny, root):
-    from mlx_lm.utils import load_model
-
     client, before = full.client, tiny.base
     assert_served(client, tiny.base, tiny.retrained(1))
     tiny.retrained(3).save_pretrained(root / "sharded", max_shard_size="5MB")
-    tiny.retrained(4).save_pretrained(root / "for-mlx")
+    tiny.retrained(4).save_pretrained(root / "whole")
     wrapped = {f"module.{name}": value for name, value in tiny.retrained(2).state_dict().items()}
-    sources = [tiny.retrained(1), wrapped, root / "sharded", load_model(root / "for-mlx")[0]]
+    sources = [tiny.retrained(1), wrapped, root / "sharded", root / "whole"]
+    if not isinstance(full, memory.Graph):
+        from mlx_lm.utils import load_model
+
+        sources[-1] = load_model(root / "whole")[0]
     with full.connect("http") as over_http:
         for seed, source in enumerate(sources, 1):
             number = (client if seed % 2 else over_http).publish(source)
@@ -80,15 +102,16 @@ def test_each_kind_of_source_is_served_by_all_three(full, tiny, root):
     assert {(r.verdict, r.digest) for r in client.verify()} == {("ok", latest.digest)}
     [folder] = full.state_dir.glob(f"*/default/v{number:06d}")
     assert_served(client, AutoModelForCausalLM.from_pretrained(folder), tiny.base)
-    for gone in (0, number - 1):
-        with pytest.raises(UnknownVersion, match=f"default@{gone}.*moved on.*default@{number}"):
-            client.generate(["a"], version=gone)
+    for earlier, model in [(0, tiny.base), (number - 1, tiny.retrained(3))]:
+        [group] = client.generate([ids(70)], max_tokens=3, version=earlier)
+        assert_true_to(model, group, unlike=before)
     client.rollback(number - 1)
     assert_served(client, tiny.retrained(3), before)
     client.rollback(0)
     assert_served(client, tiny.base, before)
 
 
+@on_each_backend
 def test_adapters_run_on_the_base_that_they_record(full, tiny):
     client, adapter = full.client, on_top(tiny.new_retrained(1), 0)
     base = client.publish(tiny.retrained(1))
@@ -132,6 +155,7 @@ def test_only_changed_tensors_travel_and_in_bounded_chunks(full, tiny, monkeypat
     assert sum(os.stat(file).st_nlink == 1 for file in files) == 1
 
 
+@on_each_backend
 def test_running_work_keeps_its_weights_or_switches_and_the_others_serve(full, tiny):
     client, long = full.client, {"max_tokens": 1500, "ignore_eos": True, "pool": "torch"}
     kept = client.submit(ids(9), **long)
@@ -152,15 +176,16 @@ def test_running_work_keeps_its_weights_or_switches_and_the_others_serve(full, t
 
 def test_work_of_a_lost_replica_goes_on_under_the_earlier_weights(full, tiny):
     client = full.client
-    first = client.publish(tiny.retrained(1))
-    future = client.submit(ids(9), max_tokens=600, ignore_eos=True, temperature=3)  # not on vLLM
+    first, full.steps_left = client.publish(tiny.retrained(1)), 5
+    future = client.submit(ids(9), max_tokens=20, ignore_eos=True)
     [victim] = eventually(lambda: [r for r in full.replicas() if r["running"]])
     second = client.publish(tiny.retrained(2))
     eventually(lambda: sum(r["base"] == second for r in full.replicas()) == 2)
     full.kill(victim)
+    full.steps_left = math.inf
     group = future.result(200)
     assert {span.version for span in group.rollouts[0].weight_versions} == {first}
-    assert_true_to(tiny.retrained(1), group, 3)
+    assert_true_to(tiny.retrained(1), group)
     eventually(lambda: [r["base"] for r in full.replicas()] == [second] * 3, 200)
     assert_served(client, tiny.retrained(2), tiny.retrained(1))
 
@@ -225,6 +250,7 @@ def test_prime_rls_update_from_a_folder(full, tiny, root, tmp_path):
 
 
 @pytest.mark.parametrize("prefix", [None, "", "/bridge"], ids=["client", "vllm", "atropos"])
+@on_each_backend
 def test_replicas_wake_with_what_was_published_meanwhile(full, tiny, prefix):
     client = full.client
 
@@ -242,7 +268,7 @@ def test_replicas_wake_with_what_was_published_meanwhile(full, tiny, prefix):
     latest = tiny.adapter(2) if prefix else tiny.retrained(1)
     client.publish(latest)
     waiting = client.submit(ids(5), max_tokens=2)
-    assert concurrent.futures.wait([waiting], 0.5).not_done
+    eventually(lambda: client.status()["queued"])
     tell("wake", "/wake_up")
     assert [replica["asleep"] for replica in full.replicas()] == [False] * 3
     assert_true_to(latest, waiting.result(60))
@@ -252,14 +278,14 @@ def test_replicas_wake_with_what_was_published_meanwhile(full, tiny, prefix):
 def test_a_restart_of_the_weights_actor_keeps_full_weights_and_an_upload(full, tiny, monkeypatch):
     first = full.client.publish(tiny.retrained(1))
     with full.connect() as client:
-        transport, victim = client._async._transport, client.status()["weights"]
+        transport, victim = client._async._transport, "weights"
         call = transport.call
 
         async def kill_after_an_upload(route, request):
             reply = await call(route, request)
             if route is _wire.UPLOAD:
                 monkeypatch.undo()
-                full.kill(victim)
+                await asyncio.to_thread(full.kill, victim)
             return reply
 
         monkeypatch.setattr(transport, "call", kill_after_an_upload)

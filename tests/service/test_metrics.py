@@ -1,0 +1,53 @@
+"""/metrics."""
+
+import re
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.graphs import eventually
+from tests.support.models import ids
+
+
+def scrape(graph):
+    text = httpx.get(f"{graph.url}/metrics", timeout=60).text
+    samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
+    totals = {}
+    for sample in samples:
+        totals[sample.name] = totals.get(sample.name, 0) + sample.value
+    return text, samples, totals
+
+
+def test_metrics_count_what_happened(graph, tiny, policy):
+    eventually(graph.is_idle)
+    before, policy = scrape(graph)[2], f'{policy} "quoted\\'
+    graph.client.publish(tiny.adapter(1), policy=policy)
+    for _ in range(2):
+        graph.client.generate([ids(40, 5)], n=2, max_tokens=5, ignore_eos=True, policy=policy)
+    eventually(graph.is_idle)
+    text, samples, after = scrape(graph)
+    gained = {name: value - before.get(name, 0) for name, value in after.items()}
+    assert gained["rollgraph_tokens_total"] == gained["vllm:generation_tokens_total"] == 20
+    assert gained["rollgraph_rollouts_total"] == 4
+    assert gained["rollgraph_time_to_first_token_seconds_count"] == 2
+    assert gained["rollgraph_time_to_first_token_seconds_sum"] > 0
+    assert gained["rollgraph_publish_seconds_count"] == 1
+    assert (gained["vllm:prefix_cache_hits_total"], gained["vllm:prefix_cache_queries_total"]) == (
+        64,
+        160,
+    )
+    lags = [
+        s.value
+        for s in samples
+        if s.name == "rollgraph_version_lag" and s.labels["policy"] == policy
+    ]
+    assert lags == [0, 0]
+    # As TRL finds them.
+    assert re.search(r'^vllm:cache_config_info\{.*kv_cache_size_tokens="[1-9]\d*"', text, re.M)
+    for name in (
+        "kv_cache_usage_perc",
+        "num_requests_waiting",
+        "num_requests_running",
+        "num_preemptions_total",
+    ):
+        assert re.findall(rf"^vllm:{name}\{{.*\}} (\S+)", text, re.M) == ["0.0"]
