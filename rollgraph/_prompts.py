@@ -38,7 +38,11 @@ def requests(prompts: Any, options: Mapping[str, Any]) -> tuple[list[PromptReque
 
 
 def continuations(groups: list[Group], options: Mapping[str, Any]) -> list[PromptRequest]:
-    """Requests that go on with the unfinished rollouts of `groups`."""
+    """Requests that go on with the unfinished rollouts of `groups`.
+
+    An option that is None leaves the group's own value.
+    """
+    options = {name: value for name, value in options.items() if value is not None}
     result = []
     for index, group in enumerate(groups):
         if not isinstance(group, Group):

@@ -15,7 +15,10 @@ PromptInput = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 @dataclass(init=False)
 class Prompt:
-    """A prompt with options of its own, and metadata that comes back on its group."""
+    """A prompt with options of its own, and metadata that comes back on its group.
+
+    An option that is None leaves the value of the call, or of the client.
+    """
 
     input: PromptInput
     metadata: Any
@@ -24,7 +27,7 @@ class Prompt:
     def __init__(self, input: PromptInput, metadata: Any = None, **options: Any) -> None:
         self.input = input
         self.metadata = metadata
-        self.options = options
+        self.options = {name: value for name, value in options.items() if value is not None}
 
 
 @dataclass(frozen=True)
