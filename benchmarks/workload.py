@@ -17,7 +17,7 @@ from transformers.utils.logging import disable_progress_bar
 from deployments.backends.pytorch.device import pick_dtype
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DTYPE = pick_dtype("auto", torch.device("cpu"))  # without the hardware, bfloat16 is far slower
+DTYPE = pick_dtype("auto", torch.device("cpu"))
 DTYPE_NAME: Any = str(DTYPE).removeprefix("torch.")
 SHOTS = 3
 AGENTS, TURNS, SYSTEM_TOKENS, TOOL_TOKENS, TURN_TOKENS = 16, 4, 200, 40, 50

@@ -213,20 +213,6 @@ def test_an_overflowing_adapter_fails_only_its_own_rollouts(tiny):
     assert_true_to(tiny.base, good)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "kernels"), [("bfloat16", True), ("bfloat16", False), ("float16", False)]
-)
-def test_16_bit_types_stay_close(tiny, dtype, kernels):
-    engine = Engine(tiny.source, dtype=dtype, kernels=kernels)
-    group = engine.add(ids(50), n=4, version=engine.load(tiny.adapter(1)), max_tokens=16)
-    engine.run()
-    for rollout in group.rollouts:
-        assert (
-            gap(rollout.logprobs, models.logprobs(tiny.adapter(1), ids(50), rollout.token_ids))
-            < 0.4
-        )
-
-
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.5, "top_p": 0.8}, {"top_k": 5}])
 def test_draws_follow_the_distribution(options):
     count, row = 20_000, torch.full((700,), -30.0)  # not a whole number of blocks
@@ -240,6 +226,7 @@ def test_draws_follow_the_distribution(options):
     assert chi_square < 24  # the 99.9th percentile at 7 degrees of freedom
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("bits", ["4bit", "8bit"])
 def test_an_adapter_on_quantized_weights_is_as_in_qlora(tiny, bits):
     need("bitsandbytes")

@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.nn.layers.base import Module
 from mlx.nn.layers.linear import Linear
-from mlx.nn.layers.quantized import QuantizedLinear
+from mlx.nn.layers.quantized import QuantizedEmbedding, QuantizedLinear
 from mlx.utils import tree_map_with_path, tree_unflatten
 from mlx_lm.models.cache import KVCache, RotatingKVCache
 from mlx_lm.utils import load_model
@@ -70,6 +70,7 @@ class Model:
             )[0]
         except ValueError as error:
             raise SetupError(f"mlx-lm cannot load the model: {error!s:.300}") from error
+        self._tied_head: mx.array | None = None
         adapted = [
             (path, _Adapted(module, path, self._switch))
             for path, module in self._model.named_modules()
@@ -82,7 +83,7 @@ class Model:
         mx.eval(self._model.parameters())  # only now are the files read
 
     def release(self) -> None:
-        self._model = self.sight = None
+        self._model = self._tied_head = self.sight = None
         self.use({})
         gc.collect()
         mx.clear_cache()
@@ -94,13 +95,10 @@ class Model:
         embedded = self._model.model.embed_tokens(mx.array(tokens))
         for places, values in self.sight.within(task.pictures, start, start + len(tokens)):
             embedded[mx.array(places)] = values.astype(embedded.dtype)
-        logits: mx.array = self._model(None, cache=cache, input_embeddings=embedded[None])
-        return logits[0].astype(mx.float32)
+        return self._head(self._model.model(None, cache, input_embeddings=embedded[None]))[0]
 
     def __call__(self, tokens: mx.array, cache: list[Any]) -> mx.array:
-        """In float32: mlx-lm normalizes logits in the type that it is given."""
-        logits: mx.array = self._model(tokens, cache=cache).astype(mx.float32)
-        return logits
+        return self._head(self._model.model(tokens, cache))
 
     def convert(self, adapter: Adapter) -> Lora:
         dtype = getattr(mx, self.dtype)
@@ -124,6 +122,21 @@ class Model:
         window = self._window
         return [RotatingKVCache(window) if window else KVCache() for _ in self._model.layers]
 
+    def _head(self, hidden: mx.array) -> mx.array:
+        """In float32: bfloat16 would round a logit of 20 by up to 0.06."""
+        hidden = hidden.astype(mx.float32)
+        embeddings = self._model.model.embed_tokens
+        logits: mx.array
+        if "lm_head" in self._model:
+            logits = self._model.lm_head(hidden)
+        elif isinstance(embeddings, QuantizedEmbedding):
+            logits = embeddings.as_linear(hidden)
+        else:
+            if self._tied_head is None:  # Or MLX would convert the weights at every step.
+                self._tied_head = embeddings.weight.astype(mx.float32)
+            logits = hidden @ self._tied_head.T
+        return logits
+
     def _parts(self, folder: Path) -> dict[str, Any]:
         """Of a vision model, mlx-vlm runs the encoder, and mlx-lm the text as usual."""
         if not self._info.vision:
@@ -141,8 +154,8 @@ class Model:
         return True
 
     def _cast(self, path: str, array: mx.array) -> mx.array:
-        # DeepSeek's router bias decides between near ties, and stays in float32.
-        exact = path.endswith("e_score_correction_bias")
+        # DeepSeek's router bias decides between near ties, so it is in float32, like the head.
+        exact = path.endswith("e_score_correction_bias") or path.startswith("lm_head.")
         if not mx.issubdtype(array.dtype, mx.floating):
             return array
         return array.astype(mx.float32 if exact else getattr(mx, self.dtype))

@@ -39,18 +39,14 @@ def pick_device(name: str | None, gpus: float) -> torch.device:
 
 
 def pick_dtype(name: Dtype, device: torch.device) -> torch.dtype:
-    """`auto` is bfloat16 where the hardware has it."""
+    """`auto` is float32 on the CPU, where 16 bits cost much accuracy and gain little speed."""
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)
         return dtype
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float16
-    if device.type == "mps":
-        return torch.bfloat16
-    features = torch.cpu.get_capabilities()
-    native = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return torch.bfloat16 if native else torch.float32
+    return torch.bfloat16 if device.type == "mps" else torch.float32
 
 
 def free_bytes(device: torch.device) -> int:

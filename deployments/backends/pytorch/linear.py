@@ -4,6 +4,7 @@ Layers that read the same input (q, k and v; gate and up) become one product, an
 adapters. Adapters are never merged into the base weights: 16 bits would round an update away.
 """
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,7 @@ from weights.adapter import Adapter
 from weights.vision import is_in_tower
 
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+HEAD_ROWS = 4096  # of a 16-bit head, converted to float32 at a time
 
 Lora = dict[str, tuple[Any, Any]]
 """An adapter by projection: A as [in, rank] and B as [rank, out], with its scale."""
@@ -124,6 +126,34 @@ class Projection:
         for part, own in zip(*(t.view(-1).split(30_000) for t in (result, source)), strict=True):
             part.copy_(own)
         return result.to(self._like.device)
+
+
+class Float32Head(Projection):
+    """The head of a 16-bit model. In bfloat16, a logit of 20 would be rounded by up to 0.06."""
+
+    def product(self, rows: Tensor) -> Tensor:
+        return super().product(rows.float())
+
+    def _take(self, layers: dict[str, Any], pack: bool) -> None:
+        [layer] = layers.values()
+        # CUDA needs no float32 copy, and weights that a trainer shares must keep their type.
+        super()._take({self.name: in_float32(layer)} if pack else layers, pack)
+        self._like = self._like.float()
+
+    def _base_product(self, rows: Tensor) -> Tensor:
+        weight = self._weight
+        if weight.dtype == torch.float32:
+            return super()._base_product(rows)
+        if weight.is_cuda:
+            y = torch.mm(rows.to(weight.dtype), weight.T, out_dtype=torch.float32)
+        else:
+            y = torch.cat([rows @ part.float().T for part in weight.split(HEAD_ROWS)], 1)
+        return y if self._bias is None else y + self._bias
+
+
+def in_float32(layer: nn.Module) -> nn.Module:
+    """A copy, because the embeddings may have the same weights."""
+    return copy.deepcopy(layer).float()
 
 
 class _Siblings:

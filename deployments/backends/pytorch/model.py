@@ -12,8 +12,16 @@ from transformers import AutoConfig
 from transformers.utils import logging as transformers_logging
 
 from deployments.backends.pytorch import Options, attention, quantized
-from deployments.backends.pytorch.linear import Lora, Make, Projection, Routing, replace_linears
-from deployments.backends.pytorch.native import layers, library
+from deployments.backends.pytorch.linear import (
+    Float32Head,
+    Lora,
+    Projection,
+    Routing,
+    in_float32,
+    replace_linears,
+)
+from deployments.backends.pytorch.native import library
+from deployments.backends.pytorch.native.layers import Layers, suits
 from deployments.backends.pytorch.native.linear import NativeProjection
 from deployments.backends.pytorch.sharing import SharedParameters
 from deployments.backends.pytorch.step import Queries, Step
@@ -55,7 +63,7 @@ class Model:
         self._shares = shares
         native = options.kernels and device.type == "cpu" and dtype != torch.float16
         self._kernels = library.for_this_cpu() if native else None
-        self._fused: layers.Layers | None = None
+        self._fused: Layers | None = None
         self._sight: Sight[Tensor] | None = None
         self.shared: SharedParameters | None = None
         self.load(None)
@@ -67,10 +75,10 @@ class Model:
         self._model = model = self._read(folder)
         if self._info.vision:
             self._sight = Sight(self._info, partial(_encode_tiles, model))
-        self._projections = replace_linears(model, self._routing, self._make_projection())
+        self._projections = replace_linears(model, self._routing, self._projection)
         text = self._config.get_text_config()
-        if self._kernels and layers.suits(self._kernels, text, self.head_width):
-            self._fused = layers.Layers(self._kernels, model, self._projections)
+        if self._kernels and suits(self._kernels, text, self.head_width):
+            self._fused = Layers(self._kernels, model, self._projections)
         if self._shares:
             self.shared = SharedParameters(model, self._projections)
             return
@@ -124,14 +132,19 @@ class Model:
             )
         return output.logits[0], plan.last
 
-    def _make_projection(self) -> Make:
+    def _projection(self, layers: dict[str, Any], routing: Routing, is_head: bool) -> Projection:
+        pack = not self._shares  # A trainer must find the weights as transformers lays them out.
+        kernels = self._kernels if pack else None
+        if is_head and self._dtype != torch.float32:
+            if kernels:  # They keep the weights in bfloat16, and compute in float32.
+                widened = {name: in_float32(layer) for name, layer in layers.items()}
+                return NativeProjection(kernels, widened, routing, is_head)
+            return Float32Head(layers, routing, is_head, pack and self._device.type != "cuda")
         if self._quantization:
-            return partial(quantized.projection, self._dtype)
-        if self._shares:  # a trainer must find the weights as transformers lays them out
-            return partial(Projection, pack=False)
-        if self._kernels and self._dtype == torch.float32:
-            return partial(NativeProjection, self._kernels)
-        return Projection
+            return quantized.projection(self._dtype, layers, routing, is_head)
+        if kernels and self._dtype == torch.float32:
+            return NativeProjection(kernels, layers, routing, is_head)
+        return Projection(layers, routing, is_head, pack)
 
     def _read(self, folder: Path | None) -> Any:
         transformers_logging.disable_progress_bar()

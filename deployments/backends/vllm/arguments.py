@@ -17,6 +17,7 @@ def engine_arguments(spec: EngineSpec, options: Options) -> dict[str, Any]:
         "trust_remote_code": spec.model.trust_remote_code,
         "load_format": "safetensors",
         "dtype": spec.dtype,
+        "hf_overrides": _float32_head(spec, options),
         "max_model_len": spec.model.max_model_len,
         "max_num_seqs": spec.max_sequences,
         "logprobs_mode": f"{abilities.logprobs_modes[0]}_logprobs",
@@ -51,6 +52,13 @@ def cpu_environment(spec: EngineSpec, options: Options) -> dict[str, str]:
     }
 
 
+def _float32_head(spec: EngineSpec, options: Options) -> dict[str, Any]:
+    if spec.model.quantized or (options.model_extra or {}).get("quantization"):
+        return {}  # The head may be quantized too, and vLLM would then fail on the first step.
+    head = {"head_dtype": "float32"}
+    return {**head, "text_config": head} if spec.model.vision else head
+
+
 def _for_gpu(spec: EngineSpec) -> dict[str, Any]:
     if spec.dtype == "float32":
         raise SetupError("on a GPU, vLLM serves LoRA only in 16 bits: change dtype, or use torch")
@@ -59,6 +67,7 @@ def _for_gpu(spec: EngineSpec) -> dict[str, Any]:
 
 def _for_cpu(spec: EngineSpec) -> dict[str, Any]:
     return {
+        "dtype": "float32" if spec.dtype == "auto" else spec.dtype,
         "enforce_eager": True,
         "block_size": 32,
         "enable_chunked_prefill": False,

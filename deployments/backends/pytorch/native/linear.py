@@ -48,8 +48,8 @@ class NativeProjection(Projection):
 
     def product(self, rows: Tensor) -> Tensor:
         kernels, matrix, threads = self._kernels, self._matrix, torch.get_num_threads()
-        rows = rows.contiguous()
-        assert matrix is not None and (rows.dtype, rows.shape[1]) == (torch.float32, matrix.depth)
+        rows = rows.float().contiguous()
+        assert matrix is not None and rows.shape[1] == matrix.depth
         y = rows.new_empty(rows.shape[0], matrix.width)
         x_at, y_at = rows.data_ptr(), y.data_ptr()
         kernels.project(matrix.address, x_at, rows.shape[0], y_at, threads)
