@@ -1,89 +1,32 @@
-"""Images: SmolVLM-256M through a graph on each backend, and tiles on a tiny model."""
+"""Images on a tiny vision model: its tiles on each backend, and a graph in this process."""
 
-import base64
+import contextlib
 import http.server
-import io
 import threading
-from functools import partial
-from types import SimpleNamespace
 
 import openai
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
-from PIL import Image, ImageDraw
 from transformers import AutoConfig, AutoModelForImageTextToText, Idefics3Processor
 
-from deployments.router.images import Images
-from deployments.router.prompts import Prompts
-from deployments.settings import ImageSettings
+from deployments.backends import BACKENDS
+from deployments.backends.base import EngineSpec
+from deployments.backends.vllm.arguments import engine_arguments
 from rollgraph import InvalidAdapter, InvalidRequest
-from rollgraph._options import Options
+from tests.support import memory
 from tests.support.docs import block
-from tests.support.engines import ALL, Engine, need
-from tests.support.graphs import pool, with_openblas
+from tests.support.engines import SMALL_VLLM, Engine, Pool, need
+from tests.support.images import BLUE, RED, SMOLVLM, Reference, chat, data_url, drawing
 from tests.support.models import TOLERANCE, gap
-
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-
-
-def drawing(colour, size=(96, 64), format="PNG"):
-    image, file = Image.new("RGB", size, "white"), io.BytesIO()
-    ImageDraw.Draw(image).ellipse((8, 8, size[0] - 8, size[1] - 8), colour)
-    image.save(file, format)
-    return file.getvalue()
-
-
-def data_url(data):
-    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
-
-
-def chat(*urls):
-    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-    return [{"role": "user", "content": [*parts, {"type": "text", "text": "Which colour is it?"}]}]
-
-
-RED, BLUE = drawing("red"), drawing("blue")
-
-
-class Reference:
-    def __init__(self, source, **options):
-        self.processor, self.options = Idefics3Processor.from_pretrained(source), options
-        self.base = AutoModelForImageTextToText.from_pretrained(source, dtype=torch.float32)
-        self._features = {}
-
-    def adapted(self, target_modules=r".*text_model.*_proj"):
-        torch.manual_seed(0)
-        model = get_peft_model(self.base, LoraConfig(r=4, target_modules=target_modules))
-        for name, parameter in model.named_parameters():
-            if "lora_B" in name:
-                parameter.data.normal_(0, 0.02)
-        return model.eval()
-
-    @torch.no_grad()
-    def assert_true(self, files, prompt, output, got):
-        text = self.processor.apply_chat_template(
-            chat(*"x" * len(files)), add_generation_prompt=True
-        )
-        images = [[Image.open(io.BytesIO(file)) for file in files]]
-        inputs = self.processor(images, [text], return_tensors="pt", **self.options)
-        assert inputs["input_ids"][0].tolist() == prompt
-        if (key := tuple(files)) not in self._features:
-            self._features[key] = self.base.get_image_features(
-                inputs["pixel_values"], inputs["pixel_attention_mask"]
-            )
-        seen = {"image": self._features[key]}
-        logits = self.base(torch.tensor([prompt + output]), mm_encoder_outputs=seen).logits
-        table = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
-        assert gap(got, table[range(len(output)), output].tolist()) < TOLERANCE
+from weights.base_model import describe
 
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     folder, config = tmp_path_factory.mktemp("vision"), AutoConfig.from_pretrained(SMOLVLM)
-    shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
     shape |= {"num_attention_heads": 2, "initializer_range": 0.2}
-    config.text_config.update({**shape, "num_key_value_heads": 1, "head_dim": 16})
+    config.text_config.update({**shape, "num_key_value_heads": 1, "head_dim": 32})
     config.vision_config.update({**shape, "image_size": 128})
     config.initializer_range = 0.2
     torch.manual_seed(0)
@@ -98,25 +41,29 @@ def small(tmp_path_factory):
     [
         ("torch", {"max_batch_tokens": 7}),
         ("torch", {"kernels": False}),
-        ("mlx", {"prefill_step_size": 7}),
+        pytest.param("mlx", {"prefill_step_size": 7}, marks=pytest.mark.extended),
+        pytest.param("vllm", {**SMALL_VLLM, "skip_mm_profiling": True}, marks=pytest.mark.extended),
     ],
 )
 def test_tiles_of_several_images_under_an_adapter(small, backend, options):
     need(*["mlx_vlm"] * (backend == "mlx"))
-    engine, reference = Engine(small, backend, **options), Reference(small)
-    prompts, version = Prompts(engine.info, None, {}), engine.load(reference.adapted())
-    images = Images(engine.info, ImageSettings(), prompts)
-    for files in (
-        [RED, drawing("green", (20, 300), "JPEG")],
-        [BLUE, drawing("green", (20, 300), "JPEG")],
-    ):
-        messages, urls = images.gather(chat(*map(data_url, files)), None)
-        read = images.read(urls)
-        prompt, _ = prompts.encode(messages, Options(), images=[image.spelling for image in read])
-        group = engine.add(prompt, 2, version, pictures=images.locate(read, prompt, "prompt"))
-        engine.run()
-        for rollout in group.rollouts:
-            reference.assert_true(files, prompt, rollout.token_ids, rollout.logprobs)
+    pool, reference = Pool(Engine(small, backend, context=512, **options)), Reference(small)
+    with contextlib.closing(pool.backend):
+        version = pool.load(reference.adapted())
+        for first in (RED, BLUE):
+            files = [first, drawing("green", (20, 300), "JPEG")]
+            messages = chat(*map(data_url, files))
+            [group] = pool.generate([messages], n=2, version=version, max_tokens=8)
+            for rollout in group.rollouts:
+                output = rollout.token_ids, rollout.logprobs
+                reference.assert_true(files, group.prompt_token_ids, *output)
+
+
+def test_vllm_resizes_with_pillow_even_where_torchvision_is_installed(small):
+    spec = EngineSpec(describe(small, small, None, None))
+    assert engine_arguments(spec, BACKENDS["vllm"]())["mm_processor_kwargs"]["backend"] == "pil"
+    with pytest.raises(ValueError, match="mm_processor_kwargs: rollgraph sets"):
+        BACKENDS["vllm"](mm_processor_kwargs={})
 
 
 @pytest.fixture(scope="module")
@@ -140,48 +87,28 @@ def site():
 
 
 @pytest.fixture(scope="module")
-def seeing(cluster, site):
-    need("vllm", "mlx_vlm")
-    vllm = {"max_lora_rank": 8, "kv_cache_memory_bytes": 1 << 27, "skip_mm_profiling": True}
-    own = {"vllm": {"engine": vllm}, "mlx": {"runtime_env": with_openblas()}}
-    pools = [pool(name, backend=name, max_sequences=4, **own.get(name, {})) for name in ALL]
+def seeing(small, site):
     images = {"splitting": False, "hosts": [f"127.0.0.1:{site.server_port}"], "max_count": 2}
     images |= {"max_mb": 0.1, "max_megapixels": 1}
-    with cluster.deploy(
-        model=SMOLVLM, max_model_len=512, images=images, pools=pools, hang_timeout_s=400
-    ) as graph:
-        graph.wait_for_replicas(3)
+    with memory.deploy(model=small, dtype="float32", max_model_len=512, images=images) as graph:
         yield graph
 
 
 @pytest.fixture(scope="module")
-def trained(seeing):
-    reference = Reference(SMOLVLM, do_image_splitting=False)
+def trained(seeing, small):
+    reference = Reference(small, do_image_splitting=False)
     seeing.client.publish(reference.adapted())
     return reference
 
 
-@pytest.mark.parametrize("backend", ALL)
-def test_smolvlm_sees_each_image_and_is_true(seeing, trained, backend):
-    for file, colour in ((RED, "red"), (BLUE, "blue")):  # the same ids, one after the other
-        [group] = seeing.client.generate(
-            [chat(data_url(file))], pool=backend, temperature=0, max_tokens=2
-        )
-        [rollout] = group.rollouts
-        assert colour in rollout.text.lower()
-        trained.assert_true([file], group.prompt_token_ids, rollout.token_ids, rollout.logprobs)
-
-
 def test_images_go_with_a_continuation_and_a_scoring(seeing, trained):
-    client, options = seeing.client, {"pool": "torch", "seed": 0, "ignore_eos": True}
+    client, options = seeing.client, {"seed": 0, "ignore_eos": True}
     [group] = client.generate([chat(data_url(RED))], max_tokens=1, **options)
     group.rollouts[0].finish_reason, prompt = "abort", group.prompt_token_ids
     [rollout] = client.continue_rollouts([group], max_tokens=3)[0].rollouts
     trained.assert_true([RED], prompt, rollout.token_ids, rollout.logprobs)
     sequences = [prompt + rollout.token_ids]
-    [score] = client.score(
-        sequences, start=len(prompt), images=group.options["images"], pool="torch"
-    )
+    [score] = client.score(sequences, start=len(prompt), images=group.options["images"])
     assert gap(score.logprobs, rollout.logprobs) < TOLERANCE
     assert client.tokenize(chat(data_url(RED))) == prompt
     with pytest.raises(InvalidRequest, match="tokens of an image that images lacks"):
@@ -189,7 +116,7 @@ def test_images_go_with_a_continuation_and_a_scoring(seeing, trained):
 
 
 def test_a_session_takes_no_turn_that_saw_another_image(seeing):
-    options = {"pool": "torch", "session": "looks", "max_tokens": 1}
+    options = {"session": "looks", "max_tokens": 1}
     [first] = seeing.client.generate([chat(data_url(RED))], **options)
     history = first.prompt_token_ids + first.rollouts[0].token_ids
     for file in (BLUE, RED):
@@ -197,23 +124,26 @@ def test_a_session_takes_no_turn_that_saw_another_image(seeing):
     assert [sum(branch.mask) for branch in seeing.client.trajectory("looks")] == [1, 2]
 
 
-def test_the_chat_route_fetches_from_an_allowed_host(seeing, site):
+def test_the_chat_route_fetches_from_an_allowed_host(seeing, site, trained):
     completions = openai.OpenAI(base_url=f"{seeing.url}/v1", api_key="none").chat.completions
-    options = {"model": SMOLVLM, "max_tokens": 2, "temperature": 0, "extra_body": {"pool": "torch"}}
+    options = {"model": "default", "max_tokens": 2, "logprobs": True}
+    options["extra_body"] = {"return_token_ids": True}
     reply = completions.create(messages=chat(f"http://127.0.0.1:{site.server_port}/red"), **options)
-    assert "red" in reply.choices[0].message.content.lower()
-    assert completions.create(messages=[{"role": "user", "content": "Hi"}], **options).choices
+    [choice] = reply.choices
+    logprobs = [token.logprob for token in choice.logprobs.content]
+    trained.assert_true([RED], reply.prompt_token_ids, choice.token_ids, logprobs)
+    plain = completions.create(messages=[{"role": "user", "content": "Hi"}], **options)
+    assert plain.choices[0].finish_reason in ("stop", "length")
 
 
 def test_the_docs_example(seeing, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "photo.png").write_bytes(RED)
-    client = SimpleNamespace(generate=partial(seeing.client.generate, pool="torch"))
-    exec(block("photo.png"), given := {"client": client})
+    exec(block("photo.png"), given := {"client": seeing.client})
     assert given["group"].options["images"] == [data_url(RED)]
 
 
-def test_bad_images_are_refused_by_name(seeing, site):
+def test_bad_images_are_refused_by_name(seeing, site, small):
     here, site.asked[:] = f"127.0.0.1:{site.server_port}", []
     for urls, named in [
         ([f"http://localhost:{site.server_port}/red"], "not in the setting images.hosts"),
@@ -231,4 +161,4 @@ def test_bad_images_are_refused_by_name(seeing, site):
     with pytest.raises(InvalidRequest, match="<image> 0 times, for 1 images"):
         seeing.client.generate(["Look."], images=[data_url(RED)])
     with pytest.raises(InvalidAdapter, match="vision encoder"):
-        seeing.client.publish(Reference(SMOLVLM).adapted(["q_proj"]))
+        seeing.client.publish(Reference(small).adapted(["q_proj"]))

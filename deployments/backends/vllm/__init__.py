@@ -17,7 +17,7 @@ _RESERVED = frozenset(
     | {"enable_lora", "lora_target_modules", "generation_config", "data_parallel_size", "seed"}
     | {"load_format", "trust_remote_code", "hf_overrides", "return_sampling_mask"}
     | {"structured_outputs_config", "reasoning_parser", "skip_tokenizer_init"}
-    | {"worker_extension_cls"}
+    | {"worker_extension_cls", "mm_processor_kwargs"}
 )
 
 

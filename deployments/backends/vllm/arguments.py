@@ -12,6 +12,8 @@ from weights.model_info import SetupError
 def engine_arguments(spec: EngineSpec, options: Options) -> dict[str, Any]:
     spec.model.refuse_gguf("vllm")
     abilities = options.abilities(spec.logprobs_mode, spec.gpus)
+    # With torchvision, which vLLM installs, the processor would give other pixels than Pillow's.
+    image_options = {**spec.model.image_options, "backend": "pil"}
     arguments: dict[str, Any] = {
         "model": str(spec.model.folder()),  # by name, it needs a listing that mirrors may lack
         "trust_remote_code": spec.model.trust_remote_code,
@@ -33,7 +35,7 @@ def engine_arguments(spec: EngineSpec, options: Options) -> dict[str, Any]:
         # Its workers are children of the replica, on the devices that Ray gave it.
         "distributed_executor_backend": "uni" if options.devices == 1 else "mp",
         **(_for_gpu(spec) if spec.gpus else _for_cpu(spec)),
-        **({"mm_processor_kwargs": spec.model.image_options} if spec.model.vision else {}),
+        **({"mm_processor_kwargs": image_options} if spec.model.vision else {}),
         **options.model_dump(),
         "max_lora_rank": abilities.max_rank,
         "worker_extension_cls": "deployments.backends.vllm.worker.Extension",
