@@ -11,9 +11,7 @@ from tests.support.engines import Engine, need
 from tests.support.models import LLAMA3_ROPE, TOLERANCE, assert_true_to, gap, ids
 from weights.model_info import SetupError
 
-need("mlx_lm")
-
-import mlx.core as mx  # noqa: E402
+pytestmark = pytest.mark.extended
 
 YARN = {
     "rope_type": "yarn",
@@ -29,6 +27,11 @@ CASES = [
     ("qwen2", {"head_dim": 16}),
     ("qwen3", {"rope_parameters": YARN}),
 ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def installed():
+    need("mlx_lm")
 
 
 @pytest.mark.parametrize(("family", "changes"), CASES, ids=[family for family, _ in CASES])
@@ -89,6 +92,8 @@ def test_a_seed_gives_the_same_tokens_as_on_torch_continued_or_not(tiny):
 
 
 def test_max_kv_size_is_a_sliding_window(tmp_path):
+    import mlx.core as mx
+
     full, windowed = (
         models.Model(models.build(tmp_path / str(size), "mistral", sliding_window=size))
         for size in (None, 8)

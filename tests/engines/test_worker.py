@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.engines import ALL, need
+from tests.support.engines import ALL, LIBRARIES, each, need
 
 BAD_LINES = {
     b"{": "invalid JSON: ",
@@ -32,9 +32,9 @@ def run(folder, lines, *arguments):
     return done.returncode, [json.loads(line) for line in done.stdout.splitlines()]
 
 
-@pytest.mark.parametrize("backend", ALL)
+@pytest.mark.parametrize("backend", each(*ALL))
 def test_every_line_gets_its_answer_in_order(tiny, tmp_path, backend):
-    need(*{"vllm": ["vllm"], "mlx": ["mlx_lm"]}.get(backend, []))
+    need(*LIBRARIES[backend])
     good = [{"prompt": "Hi", "max_tokens": 4, "temperature": t} for t in (0, 1.5, 1.5)]
     lines = [*BAD_LINES, b"", b" \r", *(json.dumps(request).encode() for request in good)]
     options = "--model", tiny.source, "--backend", backend, "--dtype", "float32"
@@ -49,6 +49,7 @@ def test_every_line_gets_its_answer_in_order(tiny, tmp_path, backend):
     assert len({reply["response"] for reply in (greedy, hot, hot_again)}) == 3
 
 
+@pytest.mark.extended
 def test_a_model_that_does_not_load(tmp_path):
     code, [reply] = run(tmp_path, [], "--model", str(tmp_path / "nothing"))
     assert (code, reply["error"].startswith("model load failed: ")) == (1, True)

@@ -4,11 +4,14 @@ import re
 import subprocess
 import sys
 import textwrap
+from functools import partial
+from importlib import import_module
 from typing import Literal
 
 import pydantic
 import pytest
 import yaml
+from openai import OpenAI
 from ray.serve.schema import ServeDeploySchema
 
 import rollgraph
@@ -19,6 +22,11 @@ from tests.support.engines import need
 from tests.support.models import EOS, TOLERANCE, assert_sampled_from, assert_true_to, ids
 
 OWN_TESTS = ("GRPOTrainer(", "get_model_state_dict", "client.attach()", "SmolLM2-360M", "photo.png")
+CLIENTS = {
+    "APIServerConfig": "atroposlib.envs.server_handling.server_baseline",
+    "SamplingClient": "mlxsmith.sdk",
+    "AsyncGRPOConfig": "trl",
+}
 
 
 def test_tensors_line_up_with_a_forward_pass(graph, tiny):
@@ -36,15 +44,18 @@ def test_tensors_line_up_with_a_forward_pass(graph, tiny):
     assert (expected - batch.logprobs[:, 1:]).abs().max() < TOLERANCE
 
 
+def as_case(page, code):
+    return pytest.param(code, id=page, marks=[pytest.mark.extended] if clients_in(code) else [])
+
+
+def clients_in(code):
+    return [name for name in CLIENTS if name in code]
+
+
 @pytest.mark.parametrize(
-    "code", [pytest.param(c, id=page) for page, c in BLOCKS if not any(m in c for m in OWN_TESTS)]
+    "code", [as_case(page, c) for page, c in BLOCKS if not any(m in c for m in OWN_TESTS)]
 )
 def test_the_docs_code_runs(code, graph, tiny, policy, tmp_path, monkeypatch):
-    from atroposlib.envs.server_handling.server_baseline import APIServerConfig
-    from mlxsmith.sdk import SamplingClient
-    from openai import OpenAI
-    from trl import AsyncGRPOConfig
-
     class Answer(pydantic.BaseModel):
         sure: Literal[True]
 
@@ -53,12 +64,14 @@ def test_the_docs_code_runs(code, graph, tiny, policy, tmp_path, monkeypatch):
     with graph.connect(policy=policy) as client:
         client.publish(model := tiny.new_adapter(1))
         monkeypatch.setattr(rollgraph, "connect", lambda: client)
-        given = {kind.__name__: kind for kind in (Answer, APIServerConfig, SamplingClient, OpenAI)}
+        given = {name: getattr(import_module(CLIENTS[name]), name) for name in clients_in(code)}
+        given |= {"Answer": Answer, "OpenAI": OpenAI}
         given |= {"rollgraph": rollgraph, "client": client, "teacher": graph.client}
         given |= {"prompts": ["a", "b c"], "sequences": [ids(4)], "peft_model": model}
         given |= {"messages": [{"role": "user", "content": "Hi"}], "tools": None}
         given |= {"MODEL": tiny.source, "checkpoint_dir": "checkpoint"}
-        given["AsyncGRPOConfig"] = lambda **settings: AsyncGRPOConfig(bf16=False, **settings)
+        if "AsyncGRPOConfig" in given:
+            given["AsyncGRPOConfig"] = partial(given["AsyncGRPOConfig"], bf16=False)
         exec(code.replace("http://127.0.0.1:8000", graph.url), given)
         if "ratio" in given:
             assert (given["ratio"] - 1).abs().max() < TOLERANCE
@@ -66,6 +79,7 @@ def test_the_docs_code_runs(code, graph, tiny, policy, tmp_path, monkeypatch):
         assert_true_to(model, client.generate(["a"], max_tokens=3)[0], unlike=tiny.base)
 
 
+@pytest.mark.extended
 def test_trls_grpo_trainer(graph, tiny, policy, tmp_path):
     from datasets import Dataset
 
@@ -98,6 +112,7 @@ def test_trls_grpo_trainer(graph, tiny, policy, tmp_path):
         assert client.versions()[-1].number == 4
 
 
+@pytest.mark.extended
 def test_publishing_from_two_fsdp_ranks(graph, tiny, policy, tmp_path):
     setup = f"""
         import sys, pytest, torch, rollgraph
@@ -138,9 +153,11 @@ def test_publishing_from_two_fsdp_ranks(graph, tiny, policy, tmp_path):
         assert_sampled_from(tiny.adapter(1), ids(9)[:1], ids(9)[1:], score.logprobs)
 
 
-@pytest.mark.parametrize("name", ["async_grpo", "mlx_grpo"])
+@pytest.mark.parametrize(
+    "name", ["async_grpo", pytest.param("mlx_grpo", marks=pytest.mark.extended)]
+)
 def test_the_example_trainers(graph, name):
-    need("mlx_lm")
+    need(*["mlx_lm"] * (name == "mlx_grpo"))
     command = [sys.executable, ROOT / "examples" / f"{name}.py", "--url", graph.url, "--steps=3"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
