@@ -10,6 +10,7 @@ from typing import Any, Self, get_args
 
 from rollgraph import _adapters, _checkpoints, _prompts, _wire
 from rollgraph._call import Call, scores
+from rollgraph._forks import PerProcess
 from rollgraph._judge import judge
 from rollgraph._options import Options, ScoreOptions, Selection, parse
 from rollgraph._shared import AsyncSharedWeights
@@ -40,7 +41,7 @@ class AsyncClient:
         self.url = self._transport.url
         self.max_model_len = context
         self._defaults = defaults
-        self._submitter = Submitter()
+        self._submitter = PerProcess(Submitter)
         self._closed = False
 
     async def generate(
@@ -54,7 +55,7 @@ class AsyncClient:
         return self._groups(*_prompts.requests(prompts, self._with_defaults(options)))
 
     def submit(self, prompt: PromptInput | Prompt, **options: Any) -> AsyncGroupFuture:
-        return self._submitter.submit(*self._one_request(prompt, options))
+        return self._submitter.get().submit(*self._one_request(prompt, options))
 
     async def continue_rollouts(self, groups: Iterable[Group], **options: Any) -> list[Group]:
         self._check_open()
@@ -188,7 +189,7 @@ class AsyncClient:
 
     async def close(self) -> None:
         self._closed = True
-        await self._submitter.close()
+        await self._submitter.get().close()
         await self._transport.close()
 
     async def __aenter__(self) -> Self:

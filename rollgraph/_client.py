@@ -3,12 +3,14 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import os
 import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from rollgraph import _adapters, _checkpoints, _wire
 from rollgraph._async_client import AsyncClient, _in_order
+from rollgraph._forks import PerProcess, check_same_process
 from rollgraph._judge import judge
 from rollgraph._shared import SharedWeights
 from rollgraph._submit import GroupFuture
@@ -27,14 +29,26 @@ from rollgraph.types import (
 T = TypeVar("T")
 
 
+class _LoopThread(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__(name="rollgraph", daemon=True)
+        self.loop = asyncio.new_event_loop()
+        self.start()
+
+    def run(self) -> None:
+        self.loop.run_forever()
+
+    def stop(self) -> None:
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self.join()
+        self.loop.close()
+
+
 class Client:
-    """Made by `connect` or `start`. It may be shared between threads."""
+    """Made by `connect` or `start`. Threads may share it, and over HTTP so may forked children."""
 
     def __init__(self, connecting: Coroutine[Any, Any, AsyncClient]) -> None:
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="rollgraph")
-        self._thread.daemon = True
-        self._thread.start()
+        self._thread = PerProcess(_LoopThread)
         self._closed = False
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self._stop_loop)
@@ -56,13 +70,15 @@ class Client:
         self, prompts: Iterable[PromptInput | Prompt], **options: Any
     ) -> Generator[Group, None, None]:
         """Yield groups as they finish. Leaving the loop cancels the rest."""
-        return self._iterate(self._async.as_completed(prompts, **options))
+        return self._iterate(self._async.as_completed(prompts, **options), os.getpid())
 
     def submit(self, prompt: PromptInput | Prompt, **options: Any) -> GroupFuture:
         """A future of one group. Submissions close in time share a call."""
         request = self._async._one_request(prompt, options)
-        future, submitter = GroupFuture(self._loop), self._async._submitter
-        self._loop.call_soon_threadsafe(lambda: future._follow(submitter.submit(*request)))
+        loop = self._thread.get().loop
+        submitter = self._async._submitter.get()
+        future = GroupFuture(loop)
+        loop.call_soon_threadsafe(lambda: future._follow(submitter.submit(*request)))
         return future
 
     def continue_rollouts(self, groups: Iterable[Group], **options: Any) -> list[Group]:
@@ -192,10 +208,11 @@ class Client:
         if self._closed:
             coroutine.close()
             raise Unavailable("the client was closed")
-        if threading.current_thread() is self._thread:
+        thread = self._thread.get()
+        if threading.current_thread() is thread:
             coroutine.close()
             raise RuntimeError("a blocking client method cannot be called from a future's callback")
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        future = asyncio.run_coroutine_threadsafe(coroutine, thread.loop)
         try:
             return future.result()
         except concurrent.futures.CancelledError:
@@ -203,8 +220,11 @@ class Client:
         finally:
             future.cancel()  # Ctrl-C drops the work
 
-    def _iterate(self, groups: AsyncGenerator[Group, None]) -> Generator[Group, None, None]:
+    def _iterate(
+        self, groups: AsyncGenerator[Group, None], owner: int
+    ) -> Generator[Group, None, None]:
         async def following() -> Group | None:
+            check_same_process(owner, "this iterator")
             return await anext(groups, None)
 
         # If the loop is left early, asyncio closes `groups` as soon as it is collected.
@@ -213,7 +233,7 @@ class Client:
 
     async def _shut_down(self) -> None:
         self._closed = True
-        await self._async._submitter.close()
+        await self._async._submitter.get().close()
         others = asyncio.all_tasks() - {asyncio.current_task()}
         for task in others:
             task.cancel()
@@ -222,6 +242,4 @@ class Client:
 
     def _stop_loop(self) -> None:
         self._closed = True
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        self._thread.get().stop()

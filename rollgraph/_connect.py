@@ -10,6 +10,7 @@ from typing import Any
 from rollgraph import _wire
 from rollgraph._async_client import AsyncClient
 from rollgraph._client import Client
+from rollgraph._forks import check_ray_is_usable
 from rollgraph._http import API_KEY, HttpTransport
 from rollgraph._options import DEFAULT_POLICY
 from rollgraph._origin import FromRun
@@ -58,6 +59,7 @@ async def connect_async(
 def _transport(address: str | None, app: str, api_key: str | None) -> Transport:
     if address and address.startswith(("http://", "https://")):
         return HttpTransport(address, api_key or os.environ.get(API_KEY))
+    check_ray_is_usable()
     # Imported here, so that a client over HTTP does not pay for Ray.
     import ray
 

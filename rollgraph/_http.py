@@ -5,10 +5,12 @@ import copy
 import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
+from functools import partial
 
 import httpx
 from pydantic_core import PydanticSerializationError
 
+from rollgraph._forks import PerProcess
 from rollgraph._wire import Disconnected, Failure, PublishRequest, Rep, Req, Route, UploadRequest
 from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable
 
@@ -25,7 +27,8 @@ class HttpTransport:
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url: str | None = url.rstrip("/").removesuffix("/v1")
         self._query: dict[str, str] = {}
-        self._http = httpx.AsyncClient(
+        connect = partial(
+            httpx.AsyncClient,
             headers={"authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=httpx.Timeout(SILENCE_S, connect=10),
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=32),
@@ -33,6 +36,7 @@ class HttpTransport:
             # A proxy from the environment cannot reach this machine's loopback.
             trust_env=httpx.URL(url).host not in ("127.0.0.1", "localhost", "::1"),
         )
+        self._http = PerProcess(connect)
 
     async def call(self, route: Route[Req, Rep], request: Req) -> Rep:
         async with self._post(route, request) as response:
@@ -61,7 +65,7 @@ class HttpTransport:
         return other
 
     async def close(self) -> None:
-        await self._http.aclose()
+        await self._http.get().aclose()
 
     @contextlib.asynccontextmanager
     async def _post(self, route: Route[Req, Rep], request: Req) -> AsyncIterator[httpx.Response]:
@@ -73,7 +77,7 @@ class HttpTransport:
             content, kind = _dump(route, request), "application/json"
         url, headers = f"{self.url}/rpc/{route.method}", {"content-type": kind}
         try:
-            async with self._http.stream(
+            async with self._http.get().stream(
                 "POST", url, content=content, headers=headers, params=self._query
             ) as response:
                 if response.status_code != 200:

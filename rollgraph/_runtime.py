@@ -4,11 +4,13 @@ Ray Serve provides that in production (`_handles`). The tests also have a runtim
 """
 
 import functools
+import os
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from typing import Any, ParamSpec, Protocol, TypeVar
 
+from rollgraph._forks import check_same_process
 from rollgraph._streams import Opening, Poller
 from rollgraph._wire import Disconnected, Rep, Req, Route, suffix
 from rollgraph.errors import RollgraphError
@@ -102,7 +104,12 @@ class HandleTransport:
 
     def __init__(self, runtime: Runtime, listed: str | None = None) -> None:
         self._runtime = runtime
-        self.remote = functools.cache(lambda name: runtime.remote(name + suffix(listed)))
+        self._owner = os.getpid()
+        self._remote = functools.cache(lambda name: runtime.remote(name + suffix(listed)))
+
+    def remote(self, deployment: str) -> Remote:
+        check_same_process(self._owner, "a client that was not connected by URL")
+        return self._remote(deployment)
 
     def to(self, listed: str) -> "HandleTransport":
         return HandleTransport(self._runtime, listed)
@@ -115,4 +122,5 @@ class HandleTransport:
         return self.remote(route.deployment).stream(route.method, request)
 
     async def close(self) -> None:
-        self.remote.cache_clear()
+        if os.getpid() == self._owner:
+            self._remote.cache_clear()

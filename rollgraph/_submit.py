@@ -3,11 +3,13 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import os
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from rollgraph._call import Call
+from rollgraph._forks import check_same_process
 from rollgraph._transport import Transport
 from rollgraph._wire import PromptRequest
 from rollgraph.errors import Unavailable
@@ -41,6 +43,12 @@ class GroupFuture(concurrent.futures.Future[Group]):
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__()
         self._loop = loop
+        self._owner = os.getpid()
+
+    def result(self, timeout: float | None = None) -> Group:
+        if not self.done():
+            check_same_process(self._owner, "this future")
+        return super().result(timeout)
 
     def abort(self) -> Group:
         """Stop now, and return the group as far as it got."""
