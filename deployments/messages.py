@@ -7,6 +7,7 @@ from deployments.backends.abilities import Abilities
 from deployments.backends.base import Task
 from deployments.decoders.base import Plan
 from rollgraph.types import Rollout
+from weights.adapter import VersionKey
 from weights.registry import Catalog
 
 # In place of a base, which is the number of a version with full weights:
@@ -81,6 +82,8 @@ class Progress:
     gained: Rollout = field(default_factory=Rollout)
     held_text: str = ""  # may yet prove to be a stop string or half a character
     returned: bool = False
+    fault: str | None = None  # why it is returned, if the replica could not do it
+    unloadable: VersionKey | None = None  # its version, if that is what the replica failed at
     age_s: float = 0.0  # of its first token: reports are coalesced, and clocks differ
 
 

@@ -10,7 +10,7 @@ from functools import partial
 
 from tokenizers import Tokenizer
 
-from deployments.backends.base import Backend, Fault, Generation
+from deployments.backends.base import Backend, Fault, Generation, Token
 from deployments.decoders.driver import Driver
 from deployments.messages import ASLEEP, Orders, Progress, Work
 from deployments.replica.ledger import Ledger
@@ -46,6 +46,7 @@ class Runner:
         self._drive = partial(Driver, tokenizer=tokenizer, max_sequences=max_sequences)
         self._ledger, self._lock = Ledger(tokenizer), threading.Lock()
         self._loading: dict[VersionKey, list[Work]] = {}  # and the work that waits for each
+        self._faults: dict[int, tuple[str, VersionKey | None]] = {}  # unsent, by id
         self._catalog: Catalog | None = None
         self._in_engine: set[int] = set()
         self._advanced_at = time.monotonic()
@@ -87,7 +88,11 @@ class Runner:
 
     def take_progress(self) -> list[Progress]:
         with self._lock:
-            return self._ledger.take()
+            reports = self._ledger.take()
+            for progress in reports:
+                if progress.id in self._faults:
+                    progress.fault, progress.unloadable = self._faults.pop(progress.id)
+            return reports
 
     def stop(self, timeout_s: float) -> None:
         self._inbox.put(None)
@@ -124,10 +129,19 @@ class Runner:
 
     def _step(self) -> None:
         results, before = self._driver.step(), self.stats
+        tokens: list[Token | Fault] = []
+        faults: dict[int, str] = {}
+        for result in results:
+            if isinstance(result, Fault):
+                faults.setdefault(result.id, result.message)
+            elif result.id not in faults:
+                tokens.append(result)
         with self._lock:
-            ended = self._ledger.record(results)
+            ended = self._ledger.record(tokens)
         self._drop(ended)
-        self._settle(tidy=bool(ended))
+        if faults:
+            self._give_up(faults)
+        self._settle(tidy=bool(ended or faults))
         if results or self.stats != before:
             self._advanced_at = time.monotonic()
 
@@ -174,8 +188,9 @@ class Runner:
         waiting, live = self._loading.pop(version), self._ledger.live_ids
         if error := done.exception():
             message = f"version {version} could not be loaded: {error}"
-            with self._lock:
-                self._ledger.record([Fault(id, message) for w in waiting for id in w.task.ids])
+            if not waiting:  # else the router logs it
+                logger.warning("%s", message)
+            self._give_up({id: message for work in waiting for id in work.task.ids}, version)
             return
         self.versions = [*self.versions, version]
         self._notify()
@@ -192,6 +207,13 @@ class Runner:
     def _recall(self, ids: set[int]) -> None:
         with self._lock:
             ids = self._ledger.hand_back(ids)
+        self._drop(ids)
+
+    def _give_up(self, faults: dict[int, str], unloadable: VersionKey | None = None) -> None:
+        """Hand work back with the cause. The router knows whether another replica can do it."""
+        with self._lock:
+            ids = self._ledger.hand_back(set(faults))
+            self._faults |= {id: (faults[id], unloadable) for id in ids}
         self._drop(ids)
 
     def _drop(self, ids: set[int]) -> None:

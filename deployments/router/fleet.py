@@ -13,6 +13,7 @@ from deployments.router.meter import Meter
 from deployments.router.pools import Pool, tag
 from deployments.router.queue import Lane
 from deployments.router.scheduler import Scheduler, Seat
+from deployments.router.setbacks import Setbacks
 from deployments.router.stragglers import Stragglers
 from deployments.settings import GraphSettings
 from rollgraph._runtime import Runtime
@@ -44,6 +45,7 @@ class Fleet:
         self._settings, self._scheduler = settings, scheduler
         self.changeover = Changeover(scheduler)
         self._stragglers = Stragglers(scheduler)
+        self._setbacks = Setbacks(scheduler)
         self._links: dict[str, _Link] = {}
         self._catalog: Catalog | None = None
         self._stranded_since: dict[Lane, float] = {}
@@ -78,6 +80,7 @@ class Fleet:
         if refusal := self._refusal(link.pool, info):
             info = replace(info, state="failed", error=refusal)
         link.pool.note(report.session, info)
+        self._setbacks.note(seat, report.progress, link.heard_at)
         self.meter.note(seat, report.progress)
         self._stragglers.note(seat, report.progress, link.heard_at)
         self._scheduler.report(seat, report.progress)
@@ -127,9 +130,10 @@ class Fleet:
                 link.heard_at = now
             if link.seat.tags and now - link.heard_at > timeout_s:
                 self._detach(session, f"it was silent for {timeout_s:g} s")
+        self._setbacks.review(now)
         if self._settings.move_stragglers:
             self._stragglers.review()
-            self.dispatch()
+        self.dispatch()
         for pool in self.pools.values():
             lanes, tags = self._scheduler.queue.units, pool.kinds().keys()
             queued = sum(count for lane, count in lanes.items() if lane.targets & tags)
@@ -176,6 +180,7 @@ class Fleet:
 
     def _dispatch(self) -> None:
         self._dispatch_due = False
+        self._setbacks.fail_unloadable()
         if self._catalog:
             self.changeover.plan()
         self._scheduler.assign()

@@ -38,6 +38,7 @@ class Unit:
     bound_for: str | None = None  # it has been recalled, to go on at the seat of this session
     heard_at: float | None = None
     moved_at: int = -1  # its length when it was last moved as a straggler
+    detours: int = 0  # how often it went to other replicas after a fault
 
 
 @dataclass(eq=False, kw_only=True)
@@ -51,6 +52,7 @@ class Job:
     awaits_version: bool = False  # it came during a pause, and takes the latest when it is let in
     targets: frozenset[str]  # a replica with one of these tags can honour all of it
     resume_targets: frozenset[str]  # and with one of these, go on from the middle
+    detour: frozenset[str] = frozenset()  # after a fault: the replicas that have not failed it
     sampling: Sampling | None = None  # None for a scoring
     plan: Plan | None = None  # of a decoder
     pictures: tuple[Picture, ...] = ()
@@ -81,6 +83,11 @@ class Job:
         """Keeps apart the caches of equal ids that stand for different images."""
         digests = [hashlib.sha256(picture.data).hexdigest() for picture in self.pictures]
         return repr([self.options.cache_salt, *digests]) if digests else self.options.cache_salt
+
+    @property
+    def wanted(self) -> frozenset[str]:
+        """The tags of the replicas that may be given it now."""
+        return self.detour or self.targets
 
     @property
     def can_end_early(self) -> bool:

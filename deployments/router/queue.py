@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from deployments.router.jobs import Caller, Job
+from weights.adapter import VersionKey
 
 SUSPECT_STRIKES = 2
 
@@ -17,7 +18,7 @@ class Lane(NamedTuple):
     """Jobs that are alike in all that decides where and when they may run."""
 
     priority: int
-    policy: str
+    version: VersionKey
     targets: frozenset[str]
     suspect: bool
     base: int
@@ -61,7 +62,7 @@ class FairQueue:
         """Add `job`, or take note that its waiting units, its lane or its rank have changed."""
         self.remove(job)
         suspect = job.strikes >= SUSPECT_STRIKES
-        lane = Lane(job.options.priority, job.version.policy, job.targets, suspect, job.base)
+        lane = Lane(job.options.priority, job.version, job.wanted, suspect, job.base)
         calls = self._lanes.setdefault(lane, OrderedDict())
         calls.setdefault(job.caller, _Line()).put(job, self._rank(job))
         self._places[job] = lane, len(job.waiting)
@@ -84,7 +85,7 @@ class FairQueue:
         lanes = [lane for lane in self._lanes if accepts(lane)]
         if not lanes:
             return None
-        lane = min(lanes, key=lambda lane: (lane.priority, running[lane.policy]))
+        lane = min(lanes, key=lambda lane: (lane.priority, running[lane.version.policy]))
         caller, line = next(iter(self._lanes[lane].items()))
         self._lanes.move_to_end(lane)
         self._lanes[lane].move_to_end(caller)

@@ -44,19 +44,23 @@ class Seat:
     closed: bool = False
     failed_base: int | None = None
     shares: bool = False
+    unloadable: dict[VersionKey, tuple[float, str]] = field(default_factory=dict)  # when, and why
 
     @property
     def fill(self) -> float:
         return len(self.units) / self.capacity
 
-    def suits(self, targets: frozenset[str], base: int) -> bool:
-        return self.base == base and not (
-            self.changing or self.closed or self.tags.isdisjoint(targets)
-        )
+    def suits(self, targets: frozenset[str], base: int, version: VersionKey) -> bool:
+        if self.changing or self.closed or version in self.unloadable:
+            return False
+        return self.base == base and not self.tags.isdisjoint(targets)
+
+    def can_run(self, job: Job) -> bool:
+        return self.suits(job.wanted, job.base, job.version)
 
     def accepts(self, lane: Lane) -> bool:
         # Suspects never share a replica, so the next crash shows which one is guilty.
-        return self.suits(lane.targets, lane.base) and not (
+        return self.suits(lane.targets, lane.base, lane.version) and not (
             lane.suspect and any(u.job.strikes >= SUSPECT_STRIKES for u in self.units.values())
         )
 
@@ -118,7 +122,7 @@ class Scheduler:
                     continue
                 size = whole = 1 if job.needs_scout else len(job.waiting)
                 if not seat.units and groups < len(ready):  # split rather than let others idle
-                    idle = sum(not s.units and s.suits(job.targets, job.base) for s in ready)
+                    idle = sum(not s.units and s.can_run(job) for s in ready)
                     size = math.ceil(size / math.ceil(idle / groups))
                 if size < whole:  # the rest must not follow the first part for its cache
                     split.add(job)
@@ -167,6 +171,10 @@ class Scheduler:
     def vacate(self, seat: Seat, cause: str | None = None) -> None:
         """Take all of a seat's work back. With a `cause`, that work may have killed it."""
         seat.tags, seat.orders.work = frozenset(), []
+        for job in self.jobs:
+            if seat.replica in job.detour:  # or it could be left with nowhere to go
+                job.detour = frozenset()
+                self._enqueue(job)
         units = list(seat.units.values())
         for unit in units:
             self._unplace(unit)
@@ -273,12 +281,12 @@ class Scheduler:
             lead = PRIVATE_LEAD if prefix.uses == len(job.waiting) == 1 else 0
             known = (self.seats[session] for session in prefix.sessions & self.seats.keys())
             homes = [seat for seat in known if len(seat.units) < share * seat.capacity + lead]
-        homes = [seat for seat in homes if seat.fill < 1 and seat.suits(job.targets, job.base)]
+        homes = [seat for seat in homes if seat.fill < 1 and seat.can_run(job)]
         return min(homes, key=lambda seat: (seat.fill, seat.session), default=None)
 
     def _welcomes(self, host: Seat, job: Job) -> bool:
         """Whether a move can still be made, now that its unit is back."""
-        suited = host.suits(job.targets, job.base) and len(host.units) + 1 <= 1.5 * host.capacity
+        suited = host.can_run(job) and len(host.units) + 1 <= 1.5 * host.capacity
         return suited and not (job.strikes or self.is_paused(job))
 
     def _learn(self, unit: Unit, last: Rollout) -> None:

@@ -116,7 +116,8 @@ class Stragglers:
         late = [unit for unit, end_s in ends.items() if end_s > soonest_s and _may_move(unit)]
         offers: dict[object, list[tuple[float, str]]] = {}  # the quickest seats for each need
         for unit in sorted(late, key=ends.__getitem__, reverse=True):
-            if (need := (unit.job.resume_targets, unit.job.base)) not in offers:
+            job = unit.job
+            if (need := (job.resume_targets, job.base, job.version)) not in offers:
                 suited = (own for own in outlooks.values() if own.seat.suits(*need))
                 offers[need] = sorted((own.step_s(1), own.seat.session) for own in suited)
             heap, source = offers[need], outlooks[unit.session]
@@ -151,4 +152,4 @@ class Stragglers:
 def _may_move(unit: Unit) -> bool:
     """At most once each time that its length doubles, which bounds what is computed twice."""
     settled = unit.job.sampling and not (unit.ending or unit.bound_for or unit.job.strikes)
-    return bool(settled) and len(unit.rollout.token_ids) > 2 * unit.moved_at
+    return bool(settled) and not unit.job.detour and len(unit.rollout.token_ids) > 2 * unit.moved_at
