@@ -135,7 +135,7 @@ def main() -> None:
         common = {"dtype": DTYPE_NAME, "keep_versions": 2, "hang_timeout_s": 3600}
         routes = {
             "adapter_roots": [folder],
-            "collective": {"addresses": [address], "device": "cpu"},
+            "collective": {"addresses": [address], "device": "cpu", "lora_alpha": 32},
         }
         plain = stack.enter_context(serve_run(pools=[pool], **routes, **common))
         sharing = stack.enter_context(

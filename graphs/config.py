@@ -112,7 +112,7 @@ class CollectiveConfig(Strict):
     addresses: list[Annotated[str, Field(pattern=r"^[\w.:\[\]-]+:\d+$")]] = Field(
         default_factory=list
     )
-    lora_alpha: float = Field(32, gt=0)
+    lora_alpha: float | None = Field(None, gt=0)
     device: str | None = Field(None, pattern=r"^(cpu|cuda(:\d+)?)$")
 
 

@@ -25,7 +25,15 @@ from rollgraph.types import Verification, Version
 from weights import imports
 from weights.adapter import VersionKey, base_key
 from weights.checkpoint import Manifest
-from weights.interface import LOADED_BY, Active, RouterState, Settings, StoredFacts, Wanted
+from weights.interface import (
+    ACTIVE_KEYS,
+    LOADED_BY,
+    Active,
+    RouterState,
+    Settings,
+    StoredFacts,
+    Wanted,
+)
 from weights.model_info import ModelInfo, SetupError
 from weights.pointer import Pointer
 from weights.publisher import UNVERSIONED, Publisher
@@ -60,12 +68,17 @@ class WeightsActor(Streaming):
     @endpoint
     async def publish(self, request: _wire.PublishRequest) -> int:
         self._check_line(request)
-        return await self._publisher.adapter(request)
+        number = await self._publisher.adapter(request)
+        self._forget_failures(request.policy)
+        return number
 
     @endpoint
     async def offer(self, request: _wire.OfferRequest) -> _wire.OfferReply:
         self._check_line(request)
-        return await self._publisher.offer(request)
+        reply = await self._publisher.offer(request)
+        if reply.version is not None:
+            self._forget_failures(request.policy)
+        return reply
 
     @endpoint
     async def upload(self, request: _wire.UploadRequest) -> None:
@@ -75,7 +88,9 @@ class WeightsActor(Streaming):
     @endpoint
     async def rollback(self, request: _wire.RollbackRequest) -> int:
         self._check_line(request)
-        return await self._publisher.rollback(request)
+        number = await self._publisher.rollback(request)
+        self._forget_failures(request.policy)
+        return number
 
     @endpoint
     async def adopt(self, policies: set[str]) -> dict[str, RollgraphError]:
@@ -115,7 +130,7 @@ class WeightsActor(Streaming):
     async def latest(self, request: _wire.PolicyRequest) -> int:
         self._check_line(request)
         await self._catch_up()
-        return self._registry.find(request.policy, None, request.run).number
+        return self._choose(Wanted(request.policy, None, request.run)).number
 
     @endpoint
     async def pin(self, request: _wire.PinRequest) -> None:
@@ -146,6 +161,7 @@ class WeightsActor(Streaming):
                 self._registry.check_policy(request.policy)
 
         await self._shelf.alter(change)
+        self._forget_failures(request.policy)
 
     @endpoint
     async def lease(
@@ -164,8 +180,8 @@ class WeightsActor(Streaming):
                 elif self._settings.unversioned and want.version is not None:
                     raise UnknownVersion(UNVERSIONED, "version")
                 else:
-                    keys.append(self._registry.find(*want))
-            except UnknownVersion as error:
+                    keys.append(self._choose(want))
+            except (UnknownVersion, Unavailable) as error:
                 keys.append(error)
         found = [key for key in keys if isinstance(key, VersionKey)]
         self._registry.hold({lease: found}, time.monotonic())
@@ -181,8 +197,10 @@ class WeightsActor(Streaming):
             if record.key.policy == DEFAULT_POLICY or (or_named and _is_from_atropos(record))
             if self._registry.goes_on(record.key.policy)
         ]
+        record = records[-1] if records else Record(VersionKey(DEFAULT_POLICY, 0), created=0)
+        metadata = {key: record.metadata[key] for key in ACTIVE_KEYS if key in record.metadata}
         return Active(
-            records[-1] if records else Record(VersionKey(DEFAULT_POLICY, 0), created=0),
+            replace(record, metadata=metadata),
             sum(line.last_number for line in self._registry.policies.values()),
             self._pointer is not None,
             self._pointer.error if self._pointer else None,
@@ -309,7 +327,7 @@ class WeightsActor(Streaming):
         self._publisher = publisher = Publisher(self._runtime, s, self._model, shelf)
         self._sessions = SessionNames(shelf.store.root, shelf.begins_run and s.resume is False)
         shelf.record_run()
-        self._receiver = Receiver(s, publisher.checker.check, publisher.adapter)
+        self._receiver = Receiver(s, shelf.store.root, publisher.checker.check, publisher.adapter)
         self._pointer = (
             Pointer(s.weights_dir, s.base, s.run, publisher.folder) if s.weights_dir else None
         )
@@ -321,6 +339,22 @@ class WeightsActor(Streaming):
             pass
         if self._pointer:
             await self._pointer.follow()
+
+    def _choose(self, want: Wanted) -> VersionKey:
+        """A trainer that broadcasts or writes a pointer hears of a failure only by its requests."""
+        failure = self._receiver.failure or (self._pointer and self._pointer.error)
+        if failure and (want.policy, want.version) == (DEFAULT_POLICY, None):
+            raise Unavailable(
+                f"the trainer's latest weights have not arrived: {failure}. Until a good step, a "
+                "publish or a rollback, requests for the default policy must name a version"
+            )
+        return self._registry.find(*want)
+
+    def _forget_failures(self, policy: str) -> None:
+        if policy == DEFAULT_POLICY:
+            self._receiver.forget_failure()
+            if self._pointer:
+                self._pointer.error = None
 
     def _check_open(self) -> None:
         if self._failure:

@@ -17,6 +17,10 @@ Layout = dict[str, tuple[list[int], str]]
 """Each tensor's shape and type, in the order of the broadcasts."""
 
 
+class TrainerLeft(Exception):
+    """The group broke up between two steps, so no step was lost."""
+
+
 class Member:
     def join(self, init_method: str, world_size: int, device: str | None) -> None:
         import torch
@@ -35,7 +39,11 @@ class Member:
 
     def receive(self, layout: Layout) -> tuple[int, Buffer] | None:
         """The next step and its tensors, or None if the trainer has finished."""
-        if (step := int(self._next([1], "int64"))) < 0:
+        try:
+            step = int(self._next([1], "int64"))
+        except RuntimeError as error:
+            raise TrainerLeft(str(error)) from None
+        if step < 0:
             return None
         tensors = {name: self._next(*kind).float().numpy() for name, kind in layout.items()}
         return step, pack(tensors)

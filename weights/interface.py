@@ -13,6 +13,8 @@ from weights.model_info import ModelInfo
 from weights.store import Record
 
 LOADED_BY = "loaded_by"  # in the metadata of a version that was loaded over HTTP, by name
+# The metadata that `Active` keeps. Each request fetches one, and the rest may be large.
+ACTIVE_KEYS = ("name", "source", "rollback_of", "pointer_version")
 
 Refusal = Callable[[Adapter], str | None]
 """Says why a pool cannot serve an adapter, if it cannot."""
@@ -34,7 +36,7 @@ def adapter_policy(name: str) -> str:
 @dataclass(frozen=True)
 class CollectiveSettings:
     addresses: list[str]  # host:port, of the trainers that may be joined
-    lora_alpha: float
+    lora_alpha: float | None  # None if each trainer gives its own
     device: str | None
 
 

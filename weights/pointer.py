@@ -31,7 +31,7 @@ class _Content(BaseModel):
 class Pointer:
     def __init__(self, folder: Path, base: Path, run: str, publish: Publish) -> None:
         """Relative adapter paths start at `base`."""
-        self.error: str | None = None
+        self.error: str | None = None  # why the trainer's weights are not the latest
         self._file, self._base, self._publish = folder / POINTER_FILE, base, publish
         self._run = run
         self._applied: _Content | None = None
@@ -39,7 +39,7 @@ class Pointer:
         self._lock = asyncio.Lock()
 
     async def follow(self) -> None:
-        """Publish what the file names, if that is new. A failure leaves the served version."""
+        """Publish what the file names, if that is new. A failure sets `error`."""
         async with self._lock:
             if all(_stamp(path) == stamp for path, stamp in self._seen.items()):
                 return

@@ -7,6 +7,7 @@ import torch
 
 from benchmarks.broadcaster import lora_tensors, start_body
 from graphs.local import free_port
+from rollgraph import Unavailable
 from tests.support import remote_steps as steps
 from tests.support.graphs import eventually, pool
 from tests.support.models import assert_true_to, ids
@@ -29,6 +30,18 @@ def status(graph):
     return httpx.get(f"{graph.url}/nccl/status").json()
 
 
+def members():
+    children = psutil.Process().children(recursive=True)
+    return [
+        p for p in children if "ray::Member" in "".join(p.as_dict(["cmdline"])["cmdline"] or [])
+    ]
+
+
+def assert_fails(graph, cause):
+    with pytest.raises(Unavailable, match=cause):
+        graph.client.generate(["a"], max_tokens=1)
+
+
 def test_only_an_allowed_address_and_a_servable_adapter_are_joined(receiving, tiny, address):
     tensors = lora_tensors(tiny.adapter(1))
     for body, named in [
@@ -47,8 +60,8 @@ def test_only_an_allowed_address_and_a_servable_adapter_are_joined(receiving, ti
 def test_steps_become_versions_and_a_dead_trainer_makes_none(receiving, tiny, address, new_trainer):
     client = receiving.client
 
-    def assert_latest(number, model, unlike):
-        [group] = client.generate([ids(40)], max_tokens=3)
+    def assert_latest(number, model, unlike, **options):
+        [group] = client.generate([ids(40)], max_tokens=3, **options)
         assert group.rollouts[0].weight_versions[0].version == number
         assert_true_to(model, group, unlike=unlike)
 
@@ -58,7 +71,8 @@ def test_steps_become_versions_and_a_dead_trainer_makes_none(receiving, tiny, ad
     trainer(steps.update, 0, first)
     assert_latest(1, tiny.adapter(1), tiny.base)
     trainer(steps.update, 1, {name: t * torch.nan for name, t in second.items()})
-    assert_latest(1, tiny.adapter(1), tiny.base)
+    assert_fails(receiving, "step 1 was refused.*NaN")
+    assert_latest(1, tiny.adapter(1), tiny.base, version=1)
     assert "step 1 was refused" in status(receiving)["error"]
     for _ in range(2):
         trainer(steps.update, 2, second)
@@ -70,7 +84,8 @@ def test_steps_become_versions_and_a_dead_trainer_makes_none(receiving, tiny, ad
     trainer(steps.send, torch.tensor([3]), *third.values())  # all but the closing mark
     trainer.kill()
     eventually(lambda: status(receiving)["status"] == "error")
-    assert_latest(2, tiny.adapter(2), tiny.adapter(3))
+    assert_fails(receiving, "receiver has stopped")
+    assert_latest(2, tiny.adapter(2), tiny.adapter(3), version=2)
 
     mixed = tiny.new_adapter(4, rank_pattern={"v_proj": 2}, target_modules=["q_proj", "v_proj"])
     halves = {name: t.bfloat16() for name, t in lora_tensors(mixed).items()}
@@ -81,15 +96,32 @@ def test_steps_become_versions_and_a_dead_trainer_makes_none(receiving, tiny, ad
     assert_latest(3, mixed, tiny.adapter(2))
     trainer(steps.send, torch.tensor([-1]))
     eventually(lambda: status(receiving)["status"] == "disconnected")
+    assert_latest(3, mixed, tiny.adapter(2))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("lost", ["trainer", "receiver", "weights"])
+def test_only_a_trainer_that_lives_on_needs_to_be_told(receiving, tiny, address, new_trainer, lost):
+    def assert_serves(model):
+        assert_true_to(model, receiving.client.generate(["a"], max_tokens=3)[0])
+
+    tensors, trainer = lora_tensors(tiny.adapter(1)), new_trainer()
+    eventually(lambda: not members())
+    trainer(steps.join, receiving.url, address, tensors)
+    trainer(steps.update, 0, tensors)
+    assert_serves(tiny.adapter(1))
+    if lost == "weights":
+        receiving.kill(receiving.client.status()["weights"])
+    else:
+        (trainer if lost == "trainer" else members()[0]).kill()
+    eventually(lambda: status(receiving).get("status") == "error")
+    if lost != "trainer":
+        assert_fails(receiving, "collective receiver")
+        receiving.client.publish(tiny.adapter(1))
+    assert_serves(tiny.adapter(1))
 
 
 def test_stopping_ends_a_receiver_that_waits_for_its_trainer(receiving, tiny, address):
-    def members():
-        children = psutil.Process().children(recursive=True)
-        return [
-            p for p in children if "ray::Member" in "".join(p.as_dict(["cmdline"])["cmdline"] or [])
-        ]
-
     body = start_body(address, lora_tensors(tiny.adapter(1)))
     for _ in range(2):
         reply = httpx.post(f"{receiving.url}/nccl/start_receiver", json=body, timeout=60).json()

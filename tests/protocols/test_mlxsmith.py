@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from tests.support import models
-from tests.support.graphs import eventually
 from tests.support.models import TOLERANCE, assert_sampled_from, gap
 
 PROMPT = "Once upon a time"
@@ -41,6 +40,11 @@ def assert_serves(sdk, model, unlike=None):
     got = sdk.sample(PROMPT, max_tokens=5, top_p=0.9)  # its logprobs come before both
     prompt = got.token_ids[: got.prompt_len]
     assert_sampled_from(model, prompt, got.completion_token_ids, got.logprobs, unlike=unlike)
+
+
+def assert_fails(http, cause):
+    reply = http.post("/internal/rollout", json={"prompt": PROMPT, "max_tokens": 1})
+    assert (reply.status_code, cause in reply.text) == (503, True)
 
 
 def test_a_sample_with_everything(sdk, qwenish):
@@ -79,13 +83,13 @@ def test_its_trainer_drives_us_by_the_pointer(sdk, http, served, qwenish, saved,
 
     point(saved(1), version - 1)
     assert "is not above" in health()[3]
-    assert_serves(sdk, qwenish.adapter(2))
+    assert_fails(http, "is not above")
 
     weights = Path(saved(3), "adapter_model.safetensors")
     whole = weights.read_bytes()
     weights.write_bytes(whole[: len(whole) // 2])
     newer = point(str(weights.parent))
-    assert_serves(sdk, qwenish.adapter(2))
+    assert_fails(http, "not a whole safetensors file")
     assert (health()[2], "not a whole safetensors file" in health()[3]) == (version, True)
     assert http.post("/internal/adapter/reload", json={}).json()["ok"] is False
     weights.write_bytes(whole)
@@ -105,9 +109,10 @@ def test_a_corrupt_pointer_is_reported(sdk, http, qwenish, root, saved, point):
     point(saved(1))
     assert_serves(sdk, qwenish.adapter(1))
     (root / "weights" / "inference.json").write_text('{"base_model": "m", "vers')
-    eventually(lambda: "inference.json was not applied" in http.get("/health").text)
-    assert_serves(sdk, qwenish.adapter(1))
+    assert "inference.json was not applied" in http.get("/health").text
+    assert_fails(http, "inference.json was not applied")
     (root / "weights" / "inference.json").unlink()
+    assert_serves(sdk, qwenish.adapter(1))
 
 
 def test_reloading_a_path_reads_its_files_again(sdk, http, qwenish, root, point):

@@ -11,6 +11,8 @@ import httpx
 import numpy as np
 import pytest
 
+from benchmarks.broadcaster import lora_tensors, start_body
+from graphs.local import free_port
 from rollgraph import InvalidRequest, Unavailable, UnknownVersion, VersionConflict
 from tests.support import memory, models
 from tests.support.graphs import eventually
@@ -20,6 +22,7 @@ from weights.log import get_logger
 from weights.publisher import MAX_METADATA_BYTES
 
 NORM = "model.norm.weight"
+ADDRESS = f"127.0.0.1:{free_port()}"
 
 
 @pytest.fixture(scope="module")
@@ -36,9 +39,9 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def started(small, root):
-    with memory.deploy(
-        model=small.source, dtype="float32", keep_versions=2, adapter_roots=[str(root)]
-    ) as graph:
+    ways_in = {"adapter_roots": [str(root)], "weights_dir": str(root)}
+    ways_in["collective"] = {"addresses": [ADDRESS]}
+    with memory.deploy(model=small.source, dtype="float32", keep_versions=2, **ways_in) as graph:
         graph.wait_for_replicas(1)
         yield graph
 
@@ -216,6 +219,41 @@ def test_the_adapter_inside_a_copy_of_the_base_model_is_served(own, small, root,
     (merged / "lora_adapter").symlink_to(tmp_path / "outside")
     assert "adapter_roots" in update(merged).text
     assert_serves(own, small.adapter(2))
+
+
+def test_a_collective_needs_lora_alpha(own, small):
+    body = start_body(ADDRESS, lora_tensors(small.adapter(1)))
+    reply = httpx.post(f"{own.url}/nccl/start_receiver", json=body)
+    assert (reply.status_code, "collective.lora_alpha" in reply.text) == (400, True)
+
+
+def test_a_bad_pointer_fails_its_trainers_requests_until_a_good_step(own, small, root, policy):
+    def point(path, version):
+        pointer = {"base_model": small.source, "adapter_path": str(path), "version": version}
+        (root / "new.json").write_text(json.dumps(pointer))
+        (root / "new.json").replace(root / "inference.json")
+
+    def assert_fails():
+        reply = httpx.post(f"{own.url}/internal/rollout", json={"prompt": "a", "max_tokens": 1})
+        assert (reply.status_code, "nowhere" in reply.text) == (503, True)
+        with pytest.raises(Unavailable, match=r"inference\.json was not applied.*nowhere"):
+            own.client.generate(["a"], max_tokens=1)
+
+    small.adapter(1).save_pretrained(root / "step")
+    point(root / "nowhere", 1)
+    assert_fails()
+    own.client.publish(small.adapter(2), policy=policy)
+    assert_serves(own, small.adapter(2), policy=policy)
+    own.client.delete_policy(policy)
+    assert_serves(own, small.base, version=0)
+    assert_fails()
+    point(root / "step", 2)
+    assert_serves(own, small.adapter(1))
+    point(root / "nowhere", 3)
+    assert_fails()
+    own.client.publish(small.adapter(2))
+    assert_serves(own, small.adapter(2))
+    (root / "inference.json").unlink()
 
 
 def test_metadata_has_a_limit_and_is_stored_at_its_size(own, small):
