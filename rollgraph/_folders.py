@@ -52,7 +52,7 @@ def shards(index: Path) -> list[str]:
 
 
 def in_folder(folder: Path, checked: Checked = Path) -> dict[str, StoredTensor]:
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for name in weights_files(folder, checked):
         tensors |= in_file(partial(read_file, checked(folder / name)))
     return tensors
