@@ -65,8 +65,8 @@ class Prompts:
             raise InvalidRequest(f"{name} is far longer than max_model_len, {most} tokens", name)
         if history and (found := history.begun_by_text(text)):
             turn, size = found
-            rest = self._encoded(self.vocabulary.encode_piece, text[size:], name)
-            return turn.all_ids() + rest, text
+            added = self._encoded(self.vocabulary.encode_piece, text[size:], name)
+            return turn.all_ids() + added, text
         encode = partial(self.vocabulary.encode, add_special_tokens=special)
         return self._encoded(encode, text, name), text
 
