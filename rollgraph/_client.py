@@ -204,6 +204,9 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _latest(self) -> int:
+        return self._run(self._async._latest())
+
     def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         if self._closed:
             coroutine.close()

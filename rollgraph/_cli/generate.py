@@ -90,12 +90,12 @@ def _begin(
     graph: Client, journal: Journal, requests: list[Request], options: Record, overwrite: bool
 ) -> int:
     """Start the journal or take it up. Returns the version, which is one for the whole file."""
-    status, latest = graph.status(), graph.versions()[-1:]
+    status = graph.status()
     asked = {"model": status["model"], "options": dict(options)}
     if journal.header is None or overwrite:
         version = options["version"]
         if version is None:
-            version = latest[0].number if latest else 0
+            version = graph._latest()
         journal.begin({"asked": asked, "version": version})
     assert journal.header is not None
     if journal.header["asked"] != asked:

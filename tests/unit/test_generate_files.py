@@ -26,8 +26,8 @@ class Graph:
     def status(self):
         return {"model": "tiny"}
 
-    def versions(self):
-        return []
+    def _latest(self):
+        return 0
 
     def submit(self, prompt, **options):
         if prompt == [{"role": "user", "content": "bad"}]:

@@ -1,10 +1,14 @@
 """A graph that starts on stored versions does not guess which of them a request means."""
 
+import json
+
 import httpx
 import pytest
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from typer.testing import CliRunner
 
 from rollgraph import UnknownSession, UnknownVersion
+from rollgraph._cli import app
 from tests.support import memory, models
 from tests.support.models import assert_true_to
 
@@ -53,6 +57,22 @@ def test_a_restored_policy_serves_only_named_versions_until_it_is_told(graph, mi
                 client.generate(["a"], policy="mine")
         assert client.publish(micro.adapter(3), policy="mine") == 3
         assert_serves(client, micro.adapter(3), 3, policy="mine")
+
+
+def test_the_command_line_does_not_guess_either(graph, micro, tmp_path):
+    graph.client.publish(micro.adapter(1))
+    (tmp_path / "prompts.txt").write_text("Once\n")
+    command = [
+        "generate",
+        f"{tmp_path}/prompts.txt",
+        "--max-tokens=2",
+        "-o",
+        f"{tmp_path}/out.jsonl",
+    ]
+    for resume, exit_code in [(None, 1), (False, 0)]:
+        graph.restart(resume=resume)
+        assert CliRunner().invoke(app, [*command, "--url", graph.url]).exit_code == exit_code
+    assert json.loads((tmp_path / "out.jsonl").read_text())["rollout_version"] == 0
 
 
 def test_resume_goes_on_and_fresh_starts_anew_and_erases_nothing(graph, micro, tmp_path):

@@ -151,8 +151,7 @@ class Model:
         on_text = {"text_config": attention.NAME, "vision_config": "sdpa"}
         packing = quantized.arguments(self._quantization, self._dtype, self._device)
         loaded: Any = self._info.auto_class().from_pretrained(
-            folder or self._info.source,
-            revision=None if folder else self._info.revision,
+            folder or self._info.folder(),
             trust_remote_code=False,
             config=copy.deepcopy(self._config),  # quantizing changes it
             dtype=self._dtype,
