@@ -297,10 +297,10 @@ def _mode(mode: PauseMode) -> PauseMode:
     return mode
 
 
-def _session(name: Any) -> str:
+def _session(name: Any) -> _wire.SessionRequest:
     if not isinstance(name, str):
         raise InvalidRequest(f"session must be a string, not {name!r:.80}", "session")
-    return name
+    return _wire.SessionRequest(name)
 
 
 def _only(options: Mapping[str, Any], *allowed: str) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator
 
 from rollgraph._transport import Transport
-from rollgraph._wire import OfRun, Rep, Req, Route
+from rollgraph._wire import Rep, Req, Route, WithOrigin
 
 
 class FromRun:
@@ -30,6 +30,6 @@ class FromRun:
         await self._transport.close()
 
     def _stamped(self, request: Req) -> Req:
-        if isinstance(request, OfRun):
+        if isinstance(request, WithOrigin):
             request.run = self._run
         return request

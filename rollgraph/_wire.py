@@ -73,10 +73,13 @@ class Failure:
 
 
 @dataclass
-class OfRun:
-    """A request whose weights may depend on the run of the graph that its client connected to."""
+class WithOrigin:
+    """A request whose answer may depend on who sends it."""
 
-    run: str | None = field(default=None, kw_only=True)  # None stands for the present one
+    # The run of the graph that its client connected to. None stands for the present one.
+    run: str | None = field(default=None, kw_only=True)
+    # The ingress sets this for a caller who lacks the admin key.
+    restricted: bool = field(default=False, kw_only=True)
 
 
 @dataclass
@@ -92,7 +95,7 @@ class PromptRequest:
 
 
 @dataclass
-class GenerateRequest(OfRun):
+class GenerateRequest(WithOrigin):
     call_id: str  # a second send has the same, and replaces the first
     prompts: list[PromptRequest]
     stream: bool = False  # send tokens as they come, besides whole groups
@@ -139,7 +142,7 @@ class AbortRequest:
 
 
 @dataclass
-class ScoreRequest(OfRun):
+class ScoreRequest(WithOrigin):
     sequences: list[list[int]]
     starts: list[int]
     options: ScoreOptions
@@ -158,13 +161,18 @@ class DetokenizeRequest:
 
 
 @dataclass
+class SessionRequest(WithOrigin):
+    name: str
+
+
+@dataclass
 class PauseRequest:
     policy: str | None
     mode: PauseMode | None  # None resumes
 
 
 @dataclass
-class PolicyRequest(OfRun):
+class PolicyRequest(WithOrigin):
     model: str | None
     policy: str
 
@@ -252,7 +260,7 @@ class RollbackRequest(NewVersionRequest):
 
 
 @dataclass
-class VerifyRequest(OfRun):
+class VerifyRequest(WithOrigin):
     selection: Selection
 
 
@@ -307,8 +315,8 @@ SLEEP = Route(ROUTER, "sleep", SleepRequest, type(None))
 LEND = Route(ROUTER, "lend", LendRequest, Loan)
 TOKENIZE = Route(ROUTER, "tokenize", TokenizeRequest, list[int])
 DETOKENIZE = Route(ROUTER, "detokenize", DetokenizeRequest, str)
-TRAJECTORY = Route(ROUTER, "trajectory", str, list[Trajectory])
-CLOSE_SESSION = Route(ROUTER, "close_session", str, type(None))
+TRAJECTORY = Route(ROUTER, "trajectory", SessionRequest, list[Trajectory])
+CLOSE_SESSION = Route(ROUTER, "close_session", SessionRequest, type(None))
 VERIFY = Route(ROUTER, "verify", VerifyRequest, list[Verification])
 EVIDENCE = Route(ROUTER, "evidence", VerifyRequest, Evidence)
 HEALTH = Route(ROUTER, "health", type(None), dict[str, Any])

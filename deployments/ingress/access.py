@@ -7,6 +7,7 @@ import hmac
 import ipaddress
 import os
 import socket
+from contextvars import ContextVar
 from urllib.parse import urlsplit
 
 from fastapi import Depends, Request
@@ -20,6 +21,8 @@ from rollgraph.errors import Unauthorized
 
 DASHBOARD = "/dashboard"
 
+_restricted = ContextVar("restricted", default=True)
+
 
 def key_digests() -> dict[str, bytes]:
     """Of the keys in this process's environment. Serve stores its arguments, so not the keys."""
@@ -27,8 +30,13 @@ def key_digests() -> dict[str, bytes]:
     return {name: hashlib.sha256(os.fsencode(key)).digest() for name, key in keys.items() if key}
 
 
-def require_admin(request: Request) -> None:
-    if not request.scope["rollgraph.admin"]:
+def is_restricted() -> bool:
+    """Whether the caller of the present request lacks an admin key that the server has."""
+    return _restricted.get()
+
+
+def require_admin() -> None:
+    if is_restricted():
         raise Unauthorized(f"this route changes the graph, and needs the key in {ADMIN_KEY}")
 
 
@@ -66,7 +74,8 @@ class Guard:
             answer = json_response(error_body(Unauthorized(reason)), 401)
             if path == DASHBOARD:  # the browser asks for it, as a password
                 answer.headers["www-authenticate"] = 'Basic realm="rollgraph"'
-        await answer({**scope, "rollgraph.known": known, "rollgraph.admin": admin}, receive, send)
+        _restricted.set(not admin)
+        await answer({**scope, "rollgraph.known": known}, receive, send)
 
     def _held_keys(self, headers: Headers) -> set[str]:
         scheme, _, key = headers.get("authorization", "").partition(" ")

@@ -3,11 +3,13 @@
 import asyncio
 import json
 import re
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any
 
 from starlette.requests import Request
 
+from deployments.ingress.access import is_restricted
 from deployments.ingress.responses import Json
 from deployments.settings import IngressSettings
 from deployments.vocabulary import Vocabulary
@@ -30,11 +32,26 @@ class Served:
     vocabulary: Vocabulary
 
 
+class _Relay(HandleTransport):
+    """Tells the graph whether the HTTP caller has the admin key, whatever its request claims."""
+
+    async def call(self, route: Route[Req, Rep], request: Req) -> Rep:
+        return await super().call(route, self._stamped(request))
+
+    def stream(self, route: Route[Req, Rep], request: Req) -> AsyncGenerator[Rep, None]:
+        return super().stream(route, self._stamped(request))
+
+    def _stamped(self, request: Req) -> Req:
+        if isinstance(request, _wire.WithOrigin):
+            request.restricted = is_restricted()
+        return request
+
+
 class Gateway:
     def __init__(
         self, runtime: Runtime, settings: IngressSettings, listed: str | None = None
     ) -> None:
-        self.transport = HandleTransport(runtime, listed)
+        self.transport = _Relay(runtime, listed)
         self.listed = {name: Gateway(runtime, own, name) for name, own in settings.models.items()}
         self.settings = settings
         self._served: Served | None = None

@@ -32,7 +32,7 @@ def routes(default: Gateway) -> APIRouter:
         if (route := _wire.ROUTES.get(method)) is None:
             raise InvalidRequest(f"this server has no method {method!r}")
         if route in _wire.CHANGES:
-            require_admin(request)
+            require_admin()
         if route in (_wire.PUBLISH, _wire.UPLOAD):
             limit = "max_adapter_mb" if route is _wire.PUBLISH else "max_body_mb"
             body = await gateway.body(request, limit)

@@ -103,14 +103,16 @@ class Router(Streaming):
         return await asyncio.to_thread((await self._ready()).admission.tokenize, request)
 
     @endpoint
-    async def trajectory(self, session: str) -> list[Trajectory]:
+    async def trajectory(self, request: _wire.SessionRequest) -> list[Trajectory]:
         await self._ready()
-        return self._sessions.trajectories(session)
+        self._sessions.check_access(request.name, request.restricted)
+        return self._sessions.trajectories(request.name)
 
     @endpoint
-    async def close_session(self, session: str) -> None:
+    async def close_session(self, request: _wire.SessionRequest) -> None:
         await self._ready()
-        self._sessions.close(session)
+        self._sessions.check_access(request.name, request.restricted)
+        self._sessions.close(request.name)
 
     @endpoint
     async def detokenize(self, request: _wire.DetokenizeRequest) -> str:

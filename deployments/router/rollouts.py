@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from deployments.router.admission import Admission
 from deployments.router.fleet import Fleet
@@ -58,7 +59,9 @@ class Rollouts:
     async def generate(self, request: _wire.GenerateRequest) -> AsyncGenerator[_wire.Update, None]:
         call = WaitingCall(self._job_finished, request.stream, request.independent)
         call.relayed, call.names = request.relayed, request.names
-        call.run = request.run
+        call.run, call.restricted = request.run, request.restricted
+        for prompt in request.prompts:
+            self._sessions.check_access(prompt.options.session, request.restricted)
         most = self._limits.max_n  # a larger n is refused by name, later
         sizes = [p.options.n if p.options.n <= most else 0 for p in request.prompts]
         earlier = self._calls.get(request.call_id)
@@ -204,7 +207,7 @@ class Rollouts:
                 elif _follows(job):
                     self._following.add(job)
                 if isinstance(job.options, Options) and job.options.session:
-                    self._join_session(job, job.options.session)
+                    self._join_session(job, job.options.session, call.restricted)
                 job.accepted_at = began if job.sampling else None
                 paused = self._scheduler.pauses  # a pause holds every call, cached or not
                 self._scheduler.submit(job, None if paused else self.replies.find(job))
@@ -334,8 +337,9 @@ class Rollouts:
         self._fleet.dispatch()
         asyncio.get_running_loop().call_later(RECALL_S, cut)
 
-    def _join_session(self, job: Job, name: str) -> None:
-        self._in_session[job] = session = self._sessions.use(name, time.monotonic())
+    def _join_session(self, job: Job, name: str, restricted: bool) -> None:
+        session = self._sessions.use(name, time.monotonic(), admin_only=not restricted)
+        self._in_session[job] = session
         if job.options.version and job.version not in session.holds:
             session.holds.add(job.version)
             self._leases.share(job, (session, job.version))
@@ -361,7 +365,8 @@ class Rollouts:
     async def _follow_latest(self) -> None:
         async with self._switching:
             wants: dict[Job, Want] = {
-                job: Wanted(job.version.policy, None) for job in self._following
+                job: Wanted(job.version.policy, None, cast(WaitingCall, job.caller).run)
+                for job in self._following
             }
 
             def is_newer(job: Job, key: VersionKey) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from deployments.router.history import History
 from deployments.settings import Limits
-from rollgraph.errors import UnknownSession
+from rollgraph.errors import Unauthorized, UnknownSession
 from rollgraph.types import Trajectory
 from weights.adapter import VersionKey
 
@@ -17,6 +17,7 @@ MAX_TURNS = 4096  # in one session: finding a prompt's parent looks at them all
 class Session:
     name: str
     used_at: float
+    admin_only: bool = False
     history: History = field(default_factory=History)
     holds: set[VersionKey] = field(default_factory=set)
 
@@ -41,10 +42,15 @@ class Sessions:
         session = self._open.get(name) if name else None
         return session.history if session else None
 
-    def use(self, name: str, now: float) -> Session:
+    def check_access(self, name: str | None, restricted: bool) -> None:
+        if restricted and (session := self._open.get(name or "")) and session.admin_only:
+            message = f"session {name!r} was begun with the admin key or over Ray, and needs that"
+            raise Unauthorized(message, "session")
+
+    def use(self, name: str, now: float, admin_only: bool = False) -> Session:
         """A lost session's turns are still served. Only its trajectory is refused."""
         if name not in self._open:
-            self._open[name] = Session(name, now)
+            self._open[name] = Session(name, now, admin_only)
             self._changed(self._open[name], True)
         self._open.move_to_end(name)
         session = self._open[name]

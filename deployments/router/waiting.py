@@ -10,6 +10,7 @@ class WaitingCall(OpenCall):
     """Its caller hears of a version only once it is final, and keeps to it if the router dies."""
 
     run: str | None = None  # that its client connected to
+    restricted = False  # its caller lacks the admin key
 
     def accept(self, jobs: list[Job], refusals: dict[int, RollgraphError]) -> None:
         super().accept(jobs, refusals)

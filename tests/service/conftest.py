@@ -22,3 +22,5 @@ def graph(running):
     yield running
     running.steps_left, running.intercept = math.inf, None
     running.client.resume()
+    # The leases of a router that the test killed would last for minutes.
+    running.instance("weights")._registry._leases.clear()

@@ -71,3 +71,23 @@ def test_a_page_from_another_origin_is_refused(graph, headers, status):
     reply = httpx.post(f"{graph.url}/v1/completions", content=body, headers=headers, timeout=60)
     assert reply.status_code == status
     assert "access-control-allow-origin" not in reply.headers
+
+
+def test_a_session_of_the_admin_is_closed_to_the_user_key(guarded):
+    def turn(session, headers):
+        body = {"prompt": "a", "max_tokens": 1, "session_id": session}
+        return httpx.post(f"{guarded.url}/v1/completions", json=body, headers=headers).status_code
+
+    assert (turn("admins", WRITER), turn("users", READER)) == (200, 200)
+    sampled(guarded.client.generate(["a"], max_tokens=1, session="over-ray"))
+    with guarded.connect("http", api_key="reader") as user:
+        for name in ("admins", "over-ray"):
+            for call in (user.trajectory, user.close_session):
+                with pytest.raises(Unauthorized, match="admin key"):
+                    call(name)
+            with pytest.raises(Unauthorized, match="admin key"):
+                user.generate(["a"], session=name)
+            assert turn(name, READER) == 403
+        assert len(user.trajectory("users")) == 1
+    with guarded.connect("http", api_key="writer") as admin:
+        assert [len(admin.trajectory(name)) for name in ("admins", "over-ray", "users")] == [1] * 3

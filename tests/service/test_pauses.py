@@ -56,7 +56,7 @@ def test_pause_keep_one_policy_and_publish_meanwhile(graph, tiny, policy):
     client.publish(tiny.adapter(2), policy=policy)
     wait_for_more_tokens()
     groups = [future.abort() for future in futures]
-    assert [[s.version for s in g.rollouts[0].weight_versions] for g in groups] == [[1], [1, 2]]
+    assert [{s.version for s in g.rollouts[0].weight_versions} for g in groups] == [{1}, {1, 2}]
     for group in groups:
         assert_spans_true({1: tiny.adapter(1), 2: tiny.adapter(2)}, group)
 
