@@ -8,6 +8,7 @@ import os
 import time
 import uuid
 from collections.abc import AsyncIterator, Coroutine
+from functools import partial
 from typing import Any
 
 from deployments.messages import Orders, ReplicaInfo, Report
@@ -15,6 +16,7 @@ from deployments.router.admission import Admission
 from deployments.router.fleet import Fleet
 from deployments.router.leases import Leases
 from deployments.router.lending import Lending
+from deployments.router.pools import first_refusal
 from deployments.router.rollouts import Rollouts
 from deployments.router.scheduler import Scheduler
 from deployments.router.sessions import Session, Sessions
@@ -214,9 +216,9 @@ class Router(Streaming):
 
     def _state_to_keep(self) -> RouterState:
         refusals: dict[str, Refusal] = {
-            name: abilities.adapter_refusal
+            name: partial(first_refusal, list(pool.reported.values()))
             for name, pool in self._fleet.pools.items()
-            for abilities in pool.reported.values()
+            if pool.reported
         }
         return RouterState(refusals=refusals, pauses=dict(self._scheduler.pauses))
 
@@ -264,8 +266,11 @@ class Router(Streaming):
         self._spawn(rollouts.keep_following())
         if not settings.listed:
             self._spawn(self._say_when_ready(model))
+        kinds = None
         while True:
             await fleet.review()
+            if kinds != (kinds := [pool.reported for pool in fleet.pools.values()]):
+                self._leases.sync_soon()  # the weights actor checks adapters against them
             sessions.trim(time.monotonic())
             await asyncio.sleep(REVIEW_S)
 

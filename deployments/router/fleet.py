@@ -10,7 +10,7 @@ from typing import Any
 from deployments.messages import Orders, ReplicaInfo, Report
 from deployments.router.changeover import Changeover
 from deployments.router.meter import Meter
-from deployments.router.pools import Pool, tag
+from deployments.router.pools import Pool
 from deployments.router.queue import Lane
 from deployments.router.scheduler import Scheduler, Seat
 from deployments.router.setbacks import Setbacks
@@ -86,7 +86,7 @@ class Fleet:
         self._scheduler.report(seat, report.progress)
         self.changeover.note(seat, info)
         if info.state == "ready":
-            seat.tags = frozenset((tag(info.pool, info.backend), info.id))
+            seat.tags = frozenset((link.pool.tag_of(info), info.id))
         elif seat.tags:
             self._vacate(seat, info.error)
         self.dispatch()

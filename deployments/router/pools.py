@@ -12,6 +12,7 @@ from deployments.messages import ReplicaInfo
 from deployments.settings import PoolSettings
 from rollgraph._runtime import Runtime
 from rollgraph.errors import RollgraphError
+from weights.adapter import Adapter
 from weights.log import get_logger
 
 HOLDS_PER_REPLICA = 2  # Serve's `target_ongoing_requests` for a pool
@@ -22,15 +23,14 @@ PoolState = Literal["ready", "idle", "starting", "waiting", "failed"]
 logger = get_logger()
 
 
-def tag(pool: str, backend: str) -> str:
-    return f"{pool}/{backend}"
-
-
 class Pool:
     def __init__(self, settings: PoolSettings, runtime: Runtime) -> None:
         self.settings = settings
         self.replicas: dict[str, ReplicaInfo] = {}  # by session
-        self.reported: dict[str, Abilities] = {}  # by backend
+        self.reported: dict[str, Abilities] = {}  # by tag
+        self._chosen: dict[str, Abilities] = {}  # of the configured kinds, those that have attached
+        self._configured = {self._tag(b): a for b, a in settings.abilities.items()}
+        self._kinds = self._configured
         self.approximate = settings.approximate
         self._remote = runtime.remote(settings.deployment)
         self._holds: list[asyncio.Task[None]] = []
@@ -40,9 +40,10 @@ class Pool:
         self._logged: str | None = None
 
     def note(self, session: str, info: ReplicaInfo) -> None:
+        before = self.replicas.get(session)
         self.replicas = {**self.replicas, session: info}  # replaced whole: other threads read it
-        if info.abilities and info.backend not in self.reported:
-            self.reported = {**self.reported, info.backend: info.abilities}
+        if before is None or before.abilities != info.abilities:
+            self._note_kinds()
         if info.dtype:  # its engine has loaded
             self.approximate = info.approximate
         if info.state in ("failed", "ready"):
@@ -50,11 +51,17 @@ class Pool:
 
     def forget(self, session: str) -> None:
         self.replicas = {s: info for s, info in self.replicas.items() if s != session}
+        self._note_kinds()
+
+    def tag_of(self, info: ReplicaInfo) -> str:
+        """During a redeployment, a replica of another config is a kind of its own."""
+        if info.abilities in (None, self.settings.abilities.get(info.backend)):
+            return self._tag(info.backend)
+        return f"{self._tag(info.backend)}/{info.id}"
 
     def kinds(self) -> dict[str, Abilities]:
-        """By tag: the backends that its replicas run, or else those that they might."""
-        abilities = self.reported or self.settings.abilities
-        return {tag(self.settings.name, backend): a for backend, a in abilities.items()}
+        """By tag: what its replicas can do, and what those that Serve starts next might."""
+        return self._kinds
 
     @property
     def failure(self) -> str | None:
@@ -102,6 +109,16 @@ class Pool:
         while len(self._holds) > holds:
             self._holds.pop().cancel()
 
+    def _tag(self, backend: str) -> str:
+        return f"{self.settings.name}/{backend}"
+
+    def _note_kinds(self) -> None:
+        infos = self.replicas.values()
+        attached = {self.tag_of(info): info.abilities for info in infos if info.abilities}
+        self._chosen |= {tag: self._configured[tag] for tag in attached.keys() & self._configured}
+        self.reported = self._chosen | attached
+        self._kinds = (self._chosen or self._configured) | attached
+
     async def _hold(self) -> None:
         while True:
             with contextlib.suppress(RollgraphError):
@@ -120,6 +137,10 @@ class Pool:
         needs += [f"the label {key}={rule}" for key, rule in self.settings.label_selector.items()]
         shards = self.settings.shards
         return " and ".join(needs) + (f" (for each of {shards} shards)" if shards > 1 else "")
+
+
+def first_refusal(kinds: list[Abilities], adapter: Adapter) -> str | None:
+    return next(filter(None, (kind.adapter_refusal(adapter) for kind in kinds)), None)
 
 
 def _selects(rule: str, value: str | None) -> bool:
