@@ -86,6 +86,14 @@ class _ServeRemote(Remote):
     async def call(self, method: str, *args: Any) -> Any:
         return await self._reply(self._send(await self._handle(method), args))
 
+    async def start_failure(self) -> str | None:
+        try:
+            application = (await asyncio.to_thread(serve.status)).applications[self._app]
+            message = application.deployments[self._deployment].message
+        except (KeyError, RayError, RayServeException):
+            return None
+        return message.strip() if "failed to start" in message else None
+
     async def _send(self, handle: DeploymentHandle[Any], args: tuple[Any, ...]) -> Any:
         # Not `handle.remote`: that is one of Ray's streams underneath (see `_streams`).
         response: Any = None

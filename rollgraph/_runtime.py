@@ -58,6 +58,10 @@ class Remote(ABC):
     def tell(self, method: str, *args: Any) -> None:
         """Send a call that nobody waits for. It goes out even if the caller is being cancelled."""
 
+    async def start_failure(self) -> str | None:
+        """Why its processes fail to start, if whatever starts them has seen that."""
+        return None
+
     async def stream(self, method: str, *args: Any) -> AsyncGenerator[Any, None]:
         """Read an async generator method of a `Streaming` deployment. Closing this cancels it."""
         id = uuid.uuid4().hex

@@ -41,6 +41,7 @@ REPORT_GAP_S = 0.03  # a Serve call costs far more than a token, so reports are 
 BUSY_REPORT_S = 1.5  # with the ledger's QUIET_S: the most generation that a crash loses
 IDLE_REPORT_S = 5.0
 HOLD_S = 2.0
+TELL_ROUTER_S = 5.0  # how long a failed start waits for the router to hear of it
 
 logger = get_logger()
 
@@ -55,6 +56,7 @@ class Replica:
         self._runner: Runner | None = None
         self._started = asyncio.Event()
         self._replaceable = True
+        self._pool_keeps_failing = asyncio.Event()
         self._digests: dict[str, str] = {}
         self._bases = Bases(self._weights)
         self._info = ReplicaInfo(
@@ -65,22 +67,23 @@ class Replica:
             pid=os.getpid(),
         )
         self._link = asyncio.create_task(self._stay_attached())
-        try:
-            await self._start_engine()
-        except Exception as error:
-            # Stay up to tell the router why. Serve tries again unless the config is at fault.
-            self._replaceable = not isinstance(error, SetupError | RollgraphError)
-            if self._replaceable:
-                logger.exception("the engine could not start")
-            cause = repr(error) if self._replaceable else str(error)
-            self._info = replace(self._info, state="failed", error=cause)
-        self._wake.set()
+        self._loading = asyncio.create_task(self._try_to_start())
+        # Serve gives a pool up for good if its first three replicas fail before their first
+        # health check, but it always replaces one that fails later. So once the router has seen
+        # a start fail, this replica lets Serve count it as started, loaded or not.
+        excused = asyncio.create_task(self._pool_keeps_failing.wait())
+        await asyncio.wait([self._loading, excused], return_when=asyncio.FIRST_COMPLETED)
+        excused.cancel()
+        self._skips_a_check = self._pool_keeps_failing.is_set()
 
     async def hold(self) -> None:
         """Stay open for a moment. Serve's autoscaler counts these calls as load."""
         await asyncio.sleep(HOLD_S)
 
     async def check_health(self) -> None:
+        if self._skips_a_check:
+            self._skips_a_check = False
+            return
         info = self._current_info()
         if info.state in ("dead", "failed") and self._replaceable:
             raise RuntimeError(info.error)
@@ -97,6 +100,7 @@ class Replica:
                     self._wake.set()
                     await self._link
         self._link.cancel()
+        self._loading.cancel()
         if self._runner:
             await asyncio.to_thread(self._runner.stop, 5)
         self._bases.close()
@@ -104,6 +108,20 @@ class Replica:
     def wrap_backend(self, backend: Backend) -> Backend:
         """For subclasses that inject faults. Runs on the engine's thread."""
         return backend
+
+    async def _try_to_start(self) -> None:
+        try:
+            await self._start_engine()
+        except Exception as error:
+            # Stay up to tell the router why. Serve tries again unless the config is at fault.
+            self._replaceable = not isinstance(error, SetupError | RollgraphError)
+            if self._replaceable:
+                logger.exception("the engine could not start")
+            cause = repr(error) if self._replaceable else str(error)
+            self._info = replace(self._info, state="failed", error=cause)
+        self._wake.set()
+        if self._info.state == "failed":
+            await asyncio.sleep(TELL_ROUTER_S)
 
     async def _start_engine(self) -> None:
         pool, mode = self._pool, self._graph.logprobs_mode
@@ -198,7 +216,8 @@ class Replica:
             self._wake.clear()
             began, info = time.monotonic(), self._current_info()
             progress = self._runner.take_progress() if self._runner else []
-            await self._router.call("report", Report(session, info, progress))
+            if await self._router.call("report", Report(session, info, progress)):
+                self._pool_keeps_failing.set()
             if info.state == "draining":
                 return
             await asyncio.sleep(began + REPORT_GAP_S - time.monotonic())

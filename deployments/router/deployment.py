@@ -182,8 +182,8 @@ class Router(Streaming):
         return self._fleet.attach(session, info)
 
     @endpoint
-    async def report(self, report: Report) -> None:
-        self._fleet.report(report)
+    async def report(self, report: Report) -> bool:
+        return self._fleet.report(report)
 
     async def check_health(self) -> None:
         if self._crash:

@@ -72,7 +72,8 @@ class Fleet:
         finally:
             self._detach(session, "its process or its link died")
 
-    def report(self, report: Report) -> None:
+    def report(self, report: Report) -> bool:
+        """Returns whether the replica's pool keeps failing to start."""
         if (link := self._links.get(report.session)) is None:
             raise Disconnected("the router does not know this replica")
         info, seat = report.info, link.seat
@@ -90,6 +91,7 @@ class Fleet:
         elif seat.tags:
             self._vacate(seat, info.error)
         self.dispatch()
+        return info.state != "ready" and link.pool.keeps_failing
 
     @property
     def latest(self) -> dict[str, int]:

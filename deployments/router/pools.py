@@ -17,6 +17,8 @@ from weights.log import get_logger
 
 HOLDS_PER_REPLICA = 2  # Serve's `target_ongoing_requests` for a pool
 PLACEMENT_S = 60.0  # after this long, a replica that has not appeared is waiting for room
+ASK_SERVE_S = 5.0  # between questions about a pool that has no replica
+MAX_LOST_STARTS = 3  # in a row, before the pool counts as failed
 
 PoolState = Literal["ready", "idle", "starting", "waiting", "failed"]
 
@@ -35,6 +37,9 @@ class Pool:
         self._remote = runtime.remote(settings.deployment)
         self._holds: list[asyncio.Task[None]] = []
         self._load_error: str | None = None
+        self._lost_starts: set[str] = set()  # replicas that died as they loaded
+        self._serve_error: str | None = None  # of replicas that never got as far as attaching
+        self._asking_serve: asyncio.Task[None] | None = None
         self._has_node = True
         self._empty_since = time.monotonic()
         self._logged: str | None = None
@@ -48,8 +53,19 @@ class Pool:
             self.approximate = info.approximate
         if info.state in ("failed", "ready"):
             self._load_error = info.error
+            self._lost_starts.clear()
+        self._lost_starts.discard(info.id)  # only its link had broken
+        self._serve_error = None
 
     def forget(self, session: str) -> None:
+        info = self.replicas[session]
+        if info.state == "starting" and (self.settings.min_replicas or self._holds):
+            logger.warning("%s died while it loaded the model", info.id)
+            self._lost_starts.add(info.id)
+            if len(self._lost_starts) >= MAX_LOST_STARTS:
+                self._load_error = (
+                    "its replicas die while they load the model, as they do when memory runs out"
+                )
         self.replicas = {s: info for s, info in self.replicas.items() if s != session}
         self._note_kinds()
 
@@ -69,6 +85,11 @@ class Pool:
         return message if state == "failed" else None
 
     @property
+    def keeps_failing(self) -> bool:
+        """Whether its last start failed, and no replica serves."""
+        return bool(self._load_error or self._lost_starts) and self.state()[0] != "ready"
+
+    @property
     def scales_from_zero(self) -> bool:
         return self.settings.min_replicas == 0 and not self.failure
 
@@ -80,6 +101,8 @@ class Pool:
             return "failed", f"{name} cannot start: {self._load_error}"
         if not states and not self.settings.min_replicas and not self._holds:
             return "idle", f"{name} has no replicas, and will scale up for work"
+        if not states and self._serve_error and not self._lost_starts:
+            return "failed", f"{name} cannot start: {self._serve_error}"
         if not states and not self._has_node:
             return "waiting", f"{name} has no node to run on: none has {self._needs()}"
         if not states and time.monotonic() - self._empty_since > PLACEMENT_S:
@@ -93,6 +116,9 @@ class Pool:
         if self.replicas or not self._has_node or self.state()[0] == "idle":
             self._empty_since = time.monotonic()
         state, message = self.state()
+        is_missing = not (self.replicas or state == "idle") and self._has_node
+        if is_missing and (self._asking_serve is None or self._asking_serve.done()):
+            self._asking_serve = asyncio.create_task(self._ask_serve())
         if state in ("waiting", "failed") and message != self._logged:
             logger.error("%s", message)
         if state in ("waiting", "failed", "ready"):
@@ -108,6 +134,10 @@ class Pool:
             self._holds.append(asyncio.create_task(self._hold()))
         while len(self._holds) > holds:
             self._holds.pop().cancel()
+
+    async def _ask_serve(self) -> None:
+        self._serve_error = await self._remote.start_failure()
+        await asyncio.sleep(ASK_SERVE_S)
 
     def _tag(self, backend: str) -> str:
         return f"{self.settings.name}/{backend}"
