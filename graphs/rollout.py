@@ -7,6 +7,7 @@ from typing import Any
 import ray
 from ray import serve
 from ray.serve import Application
+from ray.serve.exceptions import RayServeException
 
 from deployments.ingress.deployment import Ingress
 from deployments.replica.deployment import Replica
@@ -14,6 +15,7 @@ from deployments.router.deployment import Router, Unstartable
 from deployments.router.pools import HOLDS_PER_REPLICA
 from deployments.settings import IngressSettings, PoolSettings
 from graphs.config import GraphConfig, PoolConfig, load
+from graphs.redeploy import rehearse, replaces_a_graph
 from graphs.settings import ModelSettings, resolve
 from rollgraph import _wire
 from rollgraph._handles import ServeRuntime
@@ -34,10 +36,21 @@ _ON_HEAD: dict[str, Any] = {
 
 
 def build(args: Mapping[str, Any]) -> Application:
-    """The application for `args`. A wrong config gives one that tells every caller why."""
+    """The application for `args`.
+
+    At a first start, a wrong config gives one that tells every caller why. Over a running graph
+    it raises, since Serve then leaves that graph alone.
+    """
+    is_redeployment = replaces_a_graph()
     try:
-        return bind(load(args), Path.cwd())
+        config = load(args)
+        application = bind(config, Path.cwd())
+        if is_redeployment:
+            rehearse(config, Path.cwd())
+        return application
     except SetupError as error:
+        if is_redeployment:  # Serve would try the build again after an error of any other class
+            raise RayServeException(f"{error} (the running graph is unchanged)") from None
         router = serve.deployment(Unstartable).options(name=_wire.ROUTER, **_ON_HEAD)
         settings, _ = resolve(GraphConfig(model="none"), Path.cwd(), cluster_has_gpus=False)
         return _ingress(settings, [router.bind(str(error))])

@@ -1,8 +1,17 @@
 """A start that goes wrong says why, and harms nothing that runs."""
 
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
 import httpx
 import pytest
+import yaml
 
+import rollgraph
+from benchmarks.server import serve_run
 from tests.support.graphs import eventually, pool
 from tests.support.models import assert_true_to, ids
 from tests.support.starts import UnluckyReplica
@@ -36,3 +45,52 @@ def test_a_pool_whose_processes_never_begin_has_serves_cause(cluster, tiny):
     with cluster.deploy(model=tiny.source, pools=pools) as graph:
         eventually(lambda: "cannot start" in pool_messages(graph), 200)
         assert "folder.zip" in pool_messages(graph)
+
+
+def test_a_wrong_config_does_not_replace_a_live_graph(tiny):
+    def serve(*arguments):
+        command = [Path(sys.executable).with_name("serve"), *arguments, "--address", dashboard]
+        done = subprocess.run(command, cwd=server.home, env=server.env, capture_output=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def deploy(**changes):
+        config = yaml.safe_load((server.home / "serve_config.yaml").read_text())
+        config["applications"][0]["args"] |= changes
+        (server.home / "changed.yaml").write_text(yaml.safe_dump(config))
+        serve("deploy", "changed.yaml")
+
+    def outcome():
+        application = yaml.safe_load(serve("status"))["applications"]["rollgraph"]
+        return application if application["status"] != "DEPLOYING" else None
+
+    def processes():
+        status = client.status()
+        return [part["pid"] for part in (status["router"], status["weights"], *status["replicas"])]
+
+    mistakes = [
+        ({"keep_version": 3}, "did you mean 'keep_versions'"),
+        ({"pools": [pool("cpu", resources={"CPU": 1})]}, "pool 'cpu'"),
+        ({"model": "./no-such-model"}, "was not found"),
+        ({"chat_template": "no-such-file"}, "neither Jinja nor a file"),
+    ]
+    if find_spec("vllm"):
+        engine = {"max_lora": 2}
+        mistakes.append(({"pools": [pool("cpu", backend="vllm", engine=engine)]}, "'max_loras'"))
+    with (
+        serve_run(model=tiny.source, dtype="float32") as server,
+        rollgraph.connect(server.url, timeout_s=300) as client,
+    ):
+        dashboard = re.search(r"dashboard at \S*?(http://127\.0\.0\.1:\d+)", server.log())[1]
+        client.publish(tiny.adapter(1))
+        before = processes()
+        for changes, message in mistakes:
+            deploy(**changes)
+            application = eventually(outcome, 200)
+            assert application["status"] == "DEPLOY_FAILED"
+            assert message in application["message"]
+            assert processes() == before
+        assert_true_to(tiny.adapter(1), client.generate([ids(5)], n=2, max_tokens=3)[0])
+        deploy(max_model_len=64)
+        assert eventually(outcome, 300)["status"] == "RUNNING"
+        assert client.status()["max_model_len"] == 64
