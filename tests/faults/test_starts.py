@@ -1,17 +1,23 @@
 """A start that goes wrong says why, and harms nothing that runs."""
 
+import contextlib
 import re
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 import yaml
 
 import rollgraph
 from benchmarks.server import serve_run
+from graphs.local import free_port
+from rollgraph._processes import family, stop_family
+from rollgraph._start import _is_alive
 from tests.support.graphs import eventually, pool
 from tests.support.models import assert_true_to, ids
 from tests.support.starts import UnluckyReplica
@@ -94,3 +100,28 @@ def test_a_wrong_config_does_not_replace_a_live_graph(tiny):
         deploy(max_model_len=64)
         assert eventually(outcome, 300)["status"] == "RUNNING"
         assert client.status()["max_model_len"] == 64
+
+
+@pytest.mark.parametrize("when", ["at once", "when it is ready"])
+def test_rollgraph_serve_ends_if_the_raylet_dies_and_keeps_the_logs(tiny, tmp_path, when):
+    def raylet():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return next((one for one in family(server.pid) if one.name() == "raylet"), None)
+
+    command = [Path(sys.executable).with_name("rollgraph"), "serve", tiny.source]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    server = subprocess.Popen([*command, f"--port={free_port()}"], cwd=tmp_path, **pipes)
+    try:
+        if when == "when it is ready":
+            assert "is ready at" in server.stdout.readline()
+        victim, members = eventually(raylet), family(server.pid)
+        victim.kill()
+        _, said = server.communicate(timeout=120)
+    finally:
+        stop_family(server, server.terminate)
+    assert server.returncode == 1
+    kept = Path(re.search(r"error: .* The logs are kept in (\S+),", said)[1])
+    assert (kept / "graph.log").exists()
+    assert (kept / "ray" / "gcs_server.out").read_text()
+    shutil.rmtree(kept)
+    eventually(lambda: not any(map(_is_alive, members)))
