@@ -125,3 +125,24 @@ def test_rollgraph_serve_ends_if_the_raylet_dies_and_keeps_the_logs(tiny, tmp_pa
     assert (kept / "ray" / "gcs_server.out").read_text()
     shutil.rmtree(kept)
     eventually(lambda: not any(map(_is_alive, members)))
+
+
+FORKING_TRAINER = """
+import os, sys, rollgraph
+with rollgraph.start(sys.argv[1]) as client:
+    def sample():
+        [group] = client.generate(["a"], max_tokens=2, ignore_eos=True)
+        print(group.rollouts[0].finish_reason, flush=True)
+
+    if not os.fork():
+        sample()
+        sys.exit()  # which closes the client, and runs the exit handlers
+    assert os.wait()[1] == 0
+    sample()
+"""
+
+
+def test_a_forked_child_that_exits_leaves_its_parents_graph_running(tiny, tmp_path):
+    command = [sys.executable, "-c", FORKING_TRAINER, tiny.source]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.split()) == (0, ["length", "length"]), done.stderr
