@@ -35,7 +35,7 @@ class Batch:
         alternative. Both sides are taken at the token's temperature. The factor by which
         truncation, a bias, a penalty or a constraint changed its probability is held fixed.
         """
-        from rollgraph._logprobs import TemperedLogprobs
+        from rollgraph._logprobs import tempered_logprobs
 
         if logits.dim() != 3 or logits.shape[:2] != self.input_ids.shape:
             rows, width = self.input_ids.shape
@@ -57,7 +57,7 @@ class Batch:
         token_ids = self.input_ids[chosen].to(logits.device)
         temperatures = self.temperatures[chosen].to(logits.device)
         # A token was drawn from the logits of the position before it.
-        trainer = TemperedLogprobs.apply(logits, at_rows, at_columns - 1, token_ids, temperatures)
+        trainer = tempered_logprobs(logits, at_rows, at_columns - 1, token_ids, temperatures)
         return sampler.new_zeros(chosen.shape).index_put((at_rows, at_columns), trainer - sampler)
 
 

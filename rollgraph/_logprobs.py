@@ -1,6 +1,6 @@
 """The logprobs of chosen tokens under a trainer's logits, in float32 and in little memory."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,11 +10,16 @@ from torch.autograd.function import once_differentiable
 CHUNK = 1 << 24  # This many logits are held in float32 at a time.
 
 
-class TemperedLogprobs(torch.autograd.Function):
-    """For each i, `log_softmax(logits[rows[i], columns[i]] / temperatures[i])[token_ids[i]]`.
+def tempered_logprobs(
+    logits: Tensor, rows: Tensor, columns: Tensor, token_ids: Tensor, temperatures: Tensor
+) -> Tensor:
+    """For each i, `log_softmax(logits[rows[i], columns[i]] / temperatures[i])[token_ids[i]]`."""
+    apply: Callable[..., Tensor] = _InChunks.apply
+    return apply(logits, rows, columns, token_ids, temperatures)
 
-    Autograd would keep a float32 table of the logits' size. This computes it again, chunk by chunk.
-    """
+
+class _InChunks(torch.autograd.Function):
+    """Autograd would keep a float32 table of the logits' size. This computes it again instead."""
 
     @staticmethod
     def forward(
