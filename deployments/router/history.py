@@ -7,13 +7,12 @@ edited history finds no parent, or an earlier one, and never a wrong one.
 import hashlib
 import math
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from deployments.vocabulary import Vocabulary
 from rollgraph._rollouts import joined
 from rollgraph.types import FinishReason, LogprobsMode, Rollout, Span, Trajectory
-
-Decode = Callable[[list[int]], str]
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -76,19 +75,19 @@ class History:
         rollouts: list[Rollout],
         line: tuple[str, LogprobsMode],
         images: list[int],
-        decode: Decode,
+        vocabulary: Vocabulary,
         continued: bool,
     ) -> None:
-        """`text` is the prompt's, if it came as text. `decode` keeps special tokens."""
+        """`text` is the prompt's, if it came as text."""
         parent = self.begun_by_ids(prompt)
         if parent and (parent.line, parent.images) != (line, images[: len(parent.images)]):
             parent = None
-        text, seam = decode(prompt) if text is None else text, decode(prompt[-4:])
+        text = vocabulary.text(prompt) if text is None else text
         for rollout in filter(lambda rollout: rollout.token_ids, rollouts):
             ids = prompt + rollout.token_ids
-            said = {decode(prompt[-4:] + rollout.token_ids)[len(seam) :]}
+            said = {vocabulary.spell(rollout.token_ids)}
             if isinstance(rollout.stop_reason, int):  # as the caller saw it, without special tokens
-                said.add(rollout.text + decode([rollout.stop_reason]))
+                said.add(rollout.text + vocabulary.token_text(rollout.stop_reason))
             turn = Turn(
                 parent=parent,
                 ids=array("i", ids[parent.length if parent else 0 :]),

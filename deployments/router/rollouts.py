@@ -353,7 +353,7 @@ class Rollouts:
                 rollouts=[unit.rollout for unit in job.units],
                 line=(job.version.policy, job.sampling.logprobs_mode),
                 images=[hash(picture.data) for picture in job.pictures],
-                decode=self.admission.prompts.decode,
+                vocabulary=self.admission.prompts.vocabulary,
                 continued=job.continued,
             )
             self._sessions.record(session, time.monotonic(), write)

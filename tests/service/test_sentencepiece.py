@@ -33,6 +33,15 @@ def test_a_second_turn_is_the_text_that_was_sent(llama, policy, said):
     assert len(client.trajectory(policy)) == 1
 
 
+def test_a_turn_that_ends_in_byte_pieces_is_found_again(llama, policy):
+    [first] = llama.client.generate(["漢漢"], session=policy, choice=["é there"], stop="there")
+    [second] = llama.client.generate(["漢漢é thereab"], session=policy, max_tokens=1)
+    said = first.prompt_token_ids + first.rollouts[0].token_ids
+    assert second.prompt_token_ids[: len(said)] == said
+    assert llama.client.detokenize(second.prompt_token_ids[len(said) :]) == "ab"
+    assert len(llama.client.trajectory(policy)) == 1
+
+
 def test_a_forced_phrase_gains_no_space(llama):
     thinking = {"decoding": "thinkdeeper", "prefill": "Hi", "max_thinking_tokens": 0}
     [group] = llama.client.generate(["ab"], max_tokens=30, seed=0, **thinking)

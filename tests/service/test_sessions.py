@@ -5,9 +5,11 @@ import pytest
 
 import rollgraph
 from deployments.router.sessions import Sessions
+from deployments.vocabulary import Vocabulary
 from graphs.config import load
 from graphs.settings import _limits
 from rollgraph import Rollout, UnknownSession, UnknownVersion
+from tests.support import sentencepiece
 from tests.support.graphs import eventually
 from tests.support.models import EOS, TOLERANCE, gap, ids, logprobs, sampled
 
@@ -147,6 +149,7 @@ def test_a_session_lost_with_the_router_says_so(graph, policy):
 
 def test_sessions_are_bounded_in_number_size_and_age():
     config = load({"model": "m", "max_sessions": 3, "max_session_tokens": 20, "session_ttl_s": 10})
+    vocabulary = Vocabulary(sentencepiece.backend("llama"))
     sessions = Sessions(_limits(config), lambda *_: None)
 
     def turn(name, now, size=1):
@@ -154,7 +157,9 @@ def test_sessions_are_bounded_in_number_size_and_age():
         sessions.record(
             sessions.use(name, now),
             now,
-            lambda history: history.record(ids(size), "", rollouts, ("p", "raw"), [], str, False),
+            lambda history: history.record(
+                ids(size), "", rollouts, ("p", "raw"), [], vocabulary, False
+            ),
         )
 
     def assert_lost(name, why):
