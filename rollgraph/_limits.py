@@ -12,6 +12,9 @@ MAX_STOP_TOKEN_IDS = 4096
 MAX_LOGIT_BIASES = 300_000  # some callers bias the whole vocabulary
 MAX_PREFILL_CHARS = 100_000
 MAX_MESSAGES = 10_000
+# A rollout's sampling masks may hold this many ids a token, on average, and the spare ones besides.
+MAX_MASK_IDS = 2048
+SPARE_MASK_IDS = 262_144
 # These are sizes, as `check_size` counts them.
 MAX_LABEL_SIZE = 65_536
 MAX_OPTION_SIZE = 1_000_000

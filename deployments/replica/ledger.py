@@ -8,10 +8,14 @@ from tokenizers import Tokenizer
 from deployments.backends.base import Fault, Generation, Token
 from deployments.messages import Progress, Work
 from deployments.replica.text import TextStream
+from rollgraph._limits import MAX_MASK_IDS, SPARE_MASK_IDS
 from rollgraph._rollouts import extend_optional, joined
 from weights.adapter import VersionKey
 
 QUIET_S = 0.5
+MASKS_TOO_LARGE = (
+    f"sampling_mask: the masks hold over {MAX_MASK_IDS} ids a token; lower top_p, or set top_k"
+)
 
 
 @dataclass
@@ -22,6 +26,7 @@ class _Entry:
     skip_chars: int = 0
     finished: list[int] = field(default_factory=list)  # shared by the samples of one work
     reported: bool = False
+    mask_room: int = SPARE_MASK_IDS
 
 
 class Ledger:
@@ -61,8 +66,12 @@ class Ledger:
             if (entry := self._live.get(result.id)) is None:
                 continue
             gained = self._progress(result.id).gained
+            if isinstance(result, Token) and result.mask:
+                entry.mask_room += MAX_MASK_IDS - len(result.mask)
             if isinstance(result, Fault):
                 gained.finish_reason, gained.error = "error", result.message
+            elif entry.mask_room < 0:
+                gained.finish_reason, gained.error = "error", MASKS_TOO_LARGE
             else:
                 self._append(entry, result)
             self.urgent |= entry.work.stream

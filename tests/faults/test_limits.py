@@ -179,6 +179,34 @@ def test_far_past_a_limit_the_refusal_is_as_quick(served, route, body, name):
     assert_cheap(cost)
 
 
+def masks(served, remote, **options):
+    options = {"sampling_mask": True, "n": 4, "ignore_eos": True, **options}
+    with served.cost() as cost:
+        [group] = remote.generate(["a"], **options)
+    return group, cost
+
+
+def test_masks_of_the_whole_vocabulary_end_the_rollout_by_name(served, remote):
+    group, cost = masks(served, remote, top_p=0.999, max_tokens=500)
+    assert all("sampling_mask" in rollout.error for rollout in group.rollouts)
+    assert_cheap(cost)
+
+
+def test_a_mask_just_past_its_limit_ends_the_rollout(served, remote):
+    """With 4,096 ids a token, the spare ones last for 128 tokens."""
+    group, _ = masks(served, remote, top_k=4096, max_tokens=129, n=1, seed=0)
+    [rollout] = group.rollouts
+    assert (len(rollout.token_ids), "over 2048 ids" in rollout.error) == (128, True)
+
+
+def test_masks_of_ten_times_the_usual_size_cost_in_line(served, remote):
+    groups, costs = zip(
+        *(masks(served, remote, top_k=k, max_tokens=64) for k in (50, 500)), strict=True
+    )
+    sampled(groups)
+    assert_in_line(*costs)
+
+
 def test_the_router_counts_the_messages_of_a_python_client(served, remote):
     with served.cost() as cost, pytest.raises(rollgraph.InvalidRequest, match="10000 messages"):
         remote.generate([CHAT * 10_001])
