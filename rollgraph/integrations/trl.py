@@ -2,13 +2,14 @@
 
 import hashlib
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
 from rollgraph import _adapters
 from rollgraph._client import Client
 from rollgraph.errors import InvalidRequest, RollgraphError
-from rollgraph.types import Prompt
+from rollgraph.types import Prompt, Rollout
 
 __all__ = ["rollout_func"]
 
@@ -64,10 +65,27 @@ def rollout_func(client: Client, **options: Any) -> Callable[[list[Any], Any], d
             **({"env_mask": masks} if any(masks) else {}),
             "prompt_ids": [group.prompt_token_ids for group, _ in pairs],
             "completion_ids": [rollout.token_ids for _, rollout in pairs],
-            "logprobs": [rollout.logprobs for _, rollout in pairs],
+            "logprobs": [_tempered_logprobs(rollout) for _, rollout in pairs],
         }
 
     return generate
+
+
+def _tempered_logprobs(rollout: Rollout) -> list[float]:
+    """Under the temperature alone, since TRL subtracts them from such logprobs of its own.
+
+    Otherwise its off-policy mask would take truncation for drift. It passes over a NaN, which
+    stands for a token that had no alternative, or whose logprob the engine could not tell.
+    """
+    count = len(rollout.logprobs)
+    temperatures = rollout.temperatures or [1.0] * count
+    offsets = rollout.logprob_offsets or [0.0] * count
+    return [
+        logprob + offset if temperature and offset is not None else math.nan
+        for logprob, temperature, offset in zip(
+            rollout.logprobs, temperatures, offsets, strict=True
+        )
+    ]
 
 
 def _sampling(trainer: Any) -> dict[str, Any]:

@@ -1,14 +1,16 @@
 """On the weights that sampled, the ratio is 1, however the tokens reached the trainer."""
 
 import math
+from types import SimpleNamespace
 
 import httpx
 import pytest
 
 from rollgraph import Prompt, to_tensors
+from rollgraph.integrations.trl import rollout_func
 from tests.support.engines import assert_ratio_is_1
 from tests.support.graphs import eventually
-from tests.support.models import ids, sampled
+from tests.support.models import EOS, TOLERANCE, gap, ids, logprobs, sampled
 
 
 @pytest.mark.parametrize("mode", ["processed", "temperature", "raw"])
@@ -56,3 +58,30 @@ def test_a_rollout_that_outlives_its_replica(graph, tiny):
     [group] = sampled([future.result()])
     assert len({span.replica for span in group.rollouts[0].weight_versions}) == 2
     assert_ratio_is_1(tiny.base, [group])
+
+
+def as_trls_trainer(model, **settings):
+    """What `rollout_func` reads of a GRPOTrainer, which takes seconds to import."""
+    args = {"use_vllm": False, "top_p": 1.0, "top_k": 0, "min_p": None, "repetition_penalty": 1.0}
+    args |= {"max_completion_length": 6, "chat_template_kwargs": None, "generation_kwargs": None}
+    return SimpleNamespace(
+        model=model,
+        args=SimpleNamespace(**args | settings),
+        accelerator=SimpleNamespace(is_main_process=True, unwrap_model=lambda model: model),
+        state=SimpleNamespace(global_step=0),
+        processing_class=SimpleNamespace(eos_token_id=EOS),
+    )
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"top_k": 5}, {"logprobs_mode": "raw"}, {"regex": "[0-9]{3}"}], ids=str
+)
+def test_trl_is_given_logprobs_that_it_can_subtract_from_its_own(graph, tiny, policy, options):
+    trainer = as_trls_trainer(tiny.adapter(1), temperature=0.8)
+    batch = rollout_func(graph.client, policy=policy, seed=0, **options)([ids(5)], trainer)
+    [output], [given] = batch["completion_ids"], batch["logprobs"]
+    own = logprobs(trainer.model, ids(5), output, 0.8)
+    if "regex" in options:  # Its stop token had no alternative, and TRL passes over a NaN.
+        assert math.isnan(given.pop())
+        own.pop()
+    assert gap(given, own) < TOLERANCE
