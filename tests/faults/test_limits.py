@@ -179,6 +179,27 @@ def test_far_past_a_limit_the_refusal_is_as_quick(served, route, body, name):
     assert_cheap(cost)
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "most"),
+    [
+        ("model", letters, 4096),
+        ("policy", letters, 4096),
+        ("pool", letters, 4096),
+        ("active_adapter", letters, 4096),
+        ("steering_dataset", letters, 4096),
+        ("pattern_strengths", lambda n: {f"p{i}": 1 for i in range(n)}, 100),
+        ("thought_switch_tokens", lambda n: ["Wait"] * n, 100),
+    ],
+)
+def test_just_past_the_limit_of_a_name_or_a_decoders_list(served, name, value, most):
+    """These are not in LIMITS, since most name what the graph must have, at any size."""
+    body = {"prompt": "a", "decoding": "autothink", name: value(most + 1)}
+    reply, cost = send(served, COMPLETE, body)
+    assert reply.status_code == 400
+    assert re.search(rf"{name}.*\b{most}\b", reply.json()["error"]["message"])
+    assert_cheap(cost)
+
+
 def masks(served, remote, **options):
     options = {"sampling_mask": True, "n": 4, "ignore_eos": True, **options}
     with served.cost() as cost:

@@ -1,5 +1,6 @@
-"""A rollout that failed or was aborted never reaches an HTTP client as a good sample."""
+"""A rollout that failed or was aborted never reaches a trainer as a good sample."""
 
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import pytest
 
 from deployments.backends.base import Fault
 from deployments.replica.ledger import Ledger
+from rollgraph import to_tensors
 from tests.support.graphs import eventually
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -48,6 +50,22 @@ def aborted(graph, route, **fields):
 def test_one_failed_choice_fails_the_reply(graph, one_fails, route):
     reply = httpx.post(graph.url + route, json=ROUTES[route])
     assert (reply.status_code, "the engine slipped" in reply.text) == (503, True)
+
+
+def test_a_rollout_that_failed_after_some_tokens_is_out_of_the_mask(graph, monkeypatch):
+    record, counts = Ledger.record, itertools.count(1)
+
+    def fail_the_third_token(ledger, results):
+        if results and next(counts) == 3:
+            results = [Fault(results[0].id, "the engine slipped")]
+        return record(ledger, results)
+
+    monkeypatch.setattr(Ledger, "record", fail_the_third_token)
+    options = {"max_tokens": 5, "ignore_eos": True}
+    groups = [graph.client.generate(["a"], **options)[0] for _ in range(2)]
+    assert [len(group.rollouts[0].token_ids) for group in groups] == [2, 5]
+    batch = to_tensors(groups)
+    assert (batch.finish_reasons, batch.mask.sum(1).tolist()) == (["error", "length"], [0, 5])
 
 
 def test_a_stream_delivers_its_other_choices_and_then_raises(graph, one_fails):

@@ -201,6 +201,7 @@ def test_the_model_field_names_a_policy_and_a_version(api, graph, tiny, policy):
         ("completions", {"prompt": "a", "model": "gpt"}, 404, "model"),
         ("completions", {"prompt": "a", "model": "default@99"}, 404, "model"),
         ("completions", {"prompt": "a", "model": "x" + "@1" * 3000}, 400, "model"),
+        ("completions", {"prompt": "a", "model": "x" + "@1" * 2000}, 404, "model"),  # not too long
         ("completions", {"prompt": "a", "model": "default@0@0"}, 404, "model"),
         ("chat/completions", {"messages": []}, 400, "messages"),
         ("chat/completions", {"messages": [{"role": "user"}]}, 400, "messages"),

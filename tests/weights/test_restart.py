@@ -1,13 +1,14 @@
 """A graph that starts on stored versions does not guess which of them a request means."""
 
 import json
+import signal
 
 import httpx
 import pytest
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from typer.testing import CliRunner
 
-from rollgraph import UnknownSession, UnknownVersion
+from rollgraph import Unavailable, UnknownSession, UnknownVersion
 from rollgraph._cli import app
 from tests.support import memory, models
 from tests.support.models import assert_true_to
@@ -73,6 +74,22 @@ def test_the_command_line_does_not_guess_either(graph, micro, tmp_path):
         graph.restart(resume=resume)
         assert CliRunner().invoke(app, [*command, "--url", graph.url]).exit_code == exit_code
     assert json.loads((tmp_path / "out.jsonl").read_text())["rollout_version"] == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "resume"), [([], None), (["--resume"], True), (["--fresh"], False)]
+)
+def test_the_flags_of_serve_reach_the_config(flags, resume, monkeypatch):
+    configs = []
+
+    def start_nothing(config, host, port):
+        configs.append(config)
+        raise Unavailable("not started")
+
+    monkeypatch.setattr("rollgraph._cli.serve.LocalGraph", start_nothing)
+    monkeypatch.setattr(signal, "signal", lambda number, handler: None)
+    CliRunner().invoke(app, ["serve", "some/model", *flags])
+    assert [config.get("resume") for config in configs] == [resume]
 
 
 def test_resume_goes_on_and_fresh_starts_anew_and_erases_nothing(graph, micro, tmp_path):
@@ -146,6 +163,16 @@ def test_atropos_runs_on_what_its_own_trainer_loaded_in_this_run(graph, micro, t
     load("trl-policy-v1", 2)
     assert_generates(micro.adapter(1))
     graph.restart()
+    assert_generates(micro.base)
+
+    body = {"adapter_path": saved(micro.adapter(3), tmp_path / "own"), "adapter_name": "final"}
+    httpx.post(f"{graph.url}/lora/load", json=body).raise_for_status()
+    load("trl-policy-v2", 2)
+    assert_generates(micro.adapter(3))
+    graph.restart()
+    reply = httpx.post(f"{graph.url}/generate", json={"prompt": "Once"})
+    assert (reply.status_code, "--resume" in reply.text) == (404, True)
+    graph.restart(resume=False)
     assert_generates(micro.base)
 
 
