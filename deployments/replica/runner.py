@@ -36,6 +36,7 @@ class Runner:
     ) -> None:
         """`load` puts a version into the backend. `notify` asks for a report."""
         self.backend: Future[Backend] = Future()
+        self.backend.set_running_or_notify_cancel()  # a load cannot be called off
         self._error: str | None = None
         self.warm = False  # it has had a catalog, and loaded the latest versions
         self.versions: list[VersionKey] = []  # in the engine, least recently used first
