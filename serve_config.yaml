@@ -1,4 +1,4 @@
-# serve run serve_config.yaml. Every key is described in docs/config.md.
+# serve run serve_config.yaml. Every key is described in docs/reference/config.md.
 proxy_location: HeadOnly
 http_options: {host: 127.0.0.1, port: 8000}
 logging_config: {log_level: WARNING, enable_access_log: false}

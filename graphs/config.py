@@ -1,4 +1,4 @@
-"""The `args` of serve_config.yaml. docs/config.md describes each key."""
+"""The `args` of serve_config.yaml. docs/reference/config.md describes each key."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, Self

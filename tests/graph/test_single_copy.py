@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 
 import httpx
 import psutil
@@ -10,10 +9,10 @@ import pytest
 import torch
 
 import rollgraph
-from benchmarks.server import ROOT
 from rollgraph import InvalidAdapter, InvalidRequest, Unavailable, UnknownVersion, _bridge
 from tests.support import models
 from tests.support import remote_steps as steps
+from tests.support.docs import block
 from tests.support.engines import Engine
 from tests.support.faults import FaultyReplica
 from tests.support.graphs import ENDLESS, eventually, pool
@@ -125,9 +124,8 @@ def test_training_in_place(running, tiny, new_trainer, accepted, tmp_path):
 
 
 def test_the_docs_example(running):
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "weights.md").read_text(), re.S)
     given = {"client": running.client, "torch": torch, "input_ids": torch.tensor([PROMPT])}
-    exec(code, given)
+    exec(block("client.attach()"), given)
     assert_served(running.client, given["shared"].version, given["shared"].model, None)
 
 

@@ -21,7 +21,14 @@ from tests.support.docs import BLOCKS, block
 from tests.support.engines import need
 from tests.support.models import EOS, TOLERANCE, assert_sampled_from, assert_true_to, ids
 
-OWN_TESTS = ("GRPOTrainer(", "get_model_state_dict", "client.attach()", "SmolLM2-360M", "photo.png")
+OWN_TESTS = (
+    "GRPOTrainer(",
+    "get_model_state_dict",
+    "client.attach()",
+    "SmolLM2-360M",
+    "photo.png",
+    "full_model",
+)
 CLIENTS = {
     "APIServerConfig": "atroposlib.envs.server_handling.server_baseline",
     "SamplingClient": "mlxsmith.sdk",

@@ -107,7 +107,7 @@ def test_the_docs_table_of_abilities_is_what_the_backends_declare():
             else str(value)
         )
 
-    text = (ROOT / "docs" / "backends.md").read_text().partition("## Abilities")[2]
+    text = (ROOT / "docs" / "reference" / "backends.md").read_text().partition("## Abilities")[2]
     rows = re.findall(r"^\| `(\w+)`[^|]*\| (.+?) \| (.+?) \| (.+?) \| (.+?) \|$", text, re.M)
     declared = [vars(BACKENDS[name]().abilities("processed", gpus=1)) for name in BACKENDS]
     assert {row[0]: list(row[1:]) for row in rows} == {

@@ -1,0 +1,35 @@
+"""The code in the docs that publishes to the default policy, and so needs a graph of its own."""
+
+import pytest
+import torch
+
+import rollgraph
+from tests.support import memory
+from tests.support.docs import TUTORIAL, block, blocks_in
+from tests.support.models import assert_true_to
+
+
+@pytest.fixture
+def client(micro):
+    with memory.deploy(model=micro.source) as graph:
+        graph.wait_for_replicas(1)
+        yield graph.client
+
+
+def test_the_tutorials_trainer(client, micro, monkeypatch, capsys):
+    monkeypatch.setattr(rollgraph, "connect", lambda: client)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    task, set_up, loop = blocks_in(TUTORIAL)
+    exec(task, names := {})
+    # A random model never names the right number, so the real reward would give no gradient.
+    names["rewards"] = lambda group: torch.tensor([r.token_ids[0] % 2.0 for r in group.rollouts])
+    exec(set_up + loop.replace("range(1, 13)", "range(1, 3)"), names)
+    assert "verify: ok" in capsys.readouterr().out
+    assert len({version.digest for version in client.versions()}) == 3
+    assert_true_to(names["model"], client.generate(["Once"], max_tokens=4)[0])
+
+
+def test_publishing_full_weights(client, micro):
+    exec(block("full_model"), {"client": client, "full_model": micro.retrained(1)})
+    [group] = client.generate(["Once"], max_tokens=4, ignore_eos=True)
+    assert_true_to(micro.retrained(1), group, unlike=micro.base)
