@@ -14,7 +14,8 @@ from benchmarks.ties import run
 from benchmarks.workload import MODEL, adapted_model
 from deployments.backends import AUTO, BACKENDS
 from deployments.backends.base import Dtype, EngineSpec, Generation, Sample, Sampling
-from rollgraph import _adapters, _tensors
+from rollgraph.export import adapters
+from rollgraph.protocol import tensors
 from weights.adapter import VersionKey
 from weights.base_model import describe
 from weights.lora import LoraChecker
@@ -40,8 +41,8 @@ def main() -> None:
     spec = EngineSpec(info, args.dtype, cpus=os.cpu_count() or 1, gpus=args.gpus)
     engine = BACKENDS[args.backend]().engine()(spec)
     reference = adapted_model()
-    config, buffer = _adapters.export(reference)
-    engine.load_adapter(VERSION, LoraChecker(info).check(config, _tensors.unpack(buffer)[0])[1])
+    config, buffer = adapters.export(reference)
+    engine.load_adapter(VERSION, LoraChecker(info).check(config, tensors.unpack(buffer)[0])[1])
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     tasks = []

@@ -32,7 +32,8 @@ from deployments.backends.pytorch.linear import Projection, Routing, replace_lin
 from deployments.backends.pytorch.native import library
 from deployments.backends.pytorch.native.linear import NativeProjection
 from deployments.backends.vllm.arguments import cpu_environment, engine_arguments
-from rollgraph import _adapters, _tensors
+from rollgraph.export import adapters
+from rollgraph.protocol import tensors
 from weights.adapter import VersionKey
 from weights.base_model import describe
 from weights.lora import LoraChecker
@@ -89,8 +90,8 @@ def torch_alone(**options: Any) -> Iterator[Complete]:
     """Our torch backend, called directly."""
     model, version = describe(MODEL, MODEL, None, None), VersionKey("default", 1)
     spec = EngineSpec(model, DTYPE_NAME, max_sequences=MAX_SEQUENCES, cpus=os.cpu_count() or 1)
-    config, buffer = _adapters.export(adapted_model())
-    _, adapter = LoraChecker(model).check(config, _tensors.unpack(buffer)[0])
+    config, buffer = adapters.export(adapted_model())
+    _, adapter = LoraChecker(model).check(config, tensors.unpack(buffer)[0])
     ids = itertools.count()
     with contextlib.closing(pytorch.Options(cache_gb=CACHE_GB, **options).engine()(spec)) as engine:
         engine.load_adapter(version, adapter)

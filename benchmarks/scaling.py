@@ -19,7 +19,7 @@ import psutil
 from benchmarks.tiny import save_tiny
 from deployments.backends.base import Generation, Token
 from graphs.local import free_port, private_env
-from rollgraph._processes import temp_root
+from rollgraph.process.children import temp_root
 
 USUAL_PROMPTS, N, PROMPT_TOKENS, NEW_TOKENS = 1024, 16, 200, 4
 REQUESTS = 512

@@ -16,7 +16,7 @@ import psutil
 import yaml
 
 from graphs.local import free_port, private_env
-from rollgraph._processes import family, stop_family, temp_root
+from rollgraph.process.children import family, stop_family, temp_root
 
 ROOT = Path(__file__).parent.parent.resolve()
 

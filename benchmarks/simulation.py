@@ -15,7 +15,7 @@ from deployments.router.jobs import Job, Unit
 from deployments.router.scheduler import Scheduler, Seat
 from deployments.router.stragglers import Stragglers
 from rollgraph import Rollout
-from rollgraph._options import Options
+from rollgraph.protocol.options import Options
 from weights.adapter import VersionKey
 
 PROMPTS_PER_REPLICA, N, PROMPT_TOKENS, MAX_TOKENS = 16, 16, 300, 4096

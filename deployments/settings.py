@@ -8,7 +8,7 @@ from pydantic import Field
 
 from deployments.backends.abilities import Abilities
 from deployments.backends.base import Dtype, Sharing
-from rollgraph._options import Strict
+from rollgraph.protocol.options import Strict
 from rollgraph.types import LogprobsMode
 
 ToolFormatName = Literal["auto", "qwen", "llama", "deepseek_v3", "deepseek_v31"]

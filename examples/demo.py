@@ -16,7 +16,7 @@ from typing import IO
 import yaml
 
 from graphs.local import free_port, private_env
-from rollgraph._processes import stop_family, temp_root
+from rollgraph.process.children import stop_family, temp_root
 
 EXAMPLES = Path(__file__).parent.resolve()
 

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 from deployments.backends import AUTO, BACKENDS, EngineOptions
 from deployments.backends.base import Dtype, Sharing
 from deployments.settings import ImageSettings, ToolFormatName
-from rollgraph._options import Strict, UnknownKey, invalid
+from rollgraph.protocol.options import Strict, UnknownKey, invalid
 from rollgraph.types import LogprobsMode
 from weights import gguf
 from weights.model_info import SetupError

@@ -11,8 +11,8 @@ from deployments.router.admission import Admission
 from deployments.router.sessions import Sessions
 from graphs.config import GraphConfig, PoolConfig
 from graphs.settings import ModelSettings, resolve
-from rollgraph import _wire
-from rollgraph._options import UnknownKey
+from rollgraph.protocol import wire
+from rollgraph.protocol.options import UnknownKey
 from weights.model_info import SetupError
 
 
@@ -34,7 +34,7 @@ def rehearse(config: GraphConfig, base: Path) -> None:
 
 def _is_graph(application: str) -> bool:
     try:  # the status lists no deployments while an application is being built
-        serve.get_deployment_handle(_wire.WEIGHTS, application)
+        serve.get_deployment_handle(wire.WEIGHTS, application)
     except KeyError:
         return False
     return True

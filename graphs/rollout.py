@@ -17,8 +17,8 @@ from deployments.settings import IngressSettings, PoolSettings
 from graphs.config import GraphConfig, PoolConfig, load
 from graphs.redeploy import rehearse, replaces_a_graph
 from graphs.settings import ModelSettings, resolve
-from rollgraph import _wire
-from rollgraph._handles import ServeRuntime
+from rollgraph.protocol import wire
+from rollgraph.transport.serve import ServeRuntime
 from weights import actor
 from weights.model_info import SetupError
 
@@ -51,7 +51,7 @@ def build(args: Mapping[str, Any]) -> Application:
     except SetupError as error:
         if is_redeployment:  # Serve would try the build again after an error of any other class
             raise RayServeException(f"{error} (the running graph is unchanged)") from None
-        router = serve.deployment(Unstartable).options(name=_wire.ROUTER, **_ON_HEAD)
+        router = serve.deployment(Unstartable).options(name=wire.ROUTER, **_ON_HEAD)
         settings, _ = resolve(GraphConfig(model="none"), Path.cwd(), cluster_has_gpus=False)
         return _ingress(settings, [router.bind(str(error))])
 
@@ -64,8 +64,8 @@ def bind(config: GraphConfig, base: Path, replica: type[Replica] = Replica) -> A
 
 def _router(model: ModelSettings, replica: type[Replica]) -> Application:
     config, settings, runtime = model.config, model.graph, ServeRuntime()
-    suffix = _wire.suffix(settings.listed)
-    weights = serve.deployment(actor.WeightsActor).options(name=_wire.WEIGHTS + suffix, **_ON_HEAD)
+    suffix = wire.suffix(settings.listed)
+    weights = serve.deployment(actor.WeightsActor).options(name=wire.WEIGHTS + suffix, **_ON_HEAD)
     parts = [weights.bind(runtime, model.weights)]
     for pool, own in zip(config.pools, settings.pools, strict=True):
         try:
@@ -73,7 +73,7 @@ def _router(model: ModelSettings, replica: type[Replica]) -> Application:
         except (ValueError, TypeError) as error:  # Ray's own checks of resources and labels
             raise SetupError(f"config: pool {pool.name!r}: {error}") from error
         parts.append(deployment.bind(runtime, settings, own))
-    router = serve.deployment(Router).options(name=_wire.ROUTER + suffix, **_ON_HEAD)
+    router = serve.deployment(Router).options(name=wire.ROUTER + suffix, **_ON_HEAD)
     application: Application = router.bind(runtime, settings, *parts)
     return application
 

@@ -13,7 +13,7 @@ from deployments.settings import (
     SharingSettings,
 )
 from graphs.config import GraphConfig, PoolConfig
-from rollgraph import _wire
+from rollgraph.protocol import wire
 from weights.interface import CollectiveSettings, Settings, adapter_policy
 
 _SEQUENCES = {"mlx": 32, "tinygrad": 2}  # tinygrad runs one, and has the next at hand
@@ -50,7 +50,7 @@ def _graph_settings(
     pools = [config.backend_of(pool) for pool in config.pools]
     return GraphSettings(
         pools=[
-            _pool_settings(config, pool, base, _wire.suffix(listed), cluster_has_gpus)
+            _pool_settings(config, pool, base, wire.suffix(listed), cluster_has_gpus)
             for pool in pools
         ],
         limits=_limits(config),

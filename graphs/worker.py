@@ -15,8 +15,8 @@ from deployments.messages import TextRules, Work
 from deployments.replica.ledger import Ledger
 from deployments.router.prompts import Prompts
 from graphs.config import load
-from rollgraph._options import DEFAULT_POLICY, Options, parse
 from rollgraph.errors import InvalidRequest, RollgraphError
+from rollgraph.protocol.options import DEFAULT_POLICY, Options, parse
 from weights.adapter import VersionKey
 
 DEFAULTS = {"max_tokens": 64, "temperature": 0.7}

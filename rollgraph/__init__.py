@@ -1,12 +1,10 @@
 """Rollouts for reinforcement learning on language models. This is all that a trainer imports."""
 
-from rollgraph._async_client import AsyncClient
-from rollgraph._batch import Batch, to_tensors
-from rollgraph._client import Client
-from rollgraph._connect import connect, connect_async
-from rollgraph._shared import AsyncSharedWeights, SharedWeights
-from rollgraph._start import start
-from rollgraph._submit import AsyncGroupFuture, GroupFuture
+from rollgraph.client.async_client import AsyncClient
+from rollgraph.client.blocking import Client
+from rollgraph.client.connect import connect, connect_async
+from rollgraph.client.start import start
+from rollgraph.client.submit import AsyncGroupFuture, GroupFuture
 from rollgraph.errors import (
     InvalidAdapter,
     InvalidRequest,
@@ -18,6 +16,8 @@ from rollgraph.errors import (
     UnknownVersion,
     VersionConflict,
 )
+from rollgraph.shared_weights.trainer import AsyncSharedWeights, SharedWeights
+from rollgraph.training.batch import Batch, to_tensors
 from rollgraph.types import Group, Prompt, Rollout, Score, Span, Trajectory, Verification, Version
 
 __all__ = [

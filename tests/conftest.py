@@ -11,8 +11,8 @@ import httpx
 import pytest
 
 from graphs.local import private_env
-from rollgraph._processes import temp_root
-from weights import imports
+from rollgraph.process import imports
+from rollgraph.process.children import temp_root
 
 # Before Ray is imported: a private HOME and token, and nothing but loopback.
 HOME = Path(tempfile.mkdtemp(prefix="rg", dir=temp_root()))
@@ -26,7 +26,7 @@ pytest.register_assert_rewrite("tests.support")
 os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)  # workers import tests.support
 
 with imports.for_good():
-    from rollgraph._call import Call
+    from rollgraph.client.call import Call
     from tests.support import engines, graphs, memory, models, trainers
 
 

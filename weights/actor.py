@@ -9,20 +9,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rollgraph import _wire
-from rollgraph._judge import sketches
-from rollgraph._options import DEFAULT_POLICY
-from rollgraph._runtime import Runtime, endpoint
-from rollgraph._streams import Streaming
-from rollgraph._tensors import Buffer, unpack
 from rollgraph.errors import (
     InvalidRequest,
     RollgraphError,
     Unavailable,
     UnknownVersion,
 )
+from rollgraph.process import imports
+from rollgraph.protocol import wire
+from rollgraph.protocol.options import DEFAULT_POLICY
+from rollgraph.protocol.tensors import Buffer, unpack
+from rollgraph.training.judge import sketches
+from rollgraph.transport.runtime import Runtime, endpoint
+from rollgraph.transport.streams import Streaming
 from rollgraph.types import Verification, Version
-from weights import imports
 from weights.adapter import VersionKey, base_key
 from weights.checkpoint import Manifest
 from weights.interface import (
@@ -66,14 +66,14 @@ class WeightsActor(Streaming):
         return self._sessions.names
 
     @endpoint
-    async def publish(self, request: _wire.PublishRequest) -> int:
+    async def publish(self, request: wire.PublishRequest) -> int:
         self._check_line(request)
         number = await self._publisher.adapter(request)
         self._forget_failures(request.policy)
         return number
 
     @endpoint
-    async def offer(self, request: _wire.OfferRequest) -> _wire.OfferReply:
+    async def offer(self, request: wire.OfferRequest) -> wire.OfferReply:
         self._check_line(request)
         reply = await self._publisher.offer(request)
         if reply.version is not None:
@@ -81,12 +81,12 @@ class WeightsActor(Streaming):
         return reply
 
     @endpoint
-    async def upload(self, request: _wire.UploadRequest) -> None:
+    async def upload(self, request: wire.UploadRequest) -> None:
         self._check_open()
         await self._publisher.upload(request)
 
     @endpoint
-    async def rollback(self, request: _wire.RollbackRequest) -> int:
+    async def rollback(self, request: wire.RollbackRequest) -> int:
         self._check_line(request)
         number = await self._publisher.rollback(request)
         self._forget_failures(request.policy)
@@ -110,7 +110,7 @@ class WeightsActor(Streaming):
         return self._receiver.status
 
     @endpoint
-    async def versions(self, request: _wire.PolicyRequest) -> list[Version]:
+    async def versions(self, request: wire.PolicyRequest) -> list[Version]:
         self._check_line(request)
         self._registry.check_policy(request.policy)
         return [
@@ -127,13 +127,13 @@ class WeightsActor(Streaming):
         ]
 
     @endpoint
-    async def latest(self, request: _wire.PolicyRequest) -> int:
+    async def latest(self, request: wire.PolicyRequest) -> int:
         self._check_line(request)
         await self._catch_up()
         return self._choose(Wanted(request.policy, None, request.run)).number
 
     @endpoint
-    async def pin(self, request: _wire.PinRequest) -> None:
+    async def pin(self, request: wire.PinRequest) -> None:
         self._check_line(request)
 
         async def change() -> None:
@@ -145,7 +145,7 @@ class WeightsActor(Streaming):
         await self._shelf.alter(change)
 
     @endpoint
-    async def delete_policy(self, request: _wire.PolicyRequest) -> None:
+    async def delete_policy(self, request: wire.PolicyRequest) -> None:
         self._check_line(request)
 
         async def change() -> None:
@@ -236,7 +236,7 @@ class WeightsActor(Streaming):
         )
 
     @endpoint
-    async def chunk(self, base: int, part: Manifest, pieces: list[_wire.Piece]) -> Buffer:
+    async def chunk(self, base: int, part: Manifest, pieces: list[wire.Piece]) -> Buffer:
         """`part` lists the pieces' tensors. Ray carries the reply through its object store."""
         key = self._registry.servable(base_key(base))
         read = partial(self._store.read_pieces, part, pieces)
@@ -271,7 +271,7 @@ class WeightsActor(Streaming):
             raise Unavailable(f"the weights of {key} cannot be read: {error}") from None
 
     @endpoint
-    async def judge(self, key: VersionKey, evidence: _wire.Evidence) -> list[Verification]:
+    async def judge(self, key: VersionKey, evidence: wire.Evidence) -> list[Verification]:
         if self._model.quantized or self._model.gguf:
             raise InvalidRequest(
                 "verify needs a model that transformers loads in float32: make that the graph's "
@@ -360,7 +360,7 @@ class WeightsActor(Streaming):
         if self._failure:
             raise Unavailable(self._failure)
 
-    def _check_line(self, request: _wire.PolicyRequest) -> None:
+    def _check_line(self, request: wire.PolicyRequest) -> None:
         self._check_open()
         self._model.check_name(request.model)
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rollgraph._options import DEFAULT_POLICY
-from rollgraph._tensors import Array, Buffer, pack, unpack
+from rollgraph.protocol.options import DEFAULT_POLICY
+from rollgraph.protocol.tensors import Array, Buffer, pack, unpack
 
 PEFT_PREFIX = "base_model.model."
 

@@ -10,7 +10,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from rollgraph._checkpoints import INDEX_FILE, WEIGHTS_FILE
+from rollgraph.export.checkpoints import INDEX_FILE, WEIGHTS_FILE
 from weights import gguf, hub_files, vision
 from weights.model_info import Gguf, ModelInfo, SetupError, shard_files
 

@@ -14,11 +14,11 @@ from pathlib import Path
 import numpy as np
 from pydantic import TypeAdapter
 
-from rollgraph._checkpoints import CHUNK_BYTES
-from rollgraph._folders import INDEX_FILE
-from rollgraph._tensors import Buffer, header_bytes
-from rollgraph._wire import Piece, TensorInfo
 from rollgraph.errors import InvalidAdapter, InvalidRequest
+from rollgraph.export.checkpoints import CHUNK_BYTES
+from rollgraph.protocol.folders import INDEX_FILE
+from rollgraph.protocol.tensors import Buffer, header_bytes
+from rollgraph.protocol.wire import Piece, TensorInfo
 
 MANIFEST_FILE = "manifest.json"
 

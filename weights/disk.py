@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from weights.log import get_logger
+from rollgraph.process.log import get_logger
 
 PAUSES_S = (0.05, 0.25, 1.0)  # between the tries
 # Trying again cannot mend these. Any other error, such as too many open files, may pass.

@@ -6,7 +6,7 @@ Each update is three kinds of broadcast from rank 0: the step, every tensor, and
 from datetime import timedelta
 from typing import Any
 
-from rollgraph._tensors import Buffer, pack
+from rollgraph.protocol.tensors import Buffer, pack
 
 GROUP_NAME = "lora_weight_nccl"
 RANK = 1

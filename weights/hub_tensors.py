@@ -10,9 +10,9 @@ import numpy as np
 from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
-from rollgraph import _folders
-from rollgraph._folders import INDEX_FILE, WEIGHTS_FILE, StoredTensor
-from rollgraph._tensors import Buffer
+from rollgraph.protocol import folders
+from rollgraph.protocol.folders import INDEX_FILE, WEIGHTS_FILE, StoredTensor
+from rollgraph.protocol.tensors import Buffer
 from weights.hub_files import is_there
 
 THREADS = 8
@@ -27,13 +27,13 @@ class HubModel:
 
     def tensors(self) -> dict[str, StoredTensor]:
         with ThreadPoolExecutor(THREADS) as threads:
-            files = threads.map(_folders.in_file, [partial(self._read, f) for f in self._files()])
+            files = threads.map(folders.in_file, [partial(self._read, f) for f in self._files()])
             return {name: tensor for file in files for name, tensor in file.items()}
 
     def _files(self) -> list[str]:
         if not self._cached(WEIGHTS_FILE):
             with contextlib.suppress(EntryNotFoundError):
-                shards = _folders.shards(self._download(INDEX_FILE))
+                shards = folders.shards(self._download(INDEX_FILE))
                 revision = self._revision or "main"
                 if self._cached(shards[0]) or not is_there(self._name, revision, WEIGHTS_FILE):
                     return shards
@@ -41,7 +41,7 @@ class HubModel:
 
     def _read(self, file: str, start: int, end: int) -> Buffer:
         if path := self._cached(file):
-            return _folders.read_file(path, start, end)
+            return folders.read_file(path, start, end)
         url = hub.hf_hub_url(self._name, file, revision=self._revision)
         headers = {**build_hf_headers(), "Range": f"bytes={start}-{end - 1}"}
         options = {"headers": headers, "timeout": TIMEOUT_S, "follow_redirects": True}
@@ -50,7 +50,7 @@ class HubModel:
             if reply.status_code == 206:
                 return np.frombuffer(reply.read(), np.uint8)
         # This mirror of the hub sends only whole files.
-        return _folders.read_file(self._download(file), start, end)
+        return folders.read_file(self._download(file), start, end)
 
     def _cached(self, file: str) -> Path | None:
         path = hub.try_to_load_from_cache(self._name, file, revision=self._revision)

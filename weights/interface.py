@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rollgraph import _wire
-from rollgraph._runtime import Remote
+from rollgraph.protocol import wire
+from rollgraph.transport.runtime import Remote
 from weights.adapter import Adapter, VersionKey
 from weights.model_info import ModelInfo
 from weights.store import Record
@@ -99,5 +99,5 @@ async def describe_model(actor: Remote) -> tuple[ModelInfo, dict[str | None, Any
         try:
             model, pauses = await actor.call("describe")
             return model, pauses
-        except _wire.Disconnected:
+        except wire.Disconnected:
             await asyncio.sleep(0.5)

@@ -7,8 +7,8 @@ import torch
 from transformers import AutoConfig
 from transformers.core_model_loading import revert_weight_conversion
 
-from rollgraph._wire import TensorInfo
 from rollgraph.errors import InvalidAdapter
+from rollgraph.protocol.wire import TensorInfo
 from weights.checkpoint import Manifest
 from weights.lora import some
 from weights.model_info import ModelInfo

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from rollgraph._folders import StoredTensor
-from rollgraph._probe import VALUES, Probe, Sample, plain_name
-from rollgraph._tensors import Array
+from rollgraph.protocol.folders import StoredTensor
+from rollgraph.protocol.probe import VALUES, Probe, Sample, plain_name
+from rollgraph.protocol.tensors import Array
 from weights.hub_tensors import THREADS
 
 BLOCK = 1 << 21  # values

@@ -10,12 +10,13 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from rollgraph import _folders, _probe
-from rollgraph._adapters import BASE_NAME
-from rollgraph._folders import StoredTensor
-from rollgraph._probe import Probe, Sample, plain_name
-from rollgraph._tensors import Array, Buffer
 from rollgraph.errors import InvalidAdapter, RollgraphError, Unavailable, UnknownVersion
+from rollgraph.export.adapters import BASE_NAME
+from rollgraph.protocol import folders
+from rollgraph.protocol import probe as _probe
+from rollgraph.protocol.folders import StoredTensor
+from rollgraph.protocol.probe import Probe, Sample, plain_name
+from rollgraph.protocol.tensors import Array, Buffer
 from weights.adapter import base_key
 from weights.disk import patiently
 from weights.hub_tensors import HubModel
@@ -130,7 +131,7 @@ class Lineage:
             return BaseWeights(self._stored_tensors(base))
         if self._model.revision:
             return BaseWeights(HubModel(self._model.source, self._model.revision).tensors())
-        return BaseWeights(patiently(_folders.in_folder, Path(self._model.source)))
+        return BaseWeights(patiently(folders.in_folder, Path(self._model.source)))
 
     def _stored_tensors(self, base: int) -> dict[str, StoredTensor]:
         shelf, key = self._shelf, base_key(base)

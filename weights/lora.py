@@ -14,10 +14,10 @@ from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners import lora
 from transformers import AutoConfig
 
-from rollgraph import _probe
-from rollgraph._checkpoints import WRAPPERS
-from rollgraph._tensors import Array
 from rollgraph.errors import InvalidAdapter
+from rollgraph.export.checkpoints import WRAPPERS
+from rollgraph.protocol import probe
+from rollgraph.protocol.tensors import Array
 from weights import vision
 from weights.adapter import PEFT_PREFIX, Adapter, LoraLayer
 from weights.model_info import ModelInfo
@@ -31,7 +31,7 @@ _SERVED = frozenset(
 _INERT = frozenset(
     {"base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode"}
     | {"lora_dropout", "eva_config", "runtime_config", "megatron_core", "qalora_group_size"}
-    | {_probe.CONFIG_KEY}
+    | {probe.CONFIG_KEY}
 )
 # Any other key must be unset. The other initializations (pissa, olora...) alter the base model.
 _ALLOWED: dict[str, tuple[Any, ...]] = {

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rollgraph._checkpoints import INDEX_FILE, WEIGHTS_FILE
 from rollgraph.errors import UnknownVersion
+from rollgraph.export.checkpoints import INDEX_FILE, WEIGHTS_FILE
 
 
 class SetupError(Exception):

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from rollgraph._adapters import FILES
-from rollgraph._options import DEFAULT_POLICY, invalid
-from rollgraph._wire import NewVersionRequest
 from rollgraph.errors import InvalidAdapter, RollgraphError, Unavailable
-from weights.log import get_logger
+from rollgraph.export.adapters import FILES
+from rollgraph.process.log import get_logger
+from rollgraph.protocol.options import DEFAULT_POLICY, invalid
+from rollgraph.protocol.wire import NewVersionRequest
 
 POINTER_FILE = "inference.json"
 

@@ -15,17 +15,19 @@ from typing import Any, TypeVar
 import huggingface_hub as hub
 from pydantic_core import PydanticSerializationError, to_json
 
-from rollgraph import _adapters, _checkpoints, _tensors, _wire
-from rollgraph._options import DEFAULT_POLICY
-from rollgraph._runtime import Runtime
-from rollgraph._tensors import Buffer
 from rollgraph.errors import (
     InvalidAdapter,
     InvalidRequest,
     RollgraphError,
     VersionConflict,
 )
-from weights import imports
+from rollgraph.export import adapters, checkpoints
+from rollgraph.process import imports
+from rollgraph.protocol import tensors as _tensors
+from rollgraph.protocol import wire
+from rollgraph.protocol.options import DEFAULT_POLICY
+from rollgraph.protocol.tensors import Buffer
+from rollgraph.transport.runtime import Runtime
 from weights.adapter import base_key, to_buffer
 from weights.checkpoint import Draft
 from weights.disk import patiently
@@ -67,20 +69,20 @@ class Publisher:
         if settings.first_adapter and shelf.begins_run and starts_anew:
             self._first(settings.first_adapter)
 
-    async def adapter(self, request: _wire.PublishRequest) -> int:
+    async def adapter(self, request: wire.PublishRequest) -> int:
         return await self._new_adapter(request, lambda: (request.config, request.tensors))
 
-    async def offer(self, request: _wire.OfferRequest) -> _wire.OfferReply:
+    async def offer(self, request: wire.OfferRequest) -> wire.OfferReply:
         """Makes a version of full weights if it has all their tensors, or says which it lacks."""
         return await asyncio.shield(self._for_upload(request.request_id, self._offer(request)))
 
-    async def upload(self, request: _wire.UploadRequest) -> None:
+    async def upload(self, request: wire.UploadRequest) -> None:
         id = request.request_id
         await self._for_upload(
             id, on_disk(self._shelf.uploads.write, id, request.pieces, request.tensors)
         )
 
-    async def rollback(self, request: _wire.RollbackRequest) -> int:
+    async def rollback(self, request: wire.RollbackRequest) -> int:
         if (number := self._check_new(request)) is not None:
             return number
         wanted = self._registry.find(request.policy, request.version)
@@ -94,9 +96,9 @@ class Publisher:
 
         return await self._new_adapter(request, earlier, base)
 
-    async def folder(self, request: _wire.NewVersionRequest, folder: Path | None) -> int:
+    async def folder(self, request: wire.NewVersionRequest, folder: Path | None) -> int:
         return await self._new_adapter(
-            request, lambda: _adapters.export(folder) if folder else self._zero()
+            request, lambda: adapters.export(folder) if folder else self._zero()
         )
 
     async def adopt(self, policy: str) -> RollgraphError | None:
@@ -118,16 +120,16 @@ class Publisher:
                     self._registry.run.number,
                 ):
                     head = None, policy, uuid.uuid4().hex, metadata, None
-                    await self.adapter(_wire.PublishRequest(*head, config, tensors))
+                    await self.adapter(wire.PublishRequest(*head, config, tensors))
             except Exception as error:  # the hub's errors have no one base
                 return InvalidAdapter(f"adapter {source!r} cannot be used: {error!s:.500}", "model")
             self._adopted[policy] = self._registry.latest(policy)
             return None
 
-    async def _offer(self, request: _wire.OfferRequest) -> _wire.OfferReply:
+    async def _offer(self, request: wire.OfferRequest) -> wire.OfferReply:
         id, uploads = request.request_id, self._shelf.uploads
         if (number := self._check_new(request)) is not None:
-            return _wire.OfferReply(number)
+            return wire.OfferReply(number)
         self._check_full(request.policy)
         manifest = await asyncio.to_thread(self._layout.check, request.manifest, request.config)
         changed = self._shelf.changed
@@ -135,12 +137,12 @@ class Publisher:
         if draft is None:  # An empty reply tells the sender to offer again.
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(changed.wait(), TURN_WAIT_S)
-            return _wire.OfferReply()
+            return wire.OfferReply()
         if missing := draft.missing:
-            return _wire.OfferReply(missing=[tensor.name for tensor in missing])
+            return wire.OfferReply(missing=[tensor.name for tensor in missing])
         number = await self._new_full(request, draft)
         await asyncio.to_thread(uploads.drop, id)  # An earlier try may have made the version.
-        return _wire.OfferReply(number)
+        return wire.OfferReply(number)
 
     async def _for_upload(self, id: str, step: Awaitable[T]) -> T:
         """If a step of an upload fails, the upload gives up its turn and its disk space."""
@@ -163,7 +165,7 @@ class Publisher:
         config, tensors = self.checker.zero()
         return config, _tensors.pack(tensors)
 
-    def _check_new(self, request: _wire.NewVersionRequest) -> int | None:
+    def _check_new(self, request: wire.NewVersionRequest) -> int | None:
         """The version that the request has made already, if it was sent before."""
         policy = request.policy
         if self._settings.unversioned:
@@ -189,7 +191,7 @@ class Publisher:
         return None
 
     async def _new_version(
-        self, request: _wire.NewVersionRequest, write: Callable[[Record], Awaitable[None]]
+        self, request: wire.NewVersionRequest, write: Callable[[Record], Awaitable[None]]
     ) -> int:
         async def change() -> int:
             if (number := self._check_new(request)) is not None:
@@ -207,7 +209,7 @@ class Publisher:
 
     async def _new_adapter(
         self,
-        request: _wire.NewVersionRequest,
+        request: wire.NewVersionRequest,
         load: Callable[[], tuple[dict[str, Any], Buffer]],
         base: int | None = None,
     ) -> int:
@@ -218,7 +220,7 @@ class Publisher:
 
         return await self._new_version(request, write)
 
-    async def _new_full(self, request: _wire.NewVersionRequest, draft: Draft) -> int:
+    async def _new_full(self, request: wire.NewVersionRequest, draft: Draft) -> int:
         async def write(record: Record) -> None:
             self._check_full(request.policy)  # again: a policy may have come during the upload
             await asyncio.to_thread(self._shelf.uploads.take, request.request_id)
@@ -252,13 +254,13 @@ class Publisher:
             manifest = self._shelf.read_with(self._store.read_manifest, key)
             draft = Draft(folder, manifest, self._full_folders())
             self._shelf.read_with(partial(self._store.check_tensors, draft.missing), key)
-            gather: Callable[[list[_wire.Piece]], Buffer]
+            gather: Callable[[list[wire.Piece]], Buffer]
             gather = partial(manifest.gather, self._store.folder(key))
         else:
-            original = _checkpoints.from_folder(self._model.folder())
+            original = checkpoints.from_folder(self._model.folder())
             draft = Draft(folder, self._layout.manifest(original.manifest), self._full_folders())
             gather = original.gather
-        for pieces in _checkpoints.chunks(draft.missing):
+        for pieces in checkpoints.chunks(draft.missing):
             draft.write(pieces, patiently(gather, pieces))
         return draft
 
@@ -287,7 +289,7 @@ class Publisher:
         record.base_digest = self._model.fingerprint
         if record.base:
             record.base_digest = self._registry.record(base_key(record.base)).digest
-            stored[_adapters.BASE_NAME] = str(self._store.folder(base_key(record.base)))
+            stored[adapters.BASE_NAME] = str(self._store.folder(base_key(record.base)))
         self._store.write(record, stored, buffer)
         return reference
 
@@ -304,9 +306,9 @@ def _check_metadata(metadata: dict[str, Any]) -> None:
         )
 
 
-def _export(source: str) -> _adapters.Export:
+def _export(source: str) -> adapters.Export:
     """`source` is an absolute folder or a hub id."""
     if not Path(source).is_absolute():
         patterns = ["adapter_config.json", "adapter*.safetensors"]
         source = hub.snapshot_download(source, allow_patterns=patterns)
-    return _adapters.export(source)
+    return adapters.export(source)

@@ -15,15 +15,15 @@ import numpy as np
 import ray
 from ray.exceptions import RayTaskError
 
-from rollgraph import _wire
-from rollgraph._checkpoints import WRAPPERS
-from rollgraph._options import DEFAULT_POLICY
-from rollgraph._tensors import Array
 from rollgraph.errors import InvalidAdapter, InvalidRequest, RollgraphError
+from rollgraph.export.checkpoints import WRAPPERS
+from rollgraph.process.log import get_logger
+from rollgraph.protocol import wire
+from rollgraph.protocol.options import DEFAULT_POLICY
+from rollgraph.protocol.tensors import Array
 from weights.adapter import PEFT_PREFIX
 from weights.group_member import JOIN_S, Layout, Member, TrainerLeft
 from weights.interface import Settings
-from weights.log import get_logger
 from weights.shelf import on_disk
 
 CONFIRM_S = 10  # new calls wait meanwhile
@@ -41,7 +41,7 @@ class Receiver:
         settings: Settings,
         folder: Path,
         check: Callable[[Mapping[str, Any], Mapping[str, Array]], object],
-        publish: Callable[[_wire.PublishRequest], Awaitable[int]],
+        publish: Callable[[wire.PublishRequest], Awaitable[int]],
     ) -> None:
         self.status: dict[str, Any] = {"active": False, "status": "not_started", "update_count": 0}
         self.publishing = asyncio.Lock()
@@ -159,7 +159,7 @@ class Receiver:
                     continue  # a trainer may send its last step again
                 head = None, DEFAULT_POLICY, uuid.uuid4().hex, {"step": step}, None
                 try:
-                    version = await self._publish(_wire.PublishRequest(*head, config, tensors))
+                    version = await self._publish(wire.PublishRequest(*head, config, tensors))
                 except RollgraphError as error:
                     self._fail(status, f"the broadcast of step {step} was refused: {error}")
                     continue

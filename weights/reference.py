@@ -4,8 +4,8 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from rollgraph._judge import EPSILON, judge
-from rollgraph._wire import Evidence
+from rollgraph.protocol.wire import Evidence
+from rollgraph.training.judge import EPSILON, judge
 from rollgraph.types import Verification
 from weights.model_info import ModelInfo, weights_files
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from rollgraph._options import DEFAULT_POLICY
 from rollgraph.errors import InvalidAdapter, UnknownVersion
+from rollgraph.protocol.options import DEFAULT_POLICY
 from weights.adapter import VersionKey, base_key
 from weights.runs import Run
 from weights.store import Policy, Record

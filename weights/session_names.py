@@ -11,7 +11,7 @@ import threading
 from collections.abc import Mapping
 from pathlib import Path
 
-from weights.log import get_logger
+from rollgraph.process.log import get_logger
 
 FILE = "sessions.jsonl"
 MAX_LINES = 4096  # of the log, before it is written anew as one line

@@ -4,15 +4,15 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from rollgraph._tensors import Buffer
 from rollgraph.errors import (
     Unavailable,
     UnknownVersion,
 )
+from rollgraph.process.log import get_logger
+from rollgraph.protocol.tensors import Buffer
 from weights.adapter import VersionKey
 from weights.disk import patiently
 from weights.interface import RouterState, Settings
-from weights.log import get_logger
 from weights.model_info import ModelInfo, SetupError
 from weights.registry import Registry
 from weights.runs import Run

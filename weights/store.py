@@ -16,12 +16,12 @@ from typing import Any
 
 import numpy as np
 
-from rollgraph._tensors import Buffer
-from rollgraph._wire import Piece, TensorInfo
+from rollgraph.process.log import get_logger
+from rollgraph.protocol.tensors import Buffer
+from rollgraph.protocol.wire import Piece, TensorInfo
 from weights.adapter import VersionKey, base_key
 from weights.checkpoint import Draft, Manifest, fault_in
 from weights.disk import MISSING, patiently
-from weights.log import get_logger
 from weights.model_info import SetupError
 from weights.runs import MAX_RUNS, RUNS_FILE, RUNS_JSON, Run
 

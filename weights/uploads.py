@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from rollgraph._tensors import Buffer
-from rollgraph._wire import Piece
+from rollgraph.protocol.tensors import Buffer
+from rollgraph.protocol.wire import Piece
 from weights.checkpoint import Draft, Manifest
 from weights.store import Store
 

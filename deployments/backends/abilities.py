@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import get_args
 
 from deployments.backends.base import Sampling
-from rollgraph._options import MAX_TOP_LOGPROBS, ScoreOptions
 from rollgraph.errors import InvalidRequest
+from rollgraph.protocol.options import MAX_TOP_LOGPROBS, ScoreOptions
 from rollgraph.types import LogprobsMode
 from weights.adapter import Adapter
 

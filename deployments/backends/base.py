@@ -257,7 +257,7 @@ class SharingBackend(Backend, Protocol):
     """Under `EngineSpec.sharing`. Its weights never move, and stay during a sleep."""
 
     def describe_weights(self) -> dict[str, Any]:
-        """How another process opens them: see `rollgraph._bridge`."""
+        """How another process opens them: see `rollgraph.shared_weights.bridge`."""
 
     def wake(self) -> None:
         """End a sleep with the weights as they are."""

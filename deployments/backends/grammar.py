@@ -9,8 +9,8 @@ from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from numpy.typing import NDArray
 
 from deployments.backends.grammar_trial import Trials, compile_lark, load_tokenizer
-from rollgraph._options import Options
 from rollgraph.errors import InvalidRequest, Unavailable
+from rollgraph.protocol.options import Options
 from weights.model_info import ModelInfo
 
 # With free white space, a weak model pads its JSON until it runs out of tokens.

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from deployments.backends.base import Picture
-from rollgraph._tensors import Array
+from rollgraph.protocol.tensors import Array
 from weights import vision
 from weights.model_info import ModelInfo
 

@@ -12,9 +12,9 @@ from deployments.decoders.steering import Steerer, Vectors
 from deployments.decoders.thinking import Thinking
 from deployments.messages import TextRules
 from deployments.router.prompts import Prompts
-from rollgraph._options import Options
-from rollgraph._wire import Input
 from rollgraph.errors import InvalidRequest
+from rollgraph.protocol.options import Options
+from rollgraph.protocol.wire import Input
 from weights.model_info import ModelInfo
 
 PHRASES = ["Wait,", "Alternatively,", "However,", "Additionally,"]

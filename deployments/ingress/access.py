@@ -16,8 +16,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.ingress.responses import error_body, json_response
 from deployments.settings import IngressSettings
-from rollgraph._http import ADMIN_KEY, API_KEY
 from rollgraph.errors import Unauthorized
+from rollgraph.transport.http import ADMIN_KEY, API_KEY
 
 DASHBOARD = "/dashboard"
 

@@ -10,9 +10,10 @@ from pathlib import Path
 from deployments.ingress.gateway import MB, Gateway
 from deployments.ingress.responses import Json
 from deployments.settings import IngressSettings
-from rollgraph import _adapters, _checkpoints, _wire
-from rollgraph._options import DEFAULT_POLICY
 from rollgraph.errors import InvalidAdapter, InvalidRequest, UnknownVersion
+from rollgraph.export import adapters, checkpoints
+from rollgraph.protocol import wire
+from rollgraph.protocol.options import DEFAULT_POLICY
 
 
 async def publish_folder(
@@ -27,20 +28,20 @@ async def publish_folder(
     config, tensors = await asyncio.to_thread(_read, gateway.settings, path, param)
     metadata = {"source": path, **metadata}
     id = uuid.uuid4().hex
-    request = _wire.PublishRequest(None, policy, id, metadata, expect_latest, config, tensors)
-    await gateway.call(_wire.PUBLISH, request)
+    request = wire.PublishRequest(None, policy, id, metadata, expect_latest, config, tensors)
+    await gateway.call(wire.PUBLISH, request)
     return config
 
 
 async def publish_checkpoint(gateway: Gateway, path: str, param: str) -> int:
     """The same for full weights, or for the adapter that comes with them. Returns the version."""
     folder, checked = await asyncio.to_thread(_confine, gateway.settings, path, param)
-    head = _wire.NewVersionRequest(None, DEFAULT_POLICY, uuid.uuid4().hex, {"source": path}, None)
-    if await asyncio.to_thread(_adapters.find, folder):
+    head = wire.NewVersionRequest(None, DEFAULT_POLICY, uuid.uuid4().hex, {"source": path}, None)
+    if await asyncio.to_thread(adapters.find, folder):
         config, tensors = await asyncio.to_thread(_read, gateway.settings, path, param)
-        request = _wire.PublishRequest(**vars(head), config=config, tensors=tensors)
-        return await gateway.call(_wire.PUBLISH, request)
-    weights = await asyncio.to_thread(_checkpoints.from_folder, folder, checked)
+        request = wire.PublishRequest(**vars(head), config=config, tensors=tensors)
+        return await gateway.call(wire.PUBLISH, request)
+    weights = await asyncio.to_thread(checkpoints.from_folder, folder, checked)
     return await weights.send(gateway.call, head)
 
 
@@ -53,13 +54,13 @@ def available(settings: IngressSettings) -> list[str]:
     return sorted(found)
 
 
-def _read(settings: IngressSettings, path: str, param: str) -> _adapters.Export:
+def _read(settings: IngressSettings, path: str, param: str) -> adapters.Export:
     folder, checked = _confine(settings, path, param)
-    inner = _adapters.find(folder) or folder
-    for file in (checked(inner / name) for name in _adapters.FILES):
+    inner = adapters.find(folder) or folder
+    for file in (checked(inner / name) for name in adapters.FILES):
         if file.exists() and file.stat().st_size > settings.limits.max_adapter_mb * MB:
             raise InvalidAdapter(f"{param}: {file.name} is over max_adapter_mb", param)
-    return _adapters.from_folder(folder, checked)
+    return adapters.from_folder(folder, checked)
 
 
 def _confine(

@@ -20,9 +20,9 @@ from deployments.ingress.responses import Json, json_response
 from deployments.ingress.run import Run
 from deployments.ingress.vllm.control import PROTOCOL
 from deployments.ingress.vllm.tokens import SamplingParams
-from rollgraph import _wire
-from rollgraph._options import DEFAULT_POLICY, Options, Strict, parse
 from rollgraph.errors import InvalidRequest, Unavailable
+from rollgraph.protocol import wire
+from rollgraph.protocol.options import DEFAULT_POLICY, Options, Strict, parse
 from rollgraph.types import Group
 
 PATHS = ("/generate", "/health_generate", "/lora/", "/bridge/")  # their errors have a `detail`
@@ -76,7 +76,7 @@ def _generation(gateway: Gateway) -> APIRouter:
             return json_response({"prompt": prompt_text(), **_reply(run, group, body.logprobs)})
         texts: list[str] = []
 
-        def render(update: _wire.Update | None) -> list[Json]:
+        def render(update: wire.Update | None) -> list[Json]:
             texts[:] = texts or [prompt_text()] * run.options.n
             for delta in update.deltas if update else ():
                 texts[delta.sample] += delta.gained.text
@@ -161,8 +161,8 @@ def _lora(gateway: Gateway) -> APIRouter:
         record = (await gateway.active(or_named=True)).record
         if record.key.number:
             id, metadata = uuid.uuid4().hex, {"rollback_of": 0}
-            request = _wire.RollbackRequest(None, DEFAULT_POLICY, id, metadata, None, 0)
-            await gateway.call(_wire.ROLLBACK, request)
+            request = wire.RollbackRequest(None, DEFAULT_POLICY, id, metadata, None, 0)
+            await gateway.call(wire.ROLLBACK, request)
         path, name = record.metadata.get("source"), record.metadata.get("name")
         return json_response({"status": "ok", "previous_adapter": path, "previous_name": name})
 
@@ -196,7 +196,7 @@ def _bridge(gateway: Gateway) -> APIRouter:
 
     @api.get("/debug")
     async def debug() -> Response:
-        replicas = (await gateway.call(_wire.STATUS, None))["replicas"]
+        replicas = (await gateway.call(wire.STATUS, None))["replicas"]
         return json_response(
             {
                 "engine_type": "rollgraph",
@@ -218,22 +218,22 @@ def _bridge(gateway: Gateway) -> APIRouter:
     @api.post("/pause", dependencies=ADMIN)
     async def bridge_pause() -> Response:
         # Not `abort`: its client could not tell such a rollout from a finished one.
-        await gateway.call(_wire.PAUSE, _wire.PauseRequest(None, "keep"))
+        await gateway.call(wire.PAUSE, wire.PauseRequest(None, "keep"))
         return json_response({"status": "paused"})
 
     @api.post("/resume", dependencies=ADMIN)
     async def bridge_resume() -> Response:
-        await gateway.call(_wire.PAUSE, _wire.PauseRequest(None, None))
+        await gateway.call(wire.PAUSE, wire.PauseRequest(None, None))
         return json_response({"status": "resumed"})
 
     @api.post("/sleep", dependencies=ADMIN)
     async def bridge_sleep() -> Response:
-        await gateway.call(_wire.SLEEP, _wire.SleepRequest("keep"))
+        await gateway.call(wire.SLEEP, wire.SleepRequest("keep"))
         return json_response({"status": "sleeping"})
 
     @api.post("/wake_up", dependencies=ADMIN)
     async def bridge_wake_up() -> Response:
-        await gateway.call(_wire.SLEEP, _wire.SleepRequest(None))
+        await gateway.call(wire.SLEEP, wire.SleepRequest(None))
         return json_response({"status": "awake"})
 
     @api.get("/is_paused")

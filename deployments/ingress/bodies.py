@@ -8,9 +8,9 @@ from pydantic import BaseModel, Field
 from starlette.requests import Request
 
 from deployments.ingress.responses import Json
-from rollgraph._limits import MAX_LABEL_SIZE, MAX_NAME_CHARS, check_size
-from rollgraph._options import MAX_TOP_LOGPROBS, Options, Strict, parse
 from rollgraph.errors import InvalidRequest
+from rollgraph.protocol.limits import MAX_LABEL_SIZE, MAX_NAME_CHARS, check_size
+from rollgraph.protocol.options import MAX_TOP_LOGPROBS, Options, Strict, parse
 
 F = TypeVar("F", bound=Strict)
 

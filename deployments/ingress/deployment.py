@@ -12,10 +12,10 @@ from deployments.ingress.access import Guard, is_known, key_digests
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import Json, error_body, json_response, status_of
 from deployments.settings import IngressSettings
-from rollgraph import _wire
-from rollgraph._runtime import Runtime
 from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable, UnknownVersion
-from weights.log import get_logger
+from rollgraph.process.log import get_logger
+from rollgraph.protocol import wire
+from rollgraph.transport.runtime import Runtime
 
 HEALTH_TIMEOUT_S = 5
 STATE_TIMEOUT_S = 2  # the weights actor may be restarting, and rollouts go on without it
@@ -53,7 +53,7 @@ class Ingress:
 async def _health(gateway: Gateway) -> Json:
     try:
         async with asyncio.timeout(HEALTH_TIMEOUT_S):
-            health = await gateway.transport.call(_wire.HEALTH, None)
+            health = await gateway.transport.call(wire.HEALTH, None)
     except (TimeoutError, Unavailable):
         return {"state": "starting", "message": "the router has not answered yet"}
     if health["state"] == "ready":

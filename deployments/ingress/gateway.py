@@ -13,12 +13,12 @@ from deployments.ingress.access import is_restricted
 from deployments.ingress.responses import Json
 from deployments.settings import IngressSettings
 from deployments.vocabulary import Vocabulary
-from rollgraph import _wire
-from rollgraph._limits import MAX_DEPTH
-from rollgraph._runtime import HandleTransport, Runtime
-from rollgraph._transport import retrying
-from rollgraph._wire import Rep, Req, Route
 from rollgraph.errors import InvalidAdapter, InvalidRequest, UnknownVersion
+from rollgraph.protocol import wire
+from rollgraph.protocol.limits import MAX_DEPTH
+from rollgraph.protocol.wire import Rep, Req, Route
+from rollgraph.transport.base import retrying
+from rollgraph.transport.runtime import HandleTransport, Runtime
 from weights.interface import Active
 from weights.model_info import ModelInfo
 
@@ -42,7 +42,7 @@ class _Relay(HandleTransport):
         return super().stream(route, self._stamped(request))
 
     def _stamped(self, request: Req) -> Req:
-        if isinstance(request, _wire.WithOrigin):
+        if isinstance(request, wire.WithOrigin):
             request.restricted = is_restricted()
         return request
 
@@ -59,7 +59,7 @@ class Gateway:
 
     def of(self, model: object) -> "Gateway":
         """The gateway for a request's `model`: one of the config's `models`, or else this one."""
-        name = _wire.named_model(model, self.listed)
+        name = wire.named_model(model, self.listed)
         return self.listed[name] if name else self
 
     def exactly(self, listed: str | None) -> "Gateway":
@@ -71,7 +71,7 @@ class Gateway:
         """Raises the cause if the graph could not start."""
         async with self._describing:
             if self._served is None:
-                router = self.transport.remote(_wire.ROUTER)
+                router = self.transport.remote(wire.ROUTER)
                 model, template = await retrying(lambda: router.call("describe"))
                 vocabulary = await asyncio.to_thread(Vocabulary.from_json, model.tokenizer_json)
                 self._served = Served(model, template, vocabulary)
@@ -87,19 +87,19 @@ class Gateway:
         return await retrying(lambda: self.transport.remote(deployment).call(method, *args))
 
     async def active(self, *, or_named: bool = False) -> Active:
-        active: Active = await self.ask(_wire.WEIGHTS, "active", or_named)
+        active: Active = await self.ask(wire.WEIGHTS, "active", or_named)
         return active
 
     async def is_paused(self) -> bool:
-        status = await self.call(_wire.STATUS, None)
+        status = await self.call(wire.STATUS, None)
         return any(pause["policy"] is None for pause in status["paused"])
 
     async def is_asleep(self) -> bool:
-        return bool((await self.call(_wire.STATUS, None))["asleep"])
+        return bool((await self.call(wire.STATUS, None))["asleep"])
 
     async def dtype(self) -> str:
         """As torch names it. Of pools that differ, the least exact."""
-        replicas = (await self.call(_wire.STATUS, None))["replicas"]
+        replicas = (await self.call(wire.STATUS, None))["replicas"]
         found = {replica["dtype"] for replica in replicas} | {self.settings.dtype}
         names = [f"torch.{name}" for name in ("bfloat16", "float16", "float32") if name in found]
         return names[0] if names else "auto"

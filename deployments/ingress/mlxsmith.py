@@ -14,9 +14,9 @@ from deployments.ingress.choices import Position, Tally, positions, prompt_posit
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import Json, json_response
 from deployments.ingress.run import Run
-from rollgraph import _wire
-from rollgraph._options import DEFAULT_POLICY, MAX_TOP_LOGPROBS, Options, Strict, parse
 from rollgraph.errors import RollgraphError, UnknownVersion
+from rollgraph.protocol import wire
+from rollgraph.protocol.options import DEFAULT_POLICY, MAX_TOP_LOGPROBS, Options, Strict, parse
 from rollgraph.types import Group
 from weights.interface import Active
 
@@ -115,7 +115,7 @@ async def _sample(gateway: Gateway, body: _Rollout) -> tuple[Active, Run, Group]
     scored = body.include_prompt_logprobs or body.include_prompt_top_k_logprobs
     extras = Extras(prompt_logprobs=body.include_prompt_top_k_logprobs if scored else None)
     while True:
-        await gateway.call(_wire.LATEST, _wire.PolicyRequest(None, DEFAULT_POLICY))  # or it refuses
+        await gateway.call(wire.LATEST, wire.PolicyRequest(None, DEFAULT_POLICY))  # or it refuses
         active = await gateway.active()
         options = parse(Options, {**given, "version": active.record.key.number})
         run = Run(gateway, [body.prompt], options, extras)

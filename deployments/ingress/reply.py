@@ -10,7 +10,7 @@ from deployments.ingress.choices import Tally
 from deployments.ingress.responses import Json, json_response
 from deployments.ingress.run import Run
 from deployments.vocabulary import Vocabulary
-from rollgraph._wire import Delta, Update
+from rollgraph.protocol.wire import Delta, Update
 from rollgraph.types import Rollout
 
 

@@ -14,10 +14,11 @@ from pydantic import ValidationError
 from deployments.ingress.access import require_admin
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import error_body
-from rollgraph import _http, _wire
-from rollgraph._options import invalid
-from rollgraph._wire import Route
 from rollgraph.errors import InvalidRequest, RollgraphError
+from rollgraph.protocol import wire
+from rollgraph.protocol.options import invalid
+from rollgraph.protocol.wire import Route
+from rollgraph.transport import http
 
 HEARTBEAT = b" "  # which JSON allows before any value
 UNBUFFERED = {"x-accel-buffering": "no"}  # else nginx would keep the heartbeats to itself
@@ -29,21 +30,21 @@ def routes(default: Gateway) -> APIRouter:
     @api.post("/rpc/{method}")
     async def call(method: str, request: Request, model: str | None = None) -> Response:
         gateway = default.exactly(model)
-        if (route := _wire.ROUTES.get(method)) is None:
+        if (route := wire.ROUTES.get(method)) is None:
             raise InvalidRequest(f"this server has no method {method!r}")
-        if route in _wire.CHANGES:
+        if route in wire.CHANGES:
             require_admin()
-        if route in (_wire.PUBLISH, _wire.UPLOAD):
-            limit = "max_adapter_mb" if route is _wire.PUBLISH else "max_body_mb"
+        if route in (wire.PUBLISH, wire.UPLOAD):
+            limit = "max_adapter_mb" if route is wire.PUBLISH else "max_body_mb"
             body = await gateway.body(request, limit)
             end = body.find(b"\n") + 1
             message = _parse(route, body[:end])
             message.tensors = np.frombuffer(body, np.uint8, offset=end)
         else:
             message = _parse(route, await gateway.body(request))
-        if route is _wire.GENERATE:
+        if route is wire.GENERATE:
             message.relayed = True
-        if route in _wire.STREAMS:
+        if route in wire.STREAMS:
             lines = _with_heartbeats(_lines(gateway, route, message))
             return StreamingResponse(lines, headers=UNBUFFERED, media_type="application/x-ndjson")
         # A reply that is ready before the first heartbeat has the status of its error.
@@ -66,7 +67,7 @@ def _parse(route: Route[Any, Any], body: bytearray) -> Any:
 async def _reply(
     gateway: Gateway, route: Route[Any, Any], message: Any
 ) -> AsyncGenerator[bytes, None]:
-    if route not in (_wire.HEALTH, _wire.STATUS):
+    if route not in (wire.HEALTH, wire.STATUS):
         await gateway.served()
     yield route.reply_json.dump_json(await gateway.transport.call(route, message))
 
@@ -100,7 +101,7 @@ async def _with_heartbeats(parts: AsyncGenerator[bytes, None]) -> AsyncGenerator
     while True:
         following = asyncio.ensure_future(anext(parts, None))
         try:
-            while not (await asyncio.wait([following], timeout=_http.HEARTBEAT_S))[0]:
+            while not (await asyncio.wait([following], timeout=http.HEARTBEAT_S))[0]:
                 yield HEARTBEAT
             if (part := following.result()) is None:
                 return

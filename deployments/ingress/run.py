@@ -11,11 +11,11 @@ from deployments.ingress.bodies import Extras
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import Json, error_body
 from deployments.vocabulary import Vocabulary
-from rollgraph import _wire
-from rollgraph._call import Call, scores
-from rollgraph._options import Options, ScoreOptions, Selection
-from rollgraph._wire import Accepted, Delta, Input, PromptRequest, Update
+from rollgraph.client.call import Call, scores
 from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable
+from rollgraph.protocol import wire
+from rollgraph.protocol.options import Options, ScoreOptions, Selection
+from rollgraph.protocol.wire import Accepted, Delta, Input, PromptRequest, Update
 from rollgraph.types import Group, Rollout, Score
 
 TOKENIZED_AT_ONCE = 16  # so that others' calls get their turn at the router
@@ -106,8 +106,8 @@ class Run:
         options = self.options.model_copy(update={"tools": None, "chat_template_kwargs": None})
 
         async def convert(prompt: PromptRequest) -> list[int]:
-            request = _wire.TokenizeRequest(prompt.input, self.options)
-            ids = (await self._gateway.call(_wire.TOKENIZE, request))[-keep:]
+            request = wire.TokenizeRequest(prompt.input, self.options)
+            ids = (await self._gateway.call(wire.TOKENIZE, request))[-keep:]
             prompt.input, prompt.options = ids, options
             return ids
 
@@ -122,7 +122,7 @@ class Run:
         top = max(1, self.extras.prompt_logprobs or 0)  # ranks come with the top lists
         options = ScoreOptions(**selection, top_logprobs=top)
         try:
-            request = _wire.ScoreRequest(ids, [1] * len(ids), options)
+            request = wire.ScoreRequest(ids, [1] * len(ids), options)
             self.scores = await scores(self._gateway.transport, request)
         except InvalidRequest as error:
             if error.param != "sequences":

@@ -13,7 +13,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.metrics import Collector
 from deployments.ingress.responses import json_response
-from rollgraph import _wire
+from rollgraph.protocol import wire
 
 
 def routes(gateway: Gateway) -> APIRouter:
@@ -28,12 +28,12 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @api.get("/v1/status")
     async def status(model: str | None = None) -> Response:
-        status = await gateway.exactly(model).transport.call(_wire.STATUS, None)
+        status = await gateway.exactly(model).transport.call(wire.STATUS, None)
         return json_response({**status, "ingress": {"pid": os.getpid()}})
 
     @api.get("/metrics")
     async def metrics() -> Response:
-        text = generate_latest(Collector(await gateway.call(_wire.STATUS, None)))
+        text = generate_latest(Collector(await gateway.call(wire.STATUS, None)))
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @api.get("/dashboard", response_class=HTMLResponse)

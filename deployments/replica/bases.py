@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from deployments.backends.scratch import scratch_folder
-from rollgraph._checkpoints import chunks
-from rollgraph._runtime import Remote
-from rollgraph._transport import retrying
 from rollgraph.errors import InvalidAdapter
+from rollgraph.export.checkpoints import chunks
+from rollgraph.transport.base import retrying
+from rollgraph.transport.runtime import Remote
 from weights.checkpoint import Draft, Manifest
 from weights.disk import patiently
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from deployments.backends.scratch import scratch_folder
 from deployments.settings import SharingSettings
-from rollgraph._bridge import locked
+from rollgraph.shared_weights.bridge import locked
 from weights.model_info import SetupError
 
 

@@ -27,14 +27,14 @@ from deployments.replica.rebaser import Rebaser
 from deployments.replica.runner import Runner
 from deployments.replica.shards import RayShards
 from deployments.settings import GraphSettings, PoolSettings
-from rollgraph import _wire
-from rollgraph._runtime import Runtime
-from rollgraph._transport import retrying
 from rollgraph.errors import RollgraphError
-from weights import imports
+from rollgraph.process import imports
+from rollgraph.process.log import get_logger
+from rollgraph.protocol import wire
+from rollgraph.transport.base import retrying
+from rollgraph.transport.runtime import Runtime
 from weights.adapter import VersionKey, base_key, from_buffer
 from weights.interface import describe_model
-from weights.log import get_logger
 from weights.model_info import SetupError
 
 REPORT_GAP_S = 0.03  # a Serve call costs far more than a token, so reports are coalesced
@@ -49,8 +49,8 @@ logger = get_logger()
 class Replica:
     async def __init__(self, runtime: Runtime, graph: GraphSettings, pool: PoolSettings) -> None:  # type: ignore[misc]
         self._runtime, self._graph, self._pool = runtime, graph, pool
-        self._router = runtime.remote(_wire.ROUTER + pool.suffix)
-        self._weights = runtime.remote(_wire.WEIGHTS + pool.suffix)
+        self._router = runtime.remote(wire.ROUTER + pool.suffix)
+        self._weights = runtime.remote(wire.WEIGHTS + pool.suffix)
         self._loop = asyncio.get_running_loop()
         self._wake = asyncio.Event()
         self._runner: Runner | None = None
@@ -171,7 +171,7 @@ class Replica:
                 buffer = await reference
             except ObjectLostError as error:  # with its owner or its node
                 await self._weights.call("forget_object", version)
-                raise _wire.Disconnected(f"the object of {version} was lost") from error
+                raise wire.Disconnected(f"the object of {version} was lost") from error
             async with self._rebaser.changed:
                 await self._rebaser.changed.wait_for(lambda: not self._rebaser.asleep)
                 self._digests[str(version)], _ = await asyncio.gather(

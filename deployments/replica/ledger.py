@@ -8,8 +8,8 @@ from tokenizers import Tokenizer
 from deployments.backends.base import Fault, Generation, Token
 from deployments.messages import Progress, Work
 from deployments.replica.text import TextStream
-from rollgraph._limits import MAX_MASK_IDS, SPARE_MASK_IDS
-from rollgraph._rollouts import extend_optional, joined
+from rollgraph.protocol.limits import MAX_MASK_IDS, SPARE_MASK_IDS
+from rollgraph.protocol.rollouts import extend_optional, joined
 from weights.adapter import VersionKey
 
 QUIET_S = 0.5

@@ -14,8 +14,8 @@ from deployments.backends.base import Backend, Fault, Generation, Token
 from deployments.decoders.driver import Driver
 from deployments.messages import ASLEEP, Orders, Progress, Work
 from deployments.replica.ledger import Ledger
+from rollgraph.process.log import get_logger
 from weights.adapter import VersionKey, base_key
-from weights.log import get_logger
 from weights.registry import Catalog
 
 IDLE_VERSIONS = 4  # kept in the engine, with their prefix caches, while no work uses them

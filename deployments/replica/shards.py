@@ -19,8 +19,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from deployments.replica.bases import Bases
 from deployments.replica.checkpoint import local_model
 from deployments.settings import PoolSettings
-from rollgraph import _wire
-from rollgraph._handles import ServeRuntime
+from rollgraph.protocol import wire
+from rollgraph.transport.serve import ServeRuntime
 from weights.model_info import ModelInfo
 
 PING_S = 1.0
@@ -82,7 +82,7 @@ class RayShards:
 
 class _Shard:
     def __init__(self, app: str, suffix: str) -> None:
-        self._bases = Bases(ServeRuntime(app).remote(_wire.WEIGHTS + suffix))
+        self._bases = Bases(ServeRuntime(app).remote(wire.WEIGHTS + suffix))
         self._fetched: tuple[int, Path | None] = 0, None
         self._thread = ThreadPoolExecutor(1)  # an engine belongs to one thread
 

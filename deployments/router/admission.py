@@ -16,9 +16,15 @@ from deployments.router.pools import Pool
 from deployments.router.prompts import Prompts
 from deployments.router.sessions import Sessions
 from deployments.settings import GraphSettings
-from rollgraph._options import DEFAULT_POLICY, Options, ScoreOptions, Selection
-from rollgraph._wire import GenerateRequest, Input, PromptRequest, ScoreRequest, TokenizeRequest
 from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable
+from rollgraph.protocol.options import DEFAULT_POLICY, Options, ScoreOptions, Selection
+from rollgraph.protocol.wire import (
+    GenerateRequest,
+    Input,
+    PromptRequest,
+    ScoreRequest,
+    TokenizeRequest,
+)
 from rollgraph.types import Rollout
 from weights.adapter import VersionKey
 from weights.interface import adapter_policy

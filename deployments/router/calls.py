@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from deployments.router.jobs import Job, Unit
-from rollgraph._options import Options
-from rollgraph._wire import Accepted, Delta, Failure, Update
 from rollgraph.errors import RollgraphError
+from rollgraph.protocol.options import Options
+from rollgraph.protocol.wire import Accepted, Delta, Failure, Update
 from rollgraph.types import Group, Rollout, Score
 
 

@@ -12,8 +12,8 @@ import time
 from deployments.messages import ASLEEP, LENT, SPOILED, ReplicaInfo
 from deployments.router.scheduler import Scheduler, Seat
 from rollgraph.errors import RollgraphError, Unavailable, UnknownVersion
+from rollgraph.process.log import get_logger
 from weights.adapter import base_key
-from weights.log import get_logger
 
 Need = tuple[int, frozenset[str]]  # of some work: its base, and the tags that can run it
 

@@ -10,9 +10,9 @@ import jinja2
 import jinja2.meta
 
 from deployments import tool_formats
-from rollgraph._limits import MAX_MESSAGES_SIZE, check_size
-from rollgraph._options import Options, did_you_mean
 from rollgraph.errors import InvalidRequest
+from rollgraph.protocol.limits import MAX_MESSAGES_SIZE, check_size
+from rollgraph.protocol.options import Options, did_you_mean
 from weights.model_info import ModelInfo, SetupError
 
 Message = dict[str, Any]

@@ -22,16 +22,16 @@ from deployments.router.scheduler import Scheduler
 from deployments.router.sessions import Session, Sessions
 from deployments.router.verify import gather_evidence
 from deployments.settings import GraphSettings
-from rollgraph import _wire
-from rollgraph._runtime import Runtime, endpoint
-from rollgraph._streams import Streaming
-from rollgraph._transport import retrying
 from rollgraph.errors import RollgraphError, Unavailable
+from rollgraph.process import imports
+from rollgraph.process.log import get_logger
+from rollgraph.protocol import wire
+from rollgraph.transport.base import retrying
+from rollgraph.transport.runtime import Runtime, endpoint
+from rollgraph.transport.streams import Streaming
 from rollgraph.types import Group, Score, Trajectory, Verification
-from weights import imports
 from weights.adapter import VersionKey, base_key
 from weights.interface import Refusal, RouterState, Wanted, describe_model
-from weights.log import get_logger
 from weights.model_info import ModelInfo, SetupError
 from weights.registry import Catalog
 
@@ -48,7 +48,7 @@ class Router(Streaming):
         gc.set_threshold(YOUNG_OBJECTS)
         self._settings = settings
         self._runtime = runtime
-        self._weights = runtime.remote(_wire.WEIGHTS + _wire.suffix(settings.listed))
+        self._weights = runtime.remote(wire.WEIGHTS + wire.suffix(settings.listed))
         self._scheduler = Scheduler(names_versions=settings.sharing != "unannounced")
         self._fleet = Fleet(settings, self._scheduler, runtime)
         self._leases = Leases(self._weights, self._state_to_keep)
@@ -62,62 +62,62 @@ class Router(Streaming):
 
     # For clients.
 
-    async def generate(self, request: _wire.GenerateRequest) -> AsyncIterator[_wire.Update]:
+    async def generate(self, request: wire.GenerateRequest) -> AsyncIterator[wire.Update]:
         async with contextlib.aclosing((await self._ready()).generate(request)) as updates:
             async for update in updates:
                 yield update
 
-    async def score(self, request: _wire.ScoreRequest) -> AsyncIterator[list[Score]]:
+    async def score(self, request: wire.ScoreRequest) -> AsyncIterator[list[Score]]:
         yield await (await self._ready()).score(request)
 
     @endpoint
-    async def abort(self, request: _wire.AbortRequest) -> None:
+    async def abort(self, request: wire.AbortRequest) -> None:
         (await self._ready()).abort(request)
 
     @endpoint
-    async def pause(self, request: _wire.PauseRequest) -> None:
+    async def pause(self, request: wire.PauseRequest) -> None:
         rollouts, policy = await self._ready(), request.policy
         if policy is not None and policy not in self._scheduler.pauses:
-            await self._weights.call("versions", _wire.PolicyRequest(None, policy))  # or it raises
+            await self._weights.call("versions", wire.PolicyRequest(None, policy))  # or it raises
         await (rollouts.pause(policy, request.mode) if request.mode else rollouts.resume(policy))
 
     @endpoint
-    async def sleep(self, request: _wire.SleepRequest) -> None:
+    async def sleep(self, request: wire.SleepRequest) -> None:
         await (await self._ready()).sleep(request.mode)
 
     @endpoint
-    async def lend(self, request: _wire.LendRequest) -> _wire.Loan:
+    async def lend(self, request: wire.LendRequest) -> wire.Loan:
         await self._ready()
         return await self._lending.lend(request)
 
     @endpoint
-    async def verify(self, request: _wire.VerifyRequest) -> list[Verification]:
+    async def verify(self, request: wire.VerifyRequest) -> list[Verification]:
         async with self._examined(request) as (key, evidence):
             return list(await self._weights.call("judge", key, evidence))
 
     @endpoint
-    async def evidence(self, request: _wire.VerifyRequest) -> _wire.Evidence:
+    async def evidence(self, request: wire.VerifyRequest) -> wire.Evidence:
         async with self._examined(request) as (_, evidence):
             return evidence
 
     @endpoint
-    async def tokenize(self, request: _wire.TokenizeRequest) -> list[int]:
+    async def tokenize(self, request: wire.TokenizeRequest) -> list[int]:
         return await asyncio.to_thread((await self._ready()).admission.tokenize, request)
 
     @endpoint
-    async def trajectory(self, request: _wire.SessionRequest) -> list[Trajectory]:
+    async def trajectory(self, request: wire.SessionRequest) -> list[Trajectory]:
         await self._ready()
         self._sessions.check_access(request.name, request.restricted)
         return self._sessions.trajectories(request.name)
 
     @endpoint
-    async def close_session(self, request: _wire.SessionRequest) -> None:
+    async def close_session(self, request: wire.SessionRequest) -> None:
         await self._ready()
         self._sessions.check_access(request.name, request.restricted)
         self._sessions.close(request.name)
 
     @endpoint
-    async def detokenize(self, request: _wire.DetokenizeRequest) -> str:
+    async def detokenize(self, request: wire.DetokenizeRequest) -> str:
         admission = (await self._ready()).admission
         skip = admission.selected(request.options).skip_special_tokens
         return await asyncio.to_thread(admission.prompts.decode, request.token_ids, skip)
@@ -191,14 +191,14 @@ class Router(Streaming):
 
     @contextlib.asynccontextmanager
     async def _examined(
-        self, request: _wire.VerifyRequest
-    ) -> AsyncIterator[tuple[VersionKey, _wire.Evidence]]:
+        self, request: wire.VerifyRequest
+    ) -> AsyncIterator[tuple[VersionKey, wire.Evidence]]:
         """The version, which is leased meanwhile, and what each replica samples under it."""
         selection, holder = request.selection, object()
         rollouts = await self._ready(selection.model)
 
-        async def generate(prompts: list[_wire.PromptRequest]) -> list[Group]:
-            updates = rollouts.generate(_wire.GenerateRequest(uuid.uuid4().hex, prompts))
+        async def generate(prompts: list[wire.PromptRequest]) -> list[Group]:
+            updates = rollouts.generate(wire.GenerateRequest(uuid.uuid4().hex, prompts))
             return [group async for update in updates for group in update.groups]
 
         wanted = Wanted(selection.policy, selection.version, request.run)
@@ -232,7 +232,7 @@ class Router(Streaming):
         if self._failure:
             raise Unavailable(self._failure)
         if self._rollouts is None:  # it crashed, and Serve will replace it
-            raise _wire.Disconnected(f"the router could not start: {self._crash!r}")
+            raise wire.Disconnected(f"the router could not start: {self._crash!r}")
         self._rollouts.admission.model.check_name(model)
         return self._rollouts
 

@@ -16,10 +16,10 @@ from deployments.router.scheduler import Scheduler, Seat
 from deployments.router.setbacks import Setbacks
 from deployments.router.stragglers import Stragglers
 from deployments.settings import GraphSettings
-from rollgraph._runtime import Runtime
-from rollgraph._wire import Disconnected
 from rollgraph.errors import Unavailable
-from weights.log import get_logger
+from rollgraph.process.log import get_logger
+from rollgraph.protocol.wire import Disconnected
+from rollgraph.transport.runtime import Runtime
 from weights.registry import Catalog
 
 STALL_S = 5.0  # between two reviews

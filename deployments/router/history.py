@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from deployments.vocabulary import Vocabulary
-from rollgraph._rollouts import joined
+from rollgraph.protocol.rollouts import joined
 from rollgraph.types import FinishReason, LogprobsMode, Rollout, Span, Trajectory
 
 

@@ -12,9 +12,9 @@ from deployments.backends.base import Picture
 from deployments.router.chat_template import IMAGE
 from deployments.router.prompts import Prompts
 from deployments.settings import ImageSettings
-from rollgraph._limits import MAX_MESSAGES
-from rollgraph._wire import Input
 from rollgraph.errors import InvalidRequest
+from rollgraph.protocol.limits import MAX_MESSAGES
+from rollgraph.protocol.wire import Input
 from weights import vision
 from weights.model_info import ModelInfo
 

@@ -9,8 +9,8 @@ from typing import Protocol
 from deployments.backends.base import Generation, Picture, Sample, Sampling, Scoring
 from deployments.decoders.base import Plan
 from deployments.messages import TextRules, Work
-from rollgraph._options import Options, ScoreOptions
 from rollgraph.errors import RollgraphError
+from rollgraph.protocol.options import Options, ScoreOptions
 from rollgraph.types import FinishReason, Rollout
 from weights.adapter import VersionKey, base_key
 

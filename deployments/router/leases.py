@@ -7,10 +7,10 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from rollgraph._runtime import Remote
-from rollgraph._streams import link_broke, reader_died
-from rollgraph._transport import retrying
 from rollgraph.errors import RollgraphError
+from rollgraph.transport.base import retrying
+from rollgraph.transport.runtime import Remote
+from rollgraph.transport.streams import link_broke, reader_died
 from weights.adapter import VersionKey
 from weights.interface import RouterState, Wanted
 from weights.registry import LEASE_S, Catalog

@@ -11,9 +11,9 @@ from deployments.router.fleet import Fleet
 from deployments.router.rollouts import Rollouts
 from deployments.router.scheduler import Scheduler, Seat
 from deployments.settings import GraphSettings
-from rollgraph._transport import retrying
-from rollgraph._wire import Disconnected, LendRequest, Loan
 from rollgraph.errors import InvalidRequest, Unavailable
+from rollgraph.protocol.wire import Disconnected, LendRequest, Loan
+from rollgraph.transport.base import retrying
 
 POLL_S = 0.005
 

@@ -10,10 +10,10 @@ from typing import Any, Literal
 from deployments.backends.abilities import Abilities
 from deployments.messages import ReplicaInfo
 from deployments.settings import PoolSettings
-from rollgraph._runtime import Runtime
 from rollgraph.errors import RollgraphError
+from rollgraph.process.log import get_logger
+from rollgraph.transport.runtime import Runtime
 from weights.adapter import Adapter
-from weights.log import get_logger
 
 HOLDS_PER_REPLICA = 2  # Serve's `target_ongoing_requests` for a pool
 PLACEMENT_S = 60.0  # after this long, a replica that has not appeared is waiting for room

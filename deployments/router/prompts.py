@@ -7,10 +7,10 @@ from typing import Any
 from deployments.router.chat_template import ChatTemplate, part_text
 from deployments.router.history import History
 from deployments.vocabulary import Vocabulary
-from rollgraph._limits import max_prompt_size
-from rollgraph._options import Options
-from rollgraph._wire import Input
 from rollgraph.errors import InvalidRequest
+from rollgraph.protocol.limits import max_prompt_size
+from rollgraph.protocol.options import Options
+from rollgraph.protocol.wire import Input
 from weights import vision
 from weights.model_info import ModelInfo
 

@@ -4,7 +4,7 @@ import hashlib
 from collections import OrderedDict
 
 from deployments.router.jobs import Job
-from rollgraph._options import Options
+from rollgraph.protocol.options import Options
 from rollgraph.types import Rollout
 from weights.adapter import VersionKey
 

@@ -19,11 +19,11 @@ from deployments.router.scheduler import Scheduler
 from deployments.router.sessions import Session, Sessions
 from deployments.router.waiting import WaitingCall
 from deployments.settings import Limits
-from rollgraph import _wire
-from rollgraph._options import Options
-from rollgraph._streams import link_broke
-from rollgraph._transport import retrying
 from rollgraph.errors import InvalidRequest, Overloaded, RollgraphError, Unavailable
+from rollgraph.protocol import wire
+from rollgraph.protocol.options import Options
+from rollgraph.transport.base import retrying
+from rollgraph.transport.streams import link_broke
 from rollgraph.types import FinishReason, PauseMode, Score
 from weights.adapter import VersionKey
 from weights.interface import Wanted
@@ -56,7 +56,7 @@ class Rollouts:
         self._open = asyncio.Event()  # to calls that need a version
         self._open.set()
 
-    async def generate(self, request: _wire.GenerateRequest) -> AsyncGenerator[_wire.Update, None]:
+    async def generate(self, request: wire.GenerateRequest) -> AsyncGenerator[wire.Update, None]:
         call = WaitingCall(self._job_finished, request.stream, request.independent)
         call.relayed, call.names = request.relayed, request.names
         call.run, call.restricted = request.run, request.restricted
@@ -87,7 +87,7 @@ class Rollouts:
             if self._calls.get(request.call_id) is call:
                 del self._calls[request.call_id]
 
-    async def score(self, request: _wire.ScoreRequest) -> list[Score]:
+    async def score(self, request: wire.ScoreRequest) -> list[Score]:
         call = WaitingCall(self._job_finished, stream=False, independent=False)
         call.run = request.run
 
@@ -104,7 +104,7 @@ class Rollouts:
         named = self._scheduler.names_versions
         return scores if named else [replace(score, version=None) for score in scores]
 
-    def abort(self, request: _wire.AbortRequest) -> None:
+    def abort(self, request: wire.AbortRequest) -> None:
         if call := self._calls.get(request.call_id):
             self._end([call.jobs[i] for i in request.indices if i in call.jobs], "abort")
 
@@ -183,7 +183,7 @@ class Rollouts:
         call: WaitingCall,
         sizes: list[int],
         admit: Callable[[], Awaitable[tuple[list[Job], Refusals]]],
-    ) -> AsyncGenerator[_wire.Update, None]:
+    ) -> AsyncGenerator[wire.Update, None]:
         """A call's whole life. However it ends, its work and its leases go with it."""
         began = time.monotonic()
         self._check_room(sizes, call.independent)
@@ -247,7 +247,7 @@ class Rollouts:
             raise Overloaded(f"{ahead} rollouts are unfinished; max_queued is {limits.max_queued}")
 
     async def _admit(
-        self, request: _wire.GenerateRequest, call: WaitingCall
+        self, request: wire.GenerateRequest, call: WaitingCall
     ) -> tuple[list[Job], Refusals]:
         jobs, refusals = await asyncio.to_thread(self.admission.generation, request, call)
         prompts = {prompt.index: prompt for prompt in request.prompts}

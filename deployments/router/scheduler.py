@@ -17,8 +17,8 @@ from deployments.router.jobs import Job, Unit
 from deployments.router.lengths import Lengths
 from deployments.router.prefixes import Prefixes
 from deployments.router.queue import SUSPECT_STRIKES, FairQueue, Lane
-from rollgraph._options import Options
-from rollgraph._rollouts import extend
+from rollgraph.protocol.options import Options
+from rollgraph.protocol.rollouts import extend
 from rollgraph.types import FinishReason, PauseMode, Rollout, Span
 from weights.adapter import VersionKey
 

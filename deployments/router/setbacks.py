@@ -12,7 +12,7 @@ from deployments.router.jobs import Unit
 from deployments.router.queue import Lane
 from deployments.router.scheduler import Scheduler, Seat
 from rollgraph.errors import Unavailable
-from weights.log import get_logger
+from rollgraph.process.log import get_logger
 
 REST_S = 30.0  # before a replica gets work again for a version that it could not load
 MAX_DETOURS = 3  # of one rollout: after that, the fault is taken to be its own

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable
 
 from deployments.messages import ReplicaInfo
-from rollgraph._options import Options
-from rollgraph._runtime import Remote
-from rollgraph._wire import Evidence, PromptRequest, ReplicaEvidence, Sampled
 from rollgraph.errors import RollgraphError
+from rollgraph.protocol.options import Options
+from rollgraph.protocol.wire import Evidence, PromptRequest, ReplicaEvidence, Sampled
+from rollgraph.transport.runtime import Remote
 from rollgraph.types import Group, Verdict, Verification
 from weights.adapter import VersionKey
 from weights.interface import StoredFacts

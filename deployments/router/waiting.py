@@ -2,8 +2,8 @@
 
 from deployments.router.calls import OpenCall
 from deployments.router.jobs import Job
-from rollgraph._wire import Accepted
 from rollgraph.errors import RollgraphError
+from rollgraph.protocol.wire import Accepted
 
 
 class WaitingCall(OpenCall):

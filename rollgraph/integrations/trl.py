@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from rollgraph import _adapters
-from rollgraph._client import Client
+from rollgraph.client.blocking import Client
 from rollgraph.errors import InvalidRequest, RollgraphError
+from rollgraph.export import adapters
 from rollgraph.types import Prompt, Rollout
 
 __all__ = ["rollout_func"]
@@ -40,7 +40,7 @@ def rollout_func(client: Client, **options: Any) -> Callable[[list[Any], Any], d
     def publish_if_changed(trainer: Any) -> int:
         # By content: a step count misses a loaded checkpoint, and evaluation changes nothing.
         model = trainer.accelerator.unwrap_model(trainer.model)
-        digest = hashlib.sha256(_adapters.export(model)[1].data).digest()
+        digest = hashlib.sha256(adapters.export(model)[1].data).digest()
         if digest not in published:
             version = client.publish(model, metadata={"step": trainer.state.global_step}, **line)
             published.clear()

@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from rollgraph import InvalidAdapter, _adapters
+from rollgraph import InvalidAdapter
+from rollgraph.export import adapters
 from tests.support import models
 from tests.support.engines import Engine, need
 from tests.support.models import LLAMA3_ROPE, TOLERANCE, assert_true_to, gap, ids
@@ -121,14 +122,14 @@ def test_a_quantized_checkpoint_takes_adapters(tiny, tmp_path):
 
 def test_a_model_and_its_mlx_lm_folder_export_alike(tiny, tmp_path):
     model = models.trained_with_mlx(tiny.source, tmp_path)
-    (config, buffer), (folder_config, folder_buffer) = map(_adapters.export, (model, tmp_path))
+    (config, buffer), (folder_config, folder_buffer) = map(adapters.export, (model, tmp_path))
     assert config == folder_config
     assert np.array_equal(buffer, folder_buffer)
     model.model.norm.unfreeze()
     with pytest.raises(InvalidAdapter, match=r"model\.norm\.weight is not a LoRA matrix"):
-        _adapters.export(model)
+        adapters.export(model)
     (tmp_path / "adapter_config.json").write_text(
         json.dumps({"fine_tune_type": "dora", "lora_parameters": {}})
     )
     with pytest.raises(InvalidAdapter, match="'dora'"):
-        _adapters.export(tmp_path)
+        adapters.export(tmp_path)

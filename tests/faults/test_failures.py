@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from rollgraph import Unavailable, UnknownVersion
-from rollgraph._processes import family
+from rollgraph.process.children import family
 from tests.support.faults import HANGS, RAISES, FaultyReplica
 from tests.support.graphs import ENDLESS, Stream, eventually, pool
 from tests.support.models import assert_true_to, ids, sampled

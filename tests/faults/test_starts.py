@@ -16,8 +16,8 @@ import yaml
 import rollgraph
 from benchmarks.server import serve_run
 from graphs.local import free_port
-from rollgraph._processes import family, stop_family
-from rollgraph._start import _is_alive
+from rollgraph.client.start import _is_alive
+from rollgraph.process.children import family, stop_family
 from tests.support.graphs import eventually, pool
 from tests.support.models import assert_true_to, ids
 from tests.support.starts import UnluckyReplica

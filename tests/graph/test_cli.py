@@ -15,7 +15,7 @@ import pytest
 
 from benchmarks.server import ROOT
 from graphs.local import free_port
-from rollgraph._processes import family, stop_family
+from rollgraph.process.children import family, stop_family
 from tests.support.graphs import eventually
 from tests.support.models import assert_sampled_from
 

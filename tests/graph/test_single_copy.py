@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import rollgraph
-from rollgraph import InvalidAdapter, InvalidRequest, Unavailable, UnknownVersion, _bridge
+from rollgraph import InvalidAdapter, InvalidRequest, Unavailable, UnknownVersion
+from rollgraph.shared_weights import bridge as _bridge
 from tests.support import models
 from tests.support import remote_steps as steps
 from tests.support.docs import block

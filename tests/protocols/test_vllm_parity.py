@@ -9,7 +9,7 @@ import httpx
 import pytest
 
 from graphs.local import free_port
-from rollgraph._processes import stop_family
+from rollgraph.process.children import stop_family
 from tests.support.engines import need
 from tests.support.graphs import eventually
 from tests.support.models import TOLERANCE, ids

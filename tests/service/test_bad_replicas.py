@@ -9,10 +9,10 @@ from deployments.backends.base import Fault
 from deployments.replica.deployment import Replica
 from deployments.router import setbacks
 from rollgraph import Unavailable
+from rollgraph.process.log import get_logger
 from tests.support import memory
 from tests.support.graphs import eventually, pool
 from tests.support.models import assert_true_to, ids
-from weights.log import get_logger
 
 SHORT = {"max_tokens": 4, "ignore_eos": True}
 

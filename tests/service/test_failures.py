@@ -7,7 +7,8 @@ import time
 import pytest
 
 from deployments.messages import ReplicaInfo
-from rollgraph import Prompt, Unavailable, _wire
+from rollgraph import Prompt, Unavailable
+from rollgraph.protocol import wire
 from tests.support import memory
 from tests.support.faults import RAISES, FaultyReplica
 from tests.support.graphs import eventually, pool
@@ -33,7 +34,7 @@ def test_a_router_that_was_frozen_blames_no_replica(graph):
 def test_a_replica_that_attaches_again_with_no_goodbye_has_one_seat(graph):
     async def seats_after_attaching_twice():
         info = ReplicaInfo(id="twice", pool="cpu", backend="torch", node="", pid=0)
-        router = memory.Runtime(graph).remote(_wire.ROUTER)
+        router = memory.Runtime(graph).remote(wire.ROUTER)
         async with contextlib.AsyncExitStack() as stack:
             for session in ("old", "new"):
                 orders = router.stream("attach", session, info)
@@ -57,7 +58,7 @@ def test_a_call_that_was_never_acknowledged_is_new_and_names_its_version(
             async with contextlib.aclosing(stream(route, request)) as updates:
                 assert [prompt.version for prompt in (await anext(updates)).accepted] == [1]
             await asyncio.to_thread(graph.client.publish, tiny.adapter(2), policy=policy)
-            raise _wire.Disconnected("injected")
+            raise wire.Disconnected("injected")
             yield
 
         monkeypatch.setattr(transport, "stream", lose_the_first_update)
@@ -75,7 +76,7 @@ def test_a_publish_whose_reply_was_lost_makes_one_version(graph, tiny, policy, m
             monkeypatch.undo()
             await call(route, request)
             await asyncio.to_thread(graph.kill, "weights")
-            raise _wire.Disconnected("injected")
+            raise wire.Disconnected("injected")
 
         monkeypatch.setattr(transport, "call", lose_the_reply)
         assert client.publish(tiny.adapter(1), expect_latest=0) == 1

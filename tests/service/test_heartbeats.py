@@ -7,7 +7,8 @@ import math
 import pytest
 
 import rollgraph
-from rollgraph import Unavailable, UnknownVersion, _http, _transport
+from rollgraph import Unavailable, UnknownVersion
+from rollgraph.transport import base, http
 from tests.support.graphs import ENDLESS, eventually
 from tests.support.models import assert_true_to, ids
 from tests.support.proxy import Proxy
@@ -18,14 +19,14 @@ HEARTBEAT_S = 0.01
 
 @pytest.fixture(autouse=True)
 def quick_heartbeats(monkeypatch):
-    monkeypatch.setattr(_http, "HEARTBEAT_S", HEARTBEAT_S)
+    monkeypatch.setattr(http, "HEARTBEAT_S", HEARTBEAT_S)
 
 
 def test_calls_that_wait_outlast_every_limit_on_silence(graph, tiny, monkeypatch):
     limit_s = 1.5
-    monkeypatch.setattr(_http, "SILENCE_S", limit_s)
-    monkeypatch.setattr(_transport, "RECONNECT_S", limit_s)
-    monkeypatch.setattr(_transport, "MAX_SENDS", 1)  # so that any cut is an error
+    monkeypatch.setattr(http, "SILENCE_S", limit_s)
+    monkeypatch.setattr(base, "RECONNECT_S", limit_s)
+    monkeypatch.setattr(base, "MAX_SENDS", 1)  # so that any cut is an error
     graph.steps_left = 0
     with (
         Proxy(graph.url, limit_s) as proxy,
@@ -56,8 +57,8 @@ def test_a_reply_or_an_error_may_follow_heartbeats(graph, tiny, policy):
 
 
 def test_a_host_that_falls_silent_is_given_up(graph, monkeypatch):
-    monkeypatch.setattr(_http, "SILENCE_S", 0.3)
-    monkeypatch.setattr(_transport, "RECONNECT_S", 0.6)
+    monkeypatch.setattr(http, "SILENCE_S", 0.3)
+    monkeypatch.setattr(base, "RECONNECT_S", 0.6)
     graph.steps_left = 0
     with Proxy(graph.url) as proxy, rollgraph.connect(proxy.url) as client:
         future = client.submit(ids(5), **ENDLESS)

@@ -8,9 +8,11 @@ import pytest
 
 from deployments.backends.base import Generation
 from deployments.replica.deployment import Replica
-from rollgraph import Client, Unavailable, _transport, _wire
-from rollgraph._connect import ready_client
-from rollgraph._runtime import HandleTransport
+from rollgraph import Client, Unavailable
+from rollgraph.client.connect import ready_client
+from rollgraph.protocol import wire
+from rollgraph.transport import base
+from rollgraph.transport.runtime import HandleTransport
 from tests.support import memory
 from tests.support.graphs import eventually
 from tests.support.models import assert_true_to, ids, sampled
@@ -84,7 +86,7 @@ def test_after_a_failed_poll_only_the_second_send_runs(graph, tiny, policy, good
             if len(polls) == 2:
                 await asyncio.to_thread(eventually, lambda: tasks)
                 await asyncio.to_thread(graph.client.publish, tiny.adapter(2), policy=policy)
-                raise _wire.Disconnected("injected")
+                raise wire.Disconnected("injected")
             return await poll(asks)
 
         monkeypatch.setattr(router._poller, "_poll", fail_the_second)
@@ -100,7 +102,7 @@ def test_after_a_failed_poll_only_the_second_send_runs(graph, tiny, policy, good
 def test_a_request_that_kills_the_router_once_it_is_accepted_ends_by_name(
     graph, accepted, monkeypatch
 ):
-    monkeypatch.setattr(_transport, "MAX_SENDS", 2)  # each router takes a while to start
+    monkeypatch.setattr(base, "MAX_SENDS", 2)  # each router takes a while to start
     graph.steps_left = 0
     future = graph.client.submit(ids(5), **SHORT)
     for send in (1, 2):
@@ -119,7 +121,7 @@ def test_a_request_that_is_always_lost_is_sent_four_times(graph, way):
         opens_a_call = any(opening and opening.method != "attach" for opening in openings)
         if deployment == "router" and (opens_a_call or method == "tokenize"):
             sends.append(method)
-            raise _wire.Disconnected("the router went away")
+            raise wire.Disconnected("the router went away")
 
     graph.intercept, message = lose, "lost 4 times with no progress"
     if way == "openai":

@@ -21,10 +21,13 @@ from deployments.router.admission import Admission
 from deployments.router.sessions import Sessions
 from graphs.config import load
 from graphs.settings import resolve
-from rollgraph import Group, Rollout, _adapters, _prompts, _tensors, to_tensors
-from rollgraph._options import ScoreOptions, parse
-from rollgraph._rollouts import extend
-from rollgraph._wire import GenerateRequest, ScoreRequest
+from rollgraph import Group, Rollout, to_tensors
+from rollgraph.client import prompts as _prompts
+from rollgraph.export import adapters
+from rollgraph.protocol import tensors
+from rollgraph.protocol.options import ScoreOptions, parse
+from rollgraph.protocol.rollouts import extend
+from rollgraph.protocol.wire import GenerateRequest, ScoreRequest
 from tests.support.models import TOLERANCE, assert_true_to, gap, ids, logprobs
 from weights.adapter import VersionKey, from_buffer, to_buffer
 from weights.base_model import describe
@@ -72,8 +75,8 @@ class Engine:
         self._rollouts = defaultdict(Rollout)
 
     def load(self, peft_model):
-        config, buffer = _adapters.export(peft_model)
-        _, adapter = LoraChecker(self.info).check(config, _tensors.unpack(buffer)[0])
+        config, buffer = adapters.export(peft_model)
+        _, adapter = LoraChecker(self.info).check(config, tensors.unpack(buffer)[0])
         number = next(self._numbers)
         self.backend.load_adapter(VersionKey("default", number), from_buffer(to_buffer(adapter)))
         return number

@@ -33,10 +33,10 @@ from deployments.replica.deployment import Replica
 from deployments.router.deployment import Router
 from graphs.config import load
 from graphs.settings import resolve
-from rollgraph import _wire
-from rollgraph._connect import ready_client
-from rollgraph._runtime import HandleTransport, Remote
+from rollgraph.client.connect import ready_client
 from rollgraph.errors import RollgraphError
+from rollgraph.protocol import wire
+from rollgraph.transport.runtime import HandleTransport, Remote
 from tests.support.graphs import BaseGraph, eventually, pool
 from weights.actor import WeightsActor
 
@@ -118,7 +118,7 @@ class _Remote(Remote):
         graph, name = self._runtime.graph, self._deployment
         while not (target := graph.ready_process(name)):  # Serve queues the call meanwhile
             if name not in graph.deployments:
-                raise _wire.Disconnected("no such application runs on this cluster")
+                raise wire.Disconnected("no such application runs on this cluster")
             await asyncio.sleep(0.01)
         if graph.intercept:
             await graph.intercept(name, method, args)
@@ -185,7 +185,7 @@ class Process(Runtime):
             reply.set_result(pickle.dumps(result))
 
     def _gone(self):
-        return _wire.Disconnected(f"rollgraph's {self.deployment} went away")
+        return wire.Disconnected(f"rollgraph's {self.deployment} went away")
 
     def _run(self):
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
@@ -277,9 +277,9 @@ class Graph(BaseGraph):
         ingress, models = resolve(load(self._config), Path.cwd(), cluster_has_gpus=False)
         wanted = [("ingress", Ingress, (ingress,), 1)]
         for model in models:
-            suffix = _wire.suffix(model.graph.listed)
-            wanted.append((_wire.WEIGHTS + suffix, WeightsActor, (model.weights,), 1))
-            wanted.append((_wire.ROUTER + suffix, Router, (model.graph,), 1))
+            suffix = wire.suffix(model.graph.listed)
+            wanted.append((wire.WEIGHTS + suffix, WeightsActor, (model.weights,), 1))
+            wanted.append((wire.ROUTER + suffix, Router, (model.graph,), 1))
             for own in model.graph.pools:
                 wanted.append((own.deployment, self._replica, (model.graph, own), own.min_replicas))
         with self._changing:
@@ -344,7 +344,7 @@ def brisk():
         patch.setattr("deployments.replica.ledger.QUIET_S", 0)
         patch.setattr("deployments.router.leases.RELEASE_GAP_S", 0.01)
         patch.setattr("deployments.router.deployment.REVIEW_S", 0.1)
-        patch.setattr("rollgraph._connect.POLL_S", 0.02)
+        patch.setattr("rollgraph.client.connect.POLL_S", 0.02)
         yield
 
 

@@ -7,7 +7,7 @@ from deployments.messages import Orders, Progress
 from deployments.router.jobs import Job
 from deployments.router.scheduler import Seat
 from rollgraph import Rollout
-from rollgraph._options import Options
+from rollgraph.protocol.options import Options
 from weights.adapter import VersionKey
 
 EVERYWHERE = frozenset({"fast", "slow"})

@@ -10,7 +10,9 @@ import torch
 from peft import IA3Config, LoraConfig, get_peft_model, get_peft_model_state_dict
 from transformers import AutoModelForCausalLM
 
-from rollgraph import InvalidAdapter, _adapters, _checkpoints, _tensors
+from rollgraph import InvalidAdapter
+from rollgraph.export import adapters, checkpoints
+from rollgraph.protocol import tensors as _tensors
 from weights.adapter import to_buffer
 from weights.base_model import describe
 from weights.lora import LoraChecker
@@ -23,7 +25,7 @@ def stored(tiny):
     checker = LoraChecker(describe(tiny.source, tiny.source, None, None))
 
     def stored(adapter, config=None):
-        config, buffer = _adapters.export(adapter, config)
+        config, buffer = adapters.export(adapter, config)
         return to_buffer(checker.check(config, _tensors.unpack(buffer)[0])[1]).tobytes()
 
     return stored
@@ -52,7 +54,7 @@ def test_every_form_of_an_adapter_gives_the_same_bytes(tiny, stored, tmp_path):
 
 def test_only_the_active_adapter_is_published_and_it_is_copied(tiny, stored):
     model = tiny.new_adapter(1)
-    _, buffer = _adapters.export(model)
+    _, buffer = adapters.export(model)
     before = buffer.copy()
     model.add_adapter("other", LoraConfig(r=2, target_modules=["q_proj"]))
     assert stored(model) == stored(tiny.adapter(1))
@@ -133,7 +135,7 @@ def test_a_single_file_of_weights_goes_before_a_stale_index(tiny, tmp_path):
     tiny.retrained(1).save_pretrained(tmp_path)
     (tmp_path / "model.safetensors.index.json").write_text(index)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert _checkpoints.read(tmp_path, None).manifest == _checkpoints.read(loaded, None).manifest
+    assert checkpoints.read(tmp_path, None).manifest == checkpoints.read(loaded, None).manifest
 
 
 def test_bad_folders_are_refused_and_nothing_is_unpickled(tiny, stored, tmp_path):

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rollgraph import Group, InvalidRequest, Rollout, Span, Trajectory, _logprobs, to_tensors
+from rollgraph import Group, InvalidRequest, Rollout, Span, Trajectory, to_tensors
+from rollgraph.training import logprobs
 
 VOCABULARY = 50
 
@@ -55,7 +56,7 @@ def test_what_ended_with_an_error_is_out_of_the_mask():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_the_ratio_and_its_gradient_are_those_of_the_plain_formula(monkeypatch, dtype):
-    monkeypatch.setattr(_logprobs, "CHUNK", 2 * VOCABULARY)
+    monkeypatch.setattr(logprobs, "CHUNK", 2 * VOCABULARY)
     reshaped = rollout(temperatures=[0.5, 0.0, 2.0], logprob_offsets=[-0.25, 0.0, 0.5])
     batch = to_tensors([group(reshaped, rollout(1))])
     ours, plain = logits_for(batch, dtype), logits_for(batch, dtype)
@@ -87,7 +88,7 @@ def test_a_batch_with_nothing_to_train_on_has_a_gradient_of_zero():
 
 
 def test_no_float32_table_is_larger_than_a_chunk(monkeypatch):
-    monkeypatch.setattr(_logprobs, "CHUNK", 8 * VOCABULARY)
+    monkeypatch.setattr(logprobs, "CHUNK", 8 * VOCABULARY)
     batch, sizes = to_tensors([group(*[rollout(40)] * 4)]), []
     logits = logits_for(batch, torch.bfloat16)
 

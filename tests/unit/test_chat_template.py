@@ -6,7 +6,7 @@ from deployments.ingress.openai.parser import MessageParser
 from deployments.router.chat_template import ChatTemplate
 from deployments.tool_formats import FORMATS, pick
 from rollgraph import InvalidRequest
-from rollgraph._options import Options
+from rollgraph.protocol.options import Options
 from tests.support import models, sentencepiece
 from weights.base_model import describe
 from weights.model_info import SetupError

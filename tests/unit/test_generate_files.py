@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollgraph import InvalidRequest
-from rollgraph._cli import generate as command
-from rollgraph._cli import output
+from rollgraph.cli import generate as command
+from rollgraph.cli.files import output
 
 
 class Graph:

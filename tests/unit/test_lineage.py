@@ -18,7 +18,9 @@ from transformers import AutoModelForCausalLM
 
 from graphs.config import load
 from graphs.settings import resolve
-from rollgraph import InvalidAdapter, Unavailable, _adapters, _checkpoints, _wire
+from rollgraph import InvalidAdapter, Unavailable
+from rollgraph.export import adapters, checkpoints
+from rollgraph.protocol import wire
 from tests.support import hub, memory, models
 from tests.support.engines import need
 from weights.adapter import VersionKey, base_key
@@ -40,12 +42,12 @@ class Desk:
 
     def publish(self, source, config=None):
         """Returns the number of the base that the new version runs on."""
-        head = _wire.NewVersionRequest(None, "default", uuid.uuid4().hex, {}, None)
-        if full := _checkpoints.read(source, config):
+        head = wire.NewVersionRequest(None, "default", uuid.uuid4().hex, {}, None)
+        if full := checkpoints.read(source, config):
             sending = full.send(lambda route, r: getattr(self._publisher, route.method)(r), head)
         else:
-            config, tensors = _adapters.export(source, config)
-            request = _wire.PublishRequest(**vars(head), config=config, tensors=tensors)
+            config, tensors = adapters.export(source, config)
+            request = wire.PublishRequest(**vars(head), config=config, tensors=tensors)
             sending = self._publisher.adapter(request)
         return self.shelf.registry.record(VersionKey("default", asyncio.run(sending))).base
 

@@ -10,8 +10,8 @@ import pyarrow.parquet
 import pytest
 
 from rollgraph import InvalidRequest
-from rollgraph._cli.conversations import requests
-from rollgraph._cli.rows import read
+from rollgraph.cli.files.conversations import requests
+from rollgraph.cli.files.rows import read
 
 SAMPLES = Path(__file__).parent.parent / "data" / "prompt-files"
 PROMPTS = ["Say, é", 'Two "lines"\nhere']

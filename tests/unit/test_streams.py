@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
-from rollgraph import InvalidRequest, RollgraphError, _wire
-from rollgraph._streams import Opening, Poller, Streaming
+from rollgraph import InvalidRequest, RollgraphError
+from rollgraph.protocol import wire
+from rollgraph.transport.streams import Opening, Poller, Streaming
 
 
 class Source(Streaming):
@@ -63,12 +64,12 @@ def test_one_streams_error_or_cancellation_leaves_its_neighbours_alone():
 
 def test_a_lost_poll_ends_each_of_its_streams_with_the_cause():
     async def lost(asks):
-        raise _wire.Disconnected("injected")
+        raise wire.Disconnected("injected")
 
     async def run():
         poller = Poller(lost)
         readers = read(poller, 1, 3), read(poller, 2, 3)
         for error in await asyncio.gather(*readers, return_exceptions=True):
-            assert (type(error), str(error)) == (_wire.Disconnected, "injected")
+            assert (type(error), str(error)) == (wire.Disconnected, "injected")
 
     asyncio.run(run())

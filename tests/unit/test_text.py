@@ -12,7 +12,7 @@ from deployments.messages import TextRules, Work
 from deployments.replica.ledger import Ledger
 from deployments.vocabulary import Vocabulary
 from rollgraph import Rollout
-from rollgraph._rollouts import extend
+from rollgraph.protocol.rollouts import extend
 from tests.support import sentencepiece
 from tests.support.models import SMOL
 from weights.adapter import VersionKey

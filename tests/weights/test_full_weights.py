@@ -15,7 +15,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from rollgraph import InvalidAdapter, Unavailable, UnknownVersion, _checkpoints, _wire
+from rollgraph import InvalidAdapter, Unavailable, UnknownVersion
+from rollgraph.export import checkpoints
+from rollgraph.protocol import wire
 from tests.support import memory, models
 from tests.support.engines import ALL, SMALL_VLLM, need
 from tests.support.faults import FaultyReplica
@@ -133,13 +135,13 @@ def test_adapters_run_on_the_base_that_they_record(full, tiny):
 
 
 def test_only_changed_tensors_travel_and_in_bounded_chunks(full, tiny, monkeypatch):
-    monkeypatch.setattr(_checkpoints, "CHUNK_BYTES", 5 << 20)
+    monkeypatch.setattr(checkpoints, "CHUNK_BYTES", 5 << 20)
     model, sent = tiny.new_retrained(1), []
     with full.connect() as client:
         call = client._async._transport.call
 
         async def spy(route, request):
-            if route is _wire.UPLOAD:
+            if route is wire.UPLOAD:
                 sent.append(request)
             return await call(route, request)
 
@@ -283,7 +285,7 @@ def test_a_restart_of_the_weights_actor_keeps_full_weights_and_an_upload(full, t
 
         async def kill_after_an_upload(route, request):
             reply = await call(route, request)
-            if route is _wire.UPLOAD:
+            if route is wire.UPLOAD:
                 monkeypatch.undo()
                 await asyncio.to_thread(full.kill, victim)
             return reply

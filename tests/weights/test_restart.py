@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from typer.testing import CliRunner
 
 from rollgraph import Unavailable, UnknownSession, UnknownVersion
-from rollgraph._cli import app
+from rollgraph.cli import app
 from tests.support import memory, models
 from tests.support.models import assert_true_to
 
@@ -86,7 +86,7 @@ def test_the_flags_of_serve_reach_the_config(flags, resume, monkeypatch):
         configs.append(config)
         raise Unavailable("not started")
 
-    monkeypatch.setattr("rollgraph._cli.serve.LocalGraph", start_nothing)
+    monkeypatch.setattr("rollgraph.cli.serve.LocalGraph", start_nothing)
     monkeypatch.setattr(signal, "signal", lambda number, handler: None)
     CliRunner().invoke(app, ["serve", "some/model", *flags])
     assert [config.get("resume") for config in configs] == [resume]

@@ -14,11 +14,11 @@ import pytest
 from benchmarks.broadcaster import lora_tensors, start_body
 from graphs.local import free_port
 from rollgraph import InvalidRequest, Unavailable, UnknownVersion, VersionConflict
+from rollgraph.process.log import get_logger
 from tests.support import memory, models
 from tests.support.graphs import eventually
 from tests.support.models import assert_true_to
 from weights import disk, uploads
-from weights.log import get_logger
 from weights.publisher import MAX_METADATA_BYTES
 
 NORM = "model.norm.weight"

@@ -21,7 +21,7 @@ from mlx.nn.layers.linear import Identity
 
 from deployments.backends.base import EngineSpec
 from deployments.backends.mlx.model import Lora, Model
-from rollgraph._tensors import Buffer
+from rollgraph.protocol.tensors import Buffer
 from weights.adapter import Adapter
 from weights.model_info import SetupError
 

@@ -9,7 +9,7 @@ from mlx_lm.models import llama
 from mlx_vlm.models import idefics3
 from transformers import AutoConfig
 
-from rollgraph._tensors import Array
+from rollgraph.protocol.tensors import Array
 from weights.model_info import SetupError
 from weights.vision import is_in_tower
 

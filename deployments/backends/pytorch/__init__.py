@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from deployments.backends.abilities import Abilities
 from deployments.backends.base import Backend, EngineSpec, require
-from rollgraph._options import Strict
+from rollgraph.protocol.options import Strict
 from rollgraph.types import LogprobsMode
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from rollgraph._tensors import Array
+from rollgraph.protocol.tensors import Array
 from weights.adapter import Adapter
 from weights.vision import is_in_tower
 

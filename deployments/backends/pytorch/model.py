@@ -26,7 +26,7 @@ from deployments.backends.pytorch.native.linear import NativeProjection
 from deployments.backends.pytorch.sharing import SharedParameters
 from deployments.backends.pytorch.step import Queries, Step
 from deployments.backends.sight import Sight
-from rollgraph._tensors import Array
+from rollgraph.protocol.tensors import Array
 from weights.adapter import Adapter, VersionKey
 from weights.model_info import ModelInfo, SetupError
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from deployments.backends.pytorch.linear import Projection
 from deployments.backends.scratch import scratch_folder
-from rollgraph._bridge import CUDA_FIELDS
+from rollgraph.shared_weights.bridge import CUDA_FIELDS
 from weights.model_info import SetupError
 
 ALIGNMENT = 64

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from deployments.backends.abilities import Abilities
 from deployments.backends.base import Backend, EngineSpec, require
-from rollgraph._options import Strict
+from rollgraph.protocol.options import Strict
 from rollgraph.types import LogprobsMode
 
 

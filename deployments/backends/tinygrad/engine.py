@@ -10,7 +10,7 @@ from deployments.backends.grammar import Grammars
 from deployments.backends.pytorch import sampler
 from deployments.backends.tinygrad import Options
 from deployments.backends.tinygrad.model import CHUNK, Model
-from rollgraph._tensors import Array
+from rollgraph.protocol.tensors import Array
 from weights.adapter import Adapter, VersionKey
 
 Steps = Iterator[list[Token | Fault]]

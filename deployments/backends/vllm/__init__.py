@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from deployments.backends.abilities import Abilities
 from deployments.backends.base import Backend, EngineSpec, require
-from rollgraph._options import MAX_TOP_LOGPROBS
+from rollgraph.protocol.options import MAX_TOP_LOGPROBS
 from rollgraph.types import LogprobsMode
 
 # The graph sets these from its own config, or depends on their values.

@@ -39,7 +39,7 @@ from deployments.backends.vllm.arguments import cpu_environment, engine_argument
 from deployments.backends.vllm.folders import AdapterFolders
 from deployments.backends.vllm.stats import logger_into
 from deployments.backends.vllm.worker import TEMPERED
-from rollgraph._options import UnknownKey
+from rollgraph.protocol.options import UnknownKey
 from weights import vision
 from weights.adapter import Adapter, LoraLayer, VersionKey
 from weights.model_info import SetupError

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 
 from deployments.backends.scratch import scratch_folder
-from rollgraph._tensors import pack
+from rollgraph.protocol.tensors import pack
 from weights.adapter import Adapter, tensor_names
 
 

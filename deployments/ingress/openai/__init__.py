@@ -8,9 +8,9 @@ from deployments.ingress.bodies import documented, take_session
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.openai import chat, completions
 from deployments.ingress.responses import Json, json_response
-from rollgraph import _wire
-from rollgraph._options import Options
 from rollgraph.errors import Unavailable
+from rollgraph.protocol import wire
+from rollgraph.protocol.options import Options
 
 
 def routes(gateway: Gateway) -> APIRouter:
@@ -45,7 +45,7 @@ def routes(gateway: Gateway) -> APIRouter:
 
 
 async def _cards(gateway: Gateway) -> list[Json]:
-    model, status = (await gateway.served()).model, await gateway.call(_wire.STATUS, None)
+    model, status = (await gateway.served()).model, await gateway.call(wire.STATUS, None)
     card = {"object": "model", "created": 0, "owned_by": "rollgraph"}
     card["max_model_len"] = model.max_model_len
     policies = [name for name, latest in status["policies"].items() if latest]

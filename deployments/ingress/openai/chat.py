@@ -25,11 +25,11 @@ from deployments.ingress.run import Run
 from deployments.settings import ToolFormatName
 from deployments.tool_formats import Schemas, ToolCall
 from deployments.vocabulary import Vocabulary
-from rollgraph import _wire
-from rollgraph._decoding import OWN_OPTIONS
-from rollgraph._limits import MAX_MESSAGES
-from rollgraph._options import CONSTRAINTS, Options, parse
 from rollgraph.errors import InvalidRequest
+from rollgraph.protocol import wire
+from rollgraph.protocol.decoding import OWN_OPTIONS
+from rollgraph.protocol.limits import MAX_MESSAGES
+from rollgraph.protocol.options import CONSTRAINTS, Options, parse
 from rollgraph.types import Rollout
 
 TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "reasoning_effort")
@@ -157,7 +157,7 @@ async def _starts_thinking(gateway: Gateway, body: Body, options: Options) -> bo
     """The prompt's end tells, since a template opens or closes the thought itself."""
     if options.decoding in ("thinkdeeper", "autothink"):
         return True
-    prompt = await gateway.call(_wire.TOKENIZE, _wire.TokenizeRequest(body.messages, options))
+    prompt = await gateway.call(wire.TOKENIZE, wire.TokenizeRequest(body.messages, options))
     vocabulary = (await gateway.served()).vocabulary
     variables = gateway.settings.chat_template_kwargs | (options.chat_template_kwargs or {})
     if variables.get("continue_final_message"):

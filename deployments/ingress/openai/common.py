@@ -6,8 +6,8 @@ from typing import Any
 from deployments.ingress.bodies import Extras, StreamOptions, constrain
 from deployments.ingress.responses import Json
 from deployments.vocabulary import Vocabulary
-from rollgraph._options import Name
 from rollgraph.errors import InvalidRequest
+from rollgraph.protocol.options import Name
 
 
 class Shared(Extras):

@@ -15,9 +15,9 @@ from deployments.ingress.reply import Reply
 from deployments.ingress.responses import Json
 from deployments.ingress.run import Run
 from deployments.vocabulary import Speller, Vocabulary
-from rollgraph._options import MAX_TOP_LOGPROBS
-from rollgraph._wire import Input
 from rollgraph.errors import InvalidRequest
+from rollgraph.protocol.options import MAX_TOP_LOGPROBS
+from rollgraph.protocol.wire import Input
 from rollgraph.types import Rollout
 
 _PROMPT: Json = TypeAdapter(str | list[int] | list[str | list[int]]).json_schema()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from deployments.vocabulary import Speller, Vocabulary
-from rollgraph._rollouts import extend
+from rollgraph.protocol.rollouts import extend
 from rollgraph.types import Rollout
 
 

@@ -11,8 +11,8 @@ from deployments.ingress.adapters import publish_checkpoint
 from deployments.ingress.bodies import documented
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import json_response
-from rollgraph import _wire
-from rollgraph._options import Strict, parse
+from rollgraph.protocol import wire
+from rollgraph.protocol.options import Strict, parse
 from rollgraph.types import PauseMode
 
 PROTOCOL = "0.32.0"  # the vLLM whose replies the tests compare ours with
@@ -37,14 +37,14 @@ def routes(gateway: Gateway) -> APIRouter:
         wait_for_inflight_requests: bool = False,
     ) -> Response:
         mode = "wait" if wait_for_inflight_requests else mode
-        await gateway.call(_wire.PAUSE, _wire.PauseRequest(None, mode))
+        await gateway.call(wire.PAUSE, wire.PauseRequest(None, mode))
         if clear_cache:
-            await gateway.ask(_wire.ROUTER, "reset_prefix_caches")
+            await gateway.ask(wire.ROUTER, "reset_prefix_caches")
         return json_response({"status": "paused"})
 
     @api.post("/resume", dependencies=ADMIN)
     async def resume() -> Response:
-        await gateway.call(_wire.PAUSE, _wire.PauseRequest(None, None))
+        await gateway.call(wire.PAUSE, wire.PauseRequest(None, None))
         return json_response({"status": "resumed"})
 
     @api.get("/is_paused")
@@ -57,9 +57,9 @@ def routes(gateway: Gateway) -> APIRouter:
     ) -> Response:
         """Levels 1 and 2 are alike, since replicas wake from stored weights. Level 0 pauses."""
         if level:
-            await gateway.call(_wire.SLEEP, _wire.SleepRequest(mode))
+            await gateway.call(wire.SLEEP, wire.SleepRequest(mode))
         else:
-            await gateway.call(_wire.PAUSE, _wire.PauseRequest(None, mode))
+            await gateway.call(wire.PAUSE, wire.PauseRequest(None, mode))
         return Response()
 
     @api.post("/wake_up", dependencies=ADMIN)
@@ -68,8 +68,8 @@ def routes(gateway: Gateway) -> APIRouter:
     ) -> Response:
         """Waking only `weights` does nothing: a publish needs no replica to be awake."""
         if set(tags or ()) != {"weights"}:
-            await gateway.call(_wire.SLEEP, _wire.SleepRequest(None))
-            await gateway.call(_wire.PAUSE, _wire.PauseRequest(None, None))
+            await gateway.call(wire.SLEEP, wire.SleepRequest(None))
+            await gateway.call(wire.PAUSE, wire.PauseRequest(None, None))
         return Response()
 
     @api.get("/is_sleeping")
@@ -86,17 +86,17 @@ def routes(gateway: Gateway) -> APIRouter:
     @api.post("/abort_requests", dependencies=ADMIN, openapi_extra=documented(_Abort))
     async def abort_requests(request: Request) -> Response:
         ids = parse(_Abort, await gateway.json_object(request)).request_ids
-        count = await gateway.ask(_wire.ROUTER, "abort_named", ids or None)
+        count = await gateway.ask(wire.ROUTER, "abort_named", ids or None)
         return json_response({"status": "aborted", "aborted": count})
 
     @api.post("/reset_prefix_cache", dependencies=ADMIN)
     async def reset_prefix_cache() -> Response:
-        return json_response({"success": await gateway.ask(_wire.ROUTER, "reset_prefix_caches")})
+        return json_response({"success": await gateway.ask(wire.ROUTER, "reset_prefix_caches")})
 
     @api.get("/server_info")
     async def server_info() -> Response:
         model, settings = (await gateway.served()).model, gateway.settings
-        rank = await gateway.ask(_wire.ROUTER, "max_rank")
+        rank = await gateway.ask(wire.ROUTER, "max_rank")
         config = {
             "model_config": {
                 "model": model.name,

@@ -9,9 +9,9 @@ from deployments.ingress.adapters import publish_folder
 from deployments.ingress.bodies import documented
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import json_response
-from rollgraph import _wire
-from rollgraph._options import DEFAULT_POLICY, Strict, parse
 from rollgraph.errors import InvalidRequest, UnknownVersion, VersionConflict
+from rollgraph.protocol import wire
+from rollgraph.protocol.options import DEFAULT_POLICY, Strict, parse
 from rollgraph.types import Version
 from weights.interface import LOADED_BY
 
@@ -35,7 +35,7 @@ def routes(gateway: Gateway) -> APIRouter:
         """The policy, and its latest version."""
         policy = DEFAULT_POLICY if name == (await gateway.served()).model.name else name
         try:
-            versions = await gateway.call(_wire.VERSIONS, _wire.PolicyRequest(None, policy))
+            versions = await gateway.call(wire.VERSIONS, wire.PolicyRequest(None, policy))
         except UnknownVersion:
             versions = []
         return policy, versions[-1] if versions else None
@@ -72,7 +72,7 @@ def routes(gateway: Gateway) -> APIRouter:
         policy, latest = await find(name)
         if latest is None:
             raise UnknownVersion(f"lora_name: {name!r} is not loaded", "lora_name")
-        await gateway.call(_wire.DELETE_POLICY, _wire.PolicyRequest(None, policy))
+        await gateway.call(wire.DELETE_POLICY, wire.PolicyRequest(None, policy))
         return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 
     return api

@@ -22,10 +22,10 @@ from deployments.ingress.reply import Reply
 from deployments.ingress.responses import Json, json_response
 from deployments.ingress.run import Run
 from deployments.vocabulary import Vocabulary
-from rollgraph import _wire
-from rollgraph._limits import MAX_MESSAGES
-from rollgraph._options import MAX_TOP_LOGPROBS, Name, Options, Strict, parse
 from rollgraph.errors import InvalidRequest
+from rollgraph.protocol import wire
+from rollgraph.protocol.limits import MAX_MESSAGES
+from rollgraph.protocol.options import MAX_TOP_LOGPROBS, Name, Options, Strict, parse
 from rollgraph.types import Rollout
 
 
@@ -100,7 +100,7 @@ def routes(default: Gateway) -> APIRouter:
         given = body.model_dump(include=set(Options.model_fields), exclude_none=True)
         options = to_options(given, Extras(), served.model.name)
         prompt = body.messages or body.prompt or ""
-        ids = await gateway.call(_wire.TOKENIZE, _wire.TokenizeRequest(prompt, options))
+        ids = await gateway.call(wire.TOKENIZE, wire.TokenizeRequest(prompt, options))
         pieces = [served.vocabulary.piece(id) for id in ids] if body.return_token_strs else None
         reply = {"count": len(ids), "max_model_len": served.model.max_model_len}
         return json_response({**reply, "tokens": ids, "token_strs": pieces})
@@ -109,8 +109,8 @@ def routes(default: Gateway) -> APIRouter:
     async def detokenize(request: Request) -> Response:
         gateway, fields = await read(request)
         body = parse(_Detokenize, fields)
-        message = _wire.DetokenizeRequest(body.tokens, Options(skip_special_tokens=False))
-        return json_response({"prompt": await gateway.call(_wire.DETOKENIZE, message)})
+        message = wire.DetokenizeRequest(body.tokens, Options(skip_special_tokens=False))
+        return json_response({"prompt": await gateway.call(wire.DETOKENIZE, message)})
 
     return api
 

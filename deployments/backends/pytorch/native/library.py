@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from weights.log import get_logger
+from rollgraph.process.log import get_logger
 
 SOURCES = Path(__file__).parent
 FLAGS = ("-std=c++17", "-O3", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from deployments.backends.pytorch.linear import Projection, Routing
-from rollgraph._tensors import Array
+from rollgraph.protocol.tensors import Array
 
 
 class Matrix(ctypes.Structure):

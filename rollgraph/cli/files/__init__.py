@@ -1,0 +1,1 @@
+"""The files of `rollgraph generate`: prompts in, rollouts out."""

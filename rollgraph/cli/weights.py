@@ -1,0 +1,152 @@
+"""The commands that look at a running graph, or change its versions."""
+
+import asyncio
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rollgraph.cli.common import (
+    DEFAULT_URL,
+    AsJson,
+    Policy,
+    Url,
+    client,
+    plain,
+    print_json,
+    print_table,
+    transport,
+)
+from rollgraph.protocol import wire
+from rollgraph.protocol.options import DEFAULT_POLICY
+
+
+def publish(
+    folder: Annotated[Path, typer.Argument(help="A PEFT or mlx-lm adapter, or a checkpoint.")],
+    policy: Policy = DEFAULT_POLICY,
+    expect_latest: Annotated[
+        int | None, typer.Option(help="Fail unless this is the latest.")
+    ] = None,
+    url: Url = DEFAULT_URL,
+    as_json: AsJson = False,
+) -> None:
+    """Publish an adapter or full weights as a policy's next version."""
+    with client(url, policy) as graph:
+        metadata = {"source": str(folder.resolve())}
+        number = graph.publish(folder, metadata=metadata, expect_latest=expect_latest)
+    _say_published(policy, number, as_json)
+
+
+def rollback(
+    version: Annotated[int, typer.Argument(help="The version to go back to; 0 is the base model.")],
+    policy: Policy = DEFAULT_POLICY,
+    url: Url = DEFAULT_URL,
+    as_json: AsJson = False,
+) -> None:
+    """Publish an earlier version's weights under a new number."""
+    with client(url, policy) as graph:
+        _say_published(policy, graph.rollback(version), as_json)
+
+
+def versions(
+    policy: Policy = DEFAULT_POLICY, url: Url = DEFAULT_URL, as_json: AsJson = False
+) -> None:
+    """List a policy's stored versions."""
+    with client(url, policy) as graph:
+        found = graph.versions()
+    if as_json:
+        print_json(found)
+    elif not found:
+        print(f"{plain(policy)} has no versions, and serves the base model")
+    else:
+        print_table(
+            ("version", "digest", "pinned", "metadata"),
+            (
+                (
+                    v.number,
+                    v.digest[:12],
+                    "yes" if v.pinned else "",
+                    v.error or json.dumps(v.metadata),
+                )
+                for v in found
+            ),
+        )
+
+
+def status(url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
+    """Show pools, replicas, policies and the queue. Exits with 1 unless the graph is ready."""
+
+    async def ask() -> dict[str, Any]:
+        try:
+            return await link.call(wire.STATUS, None)
+        finally:
+            await link.close()
+
+    link = transport(url)
+    now = asyncio.run(ask())
+    if as_json:
+        print_json(now)
+    else:
+        print(
+            plain(f"{now.get('model', 'rollgraph')}: {now['state']}, {now.get('queued', 0)} queued")
+        )
+        notes = [pool["message"] for pool in now.get("pools", []) if pool["state"] != "ready"]
+        notes += [f"{pause['policy'] or 'the graph'} is paused" for pause in now.get("paused", [])]
+        notes += [
+            f"{name} was restored: name a version, publish or roll back"
+            for name in now.get("undecided", [])
+        ]
+        for note in notes or ([] if now["state"] == "ready" else [now["message"]]):
+            print(plain(note))
+        if "replicas" in now:
+            head = "id", "backend", "dtype", "state", "running"
+            rows = ([*(r[key] for key in head), ", ".join(r["versions"])] for r in now["replicas"])
+            print()
+            print_table((*head, "versions"), rows)
+            print()
+            print_table(("policy", "latest"), now["policies"].items())
+    if now["state"] != "ready":
+        raise typer.Exit(1)
+
+
+def verify(
+    version: Annotated[int | None, typer.Argument(help="By default the latest.")] = None,
+    policy: Policy = DEFAULT_POLICY,
+    url: Url = DEFAULT_URL,
+    as_json: AsJson = False,
+) -> None:
+    """Check every replica against a reference forward pass. Exits with 1 unless all are ok."""
+    with client(url, policy) as graph:
+        reports = graph.verify(version)
+    if as_json:
+        print_json([{**asdict(report), "ok": report.ok} for report in reports])
+    else:
+        print_table(
+            ("replica", "dtype", "version", "mean gap", "max gap", "verdict"),
+            (
+                (
+                    r.replica,
+                    r.dtype,
+                    r.version,
+                    _gap(r.mean_gap),
+                    _gap(r.max_gap),
+                    r.error or r.verdict,
+                )
+                for r in reports
+            ),
+        )
+    if not all(report.ok for report in reports):
+        raise typer.Exit(1)
+
+
+def _gap(value: float | None) -> str:
+    return "" if value is None else f"{value:.1e}"
+
+
+def _say_published(policy: str, number: int, as_json: bool) -> None:
+    if as_json:
+        print_json({"policy": policy, "version": number})
+    else:
+        print(f"published version {number} of {plain(policy)}")

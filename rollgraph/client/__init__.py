@@ -1,0 +1,1 @@
+"""The Python client, and the ways to get one: `connect` and `start`."""

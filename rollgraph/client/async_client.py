@@ -1,0 +1,311 @@
+"""The client, as coroutines. `Client` is the same for callers with no event loop."""
+
+import contextlib
+import json
+import operator
+import uuid
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Self, get_args
+
+from rollgraph.client import prompts as _prompts
+from rollgraph.client.call import Call, scores
+from rollgraph.client.submit import AsyncGroupFuture, Submitter
+from rollgraph.errors import InvalidRequest, Unavailable
+from rollgraph.export import adapters, checkpoints
+from rollgraph.process.forks import PerProcess
+from rollgraph.protocol import wire
+from rollgraph.protocol.options import Options, ScoreOptions, Selection, parse
+from rollgraph.protocol.wire import PromptRequest, Rep, Req, Route
+from rollgraph.shared_weights.trainer import AsyncSharedWeights
+from rollgraph.training.judge import judge
+from rollgraph.transport.base import Transport, resending, retrying
+from rollgraph.types import (
+    Group,
+    PauseMode,
+    Prompt,
+    PromptInput,
+    Score,
+    Trajectory,
+    Verification,
+    Version,
+)
+
+
+class AsyncClient:
+    """Made by `connect_async`. Its methods are those of `Client`, which documents them."""
+
+    def __init__(
+        self, ways: Mapping[str, Transport], defaults: Mapping[str, Any], context: int
+    ) -> None:
+        """`ways` are to each model, the graph's default first."""
+        self._ways, self._transport = ways, next(iter(ways.values()))
+        self.url = self._transport.url
+        self.max_model_len = context
+        self._defaults = defaults
+        self._submitter = PerProcess(Submitter)
+        self._closed = False
+
+    async def generate(
+        self, prompts: Iterable[PromptInput | Prompt], **options: Any
+    ) -> list[Group]:
+        return await _in_order(self.as_completed(prompts, **options))
+
+    def as_completed(
+        self, prompts: Iterable[PromptInput | Prompt], **options: Any
+    ) -> AsyncGenerator[Group, None]:
+        return self._groups(*_prompts.requests(prompts, self._with_defaults(options)))
+
+    def submit(self, prompt: PromptInput | Prompt, **options: Any) -> AsyncGroupFuture:
+        return self._submitter.get().submit(*self._one_request(prompt, options))
+
+    async def continue_rollouts(self, groups: Iterable[Group], **options: Any) -> list[Group]:
+        self._check_open()
+        if isinstance(groups, Group):
+            raise InvalidRequest("groups must be a list; for one group, pass [group]", "groups")
+        given = list(groups)
+        requests = _prompts.continuations(given, options)
+        result = await _in_order(self._groups(requests, [group.metadata for group in given]))
+        for group, before in zip(result, given, strict=True):
+            group.index = before.index
+        return result
+
+    async def score(
+        self, sequences: Iterable[Sequence[int]], *, start: int | Iterable[int] = 1, **options: Any
+    ) -> list[Score]:
+        parsed = parse(ScoreOptions, self._with_defaults(options))
+        if isinstance(sequences, str) or not isinstance(sequences, Iterable):
+            raise InvalidRequest("sequences must be a list of lists of token ids", "sequences")
+        ids = [_prompts.token_ids(s, f"sequences[{i}]") for i, s in enumerate(sequences)]
+        starts = list(start) if isinstance(start, Iterable) else [start] * len(ids)
+        if len(starts) != len(ids):
+            raise InvalidRequest(f"start has {len(starts)} items for {len(ids)} sequences", "start")
+        request = wire.ScoreRequest(ids, [_integer(s, "start") for s in starts], parsed)
+        return await scores(self._way_to(parsed.model), request)
+
+    async def trajectory(self, session: str, *, model: str | None = None) -> list[Trajectory]:
+        return await self._call(wire.TRAJECTORY, _session(session), model)
+
+    async def close_session(self, session: str, *, model: str | None = None) -> None:
+        await self._call(wire.CLOSE_SESSION, _session(session), model)
+
+    async def publish(
+        self,
+        adapter: Any,
+        *,
+        config: Any = None,
+        metadata: Mapping[str, Any] | None = None,
+        expect_latest: int | None = None,
+        policy: str | None = None,
+        model: str | None = None,
+    ) -> int:
+        # Read on this thread, before the first await lets a training step change the tensors.
+        exported = checkpoints.read(adapter, config) or adapters.export(adapter, config)
+        return await self._publish(exported, metadata, expect_latest, policy, model)
+
+    async def attach(self) -> AsyncSharedWeights:
+        return AsyncSharedWeights(self, await self._loan())
+
+    async def versions(
+        self, *, policy: str | None = None, model: str | None = None
+    ) -> list[Version]:
+        return await self._call(
+            wire.VERSIONS, wire.PolicyRequest(*self._line(model, policy)), model
+        )
+
+    async def pin(
+        self, version: int, *, policy: str | None = None, model: str | None = None
+    ) -> None:
+        request = wire.PinRequest(*self._line(model, policy), _integer(version, "version"), True)
+        await self._call(wire.PIN, request, model)
+
+    async def unpin(
+        self, version: int, *, policy: str | None = None, model: str | None = None
+    ) -> None:
+        request = wire.PinRequest(*self._line(model, policy), _integer(version, "version"), False)
+        await self._call(wire.PIN, request, model)
+
+    async def rollback(
+        self, version: int, *, policy: str | None = None, model: str | None = None
+    ) -> int:
+        number = _integer(version, "version")
+        request = wire.RollbackRequest(
+            *self._line(model, policy), uuid.uuid4().hex, {"rollback_of": number}, None, number
+        )
+        return await self._call(wire.ROLLBACK, request, model)
+
+    async def delete_policy(self, name: str, *, model: str | None = None) -> None:
+        if not isinstance(name, str):  # None must not fall back to the default policy
+            raise InvalidRequest(f"name must be a policy's name, not {name!r}", "name")
+        await self._call(wire.DELETE_POLICY, wire.PolicyRequest(*self._line(model, name)), model)
+
+    async def pause(
+        self, mode: PauseMode = "abort", policy: str | None = None, *, model: str | None = None
+    ) -> None:
+        await self._call(wire.PAUSE, wire.PauseRequest(policy, _mode(mode)), model)
+
+    async def resume(self, policy: str | None = None, *, model: str | None = None) -> None:
+        await self._call(wire.PAUSE, wire.PauseRequest(policy, None), model)
+
+    async def sleep(self, mode: PauseMode = "keep", *, model: str | None = None) -> None:
+        await self._call(wire.SLEEP, wire.SleepRequest(_mode(mode)), model)
+
+    async def wake(self, *, model: str | None = None) -> None:
+        await self._call(wire.SLEEP, wire.SleepRequest(None), model)
+
+    async def tokenize(self, prompt: PromptInput, **options: Any) -> list[int]:
+        _only(
+            options,
+            "tools",
+            "chat_template_kwargs",
+            "add_special_tokens",
+            "session",
+            "model",
+            "images",
+        )
+        parsed = parse(Options, self._with_defaults(options))
+        request = wire.TokenizeRequest(_prompts.plain_input(prompt), parsed)
+        return await self._call(wire.TOKENIZE, request, parsed.model)
+
+    async def detokenize(self, token_ids: Sequence[int], **options: Any) -> str:
+        _only(options, "skip_special_tokens", "model")
+        parsed = parse(Options, self._with_defaults({"skip_special_tokens": False, **options}))
+        request = wire.DetokenizeRequest(_prompts.token_ids(token_ids, "token_ids"), parsed)
+        return await self._call(wire.DETOKENIZE, request, parsed.model)
+
+    async def verify(
+        self,
+        version: int | None = None,
+        *,
+        against: Any = None,
+        policy: str | None = None,
+        model: str | None = None,
+    ) -> list[Verification]:
+        request = self._verify_request(version, policy, model)
+        if against is None:
+            return await self._call(wire.VERIFY, request, model)
+        return judge(against, await self._call(wire.EVIDENCE, request, model))
+
+    async def status(self, *, model: str | None = None) -> dict[str, Any]:
+        return await self._call(wire.STATUS, None, model)
+
+    async def close(self) -> None:
+        self._closed = True
+        await self._submitter.get().close()
+        await self._transport.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _groups(
+        self, requests: list[PromptRequest], metadata: list[Any]
+    ) -> AsyncGenerator[Group, None]:
+        ways = {self._way_to(model) for model in {request.options.model for request in requests}}
+        if len(ways) > 1:
+            raise InvalidRequest("model: a call is for one model; `submit` can mix them", "model")
+        call = Call(ways.pop() if ways else self._transport, requests)
+        async with contextlib.aclosing(call.updates()) as updates:
+            async for update in updates:
+                for group in update.groups:
+                    group.metadata = metadata[group.index]
+                    yield group
+
+    async def _publish(
+        self,
+        exported: adapters.Export | checkpoints.Checkpoint,
+        metadata: Mapping[str, Any] | None,
+        expect_latest: int | None,
+        policy: str | None,
+        model: str | None,
+    ) -> int:
+        try:
+            plain = json.loads(json.dumps(dict(metadata or {}), allow_nan=False))
+        except (TypeError, ValueError) as error:
+            raise InvalidRequest(f"metadata must be a JSON object: {error}", "metadata") from None
+        expected = None if expect_latest is None else _integer(expect_latest, "expect_latest")
+        head = *self._line(model, policy), uuid.uuid4().hex, plain, expected
+        if isinstance(exported, checkpoints.Checkpoint):
+            return await exported.send(
+                partial(self._call, model=model), wire.NewVersionRequest(*head)
+            )
+        return await self._call(wire.PUBLISH, wire.PublishRequest(*head, *exported), model)
+
+    async def _latest(self) -> int:
+        """The version that a call gets now if it names none."""
+        return await self._call(wire.LATEST, wire.PolicyRequest(*self._line(None, None)))
+
+    def _verify_request(
+        self, version: int | None, policy: str | None, model: str | None
+    ) -> wire.VerifyRequest:
+        given = self._with_defaults({"version": version, "policy": policy, "model": model})
+        return wire.VerifyRequest(parse(Selection, given))
+
+    async def _loan(self) -> wire.Loan:
+        return await self._call(wire.LEND, wire.LendRequest(None, None))
+
+    async def _call(self, route: Route[Req, Rep], request: Req, model: str | None = None) -> Rep:
+        way = self._way_to(self._with_defaults({"model": model})["model"])
+        attempt = partial(way.call, route, request)
+        if route.deployment == wire.ROUTER:
+            return await resending(way, attempt)
+        return await retrying(attempt)
+
+    def _way_to(self, model: str | None) -> Transport:
+        if model is None:
+            return self._transport
+        if (name := wire.named_model(model, self._ways)) is None:
+            raise wire.unknown_model(model, self._ways)
+        return self._ways[name]
+
+    def _one_request(
+        self, prompt: Any, options: Mapping[str, Any]
+    ) -> tuple[Transport, PromptRequest, Any]:
+        prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
+        parsed = parse(Options, {**self._with_defaults(options), **prompt.options})
+        request = PromptRequest(0, _prompts.plain_input(prompt.input), parsed)
+        return self._way_to(parsed.model), request, prompt.metadata
+
+    def _line(self, model: str | None, policy: str | None) -> tuple[str | None, str]:
+        selection = parse(Selection, self._with_defaults({"model": model, "policy": policy}))
+        return selection.model, selection.policy
+
+    def _with_defaults(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        self._check_open()
+        return {**self._defaults, **{k: v for k, v in options.items() if v is not None}}
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise Unavailable("the client was closed")
+
+
+async def _in_order(groups: AsyncGenerator[Group, None]) -> list[Group]:
+    async with contextlib.aclosing(groups):
+        return sorted([group async for group in groups], key=lambda group: group.index)
+
+
+def _integer(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InvalidRequest(f"{name} must be an integer, not {value!r:.80}", name) from None
+
+
+def _mode(mode: PauseMode) -> PauseMode:
+    if mode not in get_args(PauseMode):
+        raise InvalidRequest(f"mode must be one of {get_args(PauseMode)}, not {mode!r}", "mode")
+    return mode
+
+
+def _session(name: Any) -> wire.SessionRequest:
+    if not isinstance(name, str):
+        raise InvalidRequest(f"session must be a string, not {name!r:.80}", "session")
+    return wire.SessionRequest(name)
+
+
+def _only(options: Mapping[str, Any], *allowed: str) -> None:
+    for name in options:
+        if name not in allowed:
+            raise InvalidRequest(f"{name}: only {', '.join(allowed)} apply here", name)

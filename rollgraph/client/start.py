@@ -1,0 +1,151 @@
+"""Runs a graph on this machine, in a child process."""
+
+import contextlib
+import json
+import logging
+import multiprocessing.connection
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import weakref
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from rollgraph.client.blocking import Client
+from rollgraph.client.connect import ready_client
+from rollgraph.errors import InvalidRequest, Unavailable
+from rollgraph.process.children import STOP_TIMEOUT_S, stop_family, temp_root
+from rollgraph.protocol.options import DEFAULT_POLICY
+from rollgraph.transport.http import ADMIN_KEY, API_KEY, HttpTransport
+
+VITAL = ("gcs_server", "raylet")  # Ray's processes that nothing restarts
+
+logger = logging.getLogger("rollgraph")
+
+
+def start(model: str | os.PathLike[str], *, backend: str = "auto", **config: Any) -> Client:
+    """Run a graph for `model` and return a client; `close()` stops both.
+
+    `config` takes the keys of serve_config.yaml's `args`, and `backend` is that of each pool that
+    names none. Versions go to a temporary folder unless `state_dir` is given.
+    """
+    pools = config.get("pools", [{"name": "local"}])
+    if isinstance(pools, list):
+        pools = [{"backend": backend, **pool} if isinstance(pool, dict) else pool for pool in pools]
+    graph = LocalGraph({**config, "model": model, "pools": pools})
+    try:
+        key = os.environ.get(ADMIN_KEY) or os.environ.get(API_KEY)  # the child has them too
+        transport = HttpTransport(graph.wait_for_url(), key)
+        client = Client(ready_client(transport, None, DEFAULT_POLICY, None, graph.check))
+    except BaseException:
+        graph.stop()
+        raise
+    client._cleanup.callback(graph.stop)
+    return client
+
+
+class LocalGraph:
+    """The child runs `graphs.local`, and stops when its standard input closes."""
+
+    def __init__(
+        self, args: dict[str, Any], host: str = "127.0.0.1", port: int | None = None
+    ) -> None:
+        try:
+            order = json.dumps(
+                {"args": args, "cwd": os.getcwd(), "host": host, "port": port}, default=os.fspath
+            )
+        except TypeError as error:
+            raise InvalidRequest(f"the config must be plain data: {error}") from None
+        folder = Path(tempfile.mkdtemp(prefix="rg", dir=temp_root()))
+        self._log, self._read = folder / "log", 0
+        self._vital: dict[str, psutil.Process] = {}
+        # Ours come first, and the folder is empty: the caller may have a weights.py of its own.
+        path = [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")]
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "graphs.local"],
+                cwd=folder,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, path))},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+                start_new_session=True,  # Ctrl-C reaches the caller, who then stops the graph
+            )
+        # Runs once: when it is called, or else at exit.
+        self.stop = weakref.finalize(self._process, _stop, self._process, folder, os.getpid())
+        print(order, file=self._process.stdin, flush=True)
+
+    def wait_for_url(self) -> str:
+        assert self._process.stdout is not None
+        while not multiprocessing.connection.wait([self._process.stdout.fileno()], 0.2):
+            self._check_alive()
+        line = self._process.stdout.readline()
+        if not line:
+            raise self._died("the graph's process ended")
+        reply = json.loads(line)
+        if "error" in reply:
+            raise Unavailable(reply["error"])
+        return str(reply["url"])
+
+    def check(self, state: str, message: str) -> None:
+        self._check_alive()
+        if state == "waiting":  # no other node will ever join this cluster
+            raise Unavailable(message)
+
+    def news(self) -> list[str]:
+        """The graph's own log lines since the last call, without Ray's."""
+        with self._log.open("rb") as log:
+            log.seek(self._read)
+            whole, newline, _ = log.read().rpartition(b"\n")
+        self._read += len(whole + newline)
+        lines = re.findall(r"\b[A-Z]+ [\d :,-]+ rollgraph: .*", whole.decode(errors="replace"))
+        return [line for line in lines if not line.endswith(" is ready")]
+
+    def _check_alive(self) -> None:
+        if self._process.poll() is not None:
+            raise self._died("the graph's process ended")
+        # The child does not notice their death: it waits for ever on a node that is gone.
+        if len(self._vital) < len(VITAL):
+            with contextlib.suppress(psutil.Error):
+                children = psutil.Process(self._process.pid).children()
+                self._vital |= {name: one for one in children if (name := one.name()) in VITAL}
+        for name, process in self._vital.items():
+            if not _is_alive(process):
+                raise self._died(f"Ray's {name} died")
+
+    def _died(self, cause: str) -> Unavailable:
+        stop_family(self._process, self._process.kill)
+        tail = self._log.read_text(errors="replace")[-2000:]
+        kept = _keep_logs(self._log.parent)
+        return Unavailable(f"{cause}. The logs are kept in {kept}, and end with:\n{tail}")
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _keep_logs(folder: Path) -> Path:
+    """Moves the graph's log and Ray's out of `folder`, which is about to be removed."""
+    kept = Path(tempfile.mkdtemp(prefix="rollgraph-logs-"))
+    shutil.move(folder / "log", kept / "graph.log")
+    for logs in folder.glob("session_2*/logs"):
+        shutil.move(logs, kept / "ray")
+    return kept
+
+
+def _stop(process: subprocess.Popen[str], folder: Path, owner: int) -> None:
+    if os.getpid() != owner:  # a forked copy of the caller is exiting
+        return
+    if process.poll() is not None and process.returncode and (folder / "log").exists():
+        logger.warning("the graph's process had ended. Its logs are in %s", _keep_logs(folder))
+    stop_family(process, lambda: process.communicate("stop\n", timeout=STOP_TIMEOUT_S))
+    shutil.rmtree(folder, ignore_errors=True)

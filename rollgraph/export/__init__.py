@@ -1,0 +1,1 @@
+"""Turns a trainer's model or folder into what `publish` sends."""

@@ -1,0 +1,156 @@
+"""Reads full weights from whatever `publish` was given, and sends the tensors that are new.
+
+Only one tensor and one chunk are ever copied at a time.
+"""
+
+import asyncio
+import hashlib
+import json
+import os
+import re
+import sys
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rollgraph.errors import InvalidAdapter, Unavailable
+from rollgraph.export import adapters
+from rollgraph.protocol import folders, wire
+from rollgraph.protocol import tensors as _tensors
+from rollgraph.protocol.folders import INDEX_FILE as INDEX_FILE
+from rollgraph.protocol.folders import WEIGHTS_FILE as WEIGHTS_FILE
+from rollgraph.protocol.folders import Checked
+from rollgraph.protocol.tensors import Buffer
+from rollgraph.protocol.wire import Piece, TensorInfo
+
+CHUNK_BYTES = 16 << 20
+MAX_ROUNDS = 4  # of uploads: a restart of the weights actor loses a round
+
+WRAPPERS = re.compile(
+    r"^(module\.)+|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+_DTYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+
+_Stored = tuple[str, Iterable[int], Callable[[], Buffer]]  # its type, its shape, and its bytes
+
+
+class Checkpoint:
+    def __init__(self, tensors: Mapping[str, _Stored], config: dict[str, Any] | None) -> None:
+        self.config, self.manifest = config, []
+        self._read = lru_cache(1)(lambda name: tensors[name][2]())
+        for name, (stored_as, shape, _) in sorted(tensors.items()):
+            dtype: Any = _DTYPES.get(stored_as, stored_as)
+            if dtype not in _DTYPES.values():
+                raise InvalidAdapter(f"{name} has type {dtype}; weights have {', '.join(_DTYPES)}")
+            digest = hashlib.sha256(self._read(name).data).hexdigest()
+            self.manifest.append(TensorInfo(name, dtype, tuple(shape), digest))
+
+    def gather(self, pieces: list[Piece]) -> Buffer:
+        return np.concatenate([self._read(name)[start:end] for name, start, end in pieces])
+
+    async def send(self, call: Callable[..., Awaitable[Any]], head: wire.NewVersionRequest) -> int:
+        """Returns the version's number. `call` takes a route and its request."""
+        offer = wire.OfferRequest(**vars(head), manifest=self.manifest, config=self.config)
+        for _ in range(MAX_ROUNDS):
+            reply: wire.OfferReply = await call(wire.OFFER, offer)
+            while reply.version is None and not reply.missing:  # It is not this upload's turn yet.
+                reply = await call(wire.OFFER, offer)
+            if reply.version is not None:
+                return reply.version
+            missing = set(reply.missing)
+            for pieces in chunks(tensor for tensor in self.manifest if tensor.name in missing):
+                data = await asyncio.to_thread(self.gather, pieces)
+                await call(wire.UPLOAD, wire.UploadRequest(head.request_id, pieces, data))
+        raise Unavailable("nothing was stored: the weights actor kept losing the upload")
+
+
+def chunks(tensors: Iterable[TensorInfo]) -> Iterator[list[Piece]]:
+    """Small tensors share a chunk, and a large one spans several."""
+    pieces, room = list[Piece](), CHUNK_BYTES
+    for tensor in tensors:
+        start = 0
+        while start < tensor.size:
+            end = min(tensor.size, start + room)
+            pieces.append((tensor.name, start, end))
+            start, room = end, room - (end - start)
+            if not room:
+                yield pieces
+                pieces, room = [], CHUNK_BYTES
+    if pieces:
+        yield pieces
+
+
+def read(source: Any, config: Any) -> Checkpoint | None:
+    """None if `source` is not full weights: then it must be an adapter."""
+    if config is not None:
+        return None
+    if isinstance(source, str | os.PathLike):
+        folder = Path(source).expanduser()
+        signs = ("config.json", WEIGHTS_FILE, INDEX_FILE)
+        is_model = any(os.path.exists(folder / name) for name in signs)
+        return from_folder(folder) if is_model and not adapters.find(folder) else None
+    if adapters.is_mlx_module(source):
+        state = dict(sys.modules["mlx.utils"].tree_flatten(source.parameters()))
+        return _from_state(state, None)
+    if isinstance(source, Mapping):
+        return _from_state(source, None)
+    while not hasattr(source, "config") and hasattr(source, "module"):  # DDP and its like
+        source = source.module
+    source = getattr(source, "_orig_mod", source)
+    if hasattr(source, "peft_config") or not hasattr(source, "save_pretrained"):
+        return None
+    from transformers.core_model_loading import revert_weight_conversion
+
+    for name, tensor in source.named_parameters():  # on a sharded model, state_dict() is collective
+        adapters.check_whole(name, tensor)
+    state = {
+        WRAPPERS.sub("", name): tensor.detach() for name, tensor in source.state_dict().items()
+    }
+    return _from_state(
+        revert_weight_conversion(source, state), adapters.plain_config(source.config)
+    )
+
+
+def from_folder(folder: Path, checked: Checked = Path) -> Checkpoint:
+    """Every file goes through `checked` before it is opened."""
+    tensors: dict[str, _Stored] = {}
+    try:
+        files, config = folders.weights_files(folder, checked), None
+        if not folders.has_weights(folder):
+            raise InvalidAdapter(f"{folder} has no {WEIGHTS_FILE}, and weights are never unpickled")
+        if (file := checked(folder / "config.json")).exists():
+            config = adapters.plain_config(json.loads(file.read_text("utf-8-sig")))
+        for name in files:
+            header, _, data = _tensors.split(np.memmap(checked(folder / name), np.uint8, "r"))
+            for key, entry in header.items():
+                view = data[slice(*entry["data_offsets"])]
+                tensors[key] = entry["dtype"], entry["shape"], partial(np.asarray, view)
+        return Checkpoint(tensors, config)
+    except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
+        raise InvalidAdapter(f"{folder} is not a whole checkpoint: {error}") from None
+
+
+def _from_state(state: Mapping[Any, Any], config: dict[str, Any] | None) -> Checkpoint | None:
+    tensors: dict[str, _Stored] = {}
+    for name, tensor in state.items():
+        adapters.check_whole(name, tensor)
+        if "lora_" in name:
+            return None
+        if not hasattr(tensor, "dtype"):
+            raise InvalidAdapter(f"{name} is not a tensor")
+        dtype = str(tensor.dtype).rpartition(".")[2]
+        tensors[WRAPPERS.sub("", name)] = dtype, tensor.shape, partial(_bytes, tensor)
+    return Checkpoint(tensors, config)
+
+
+def _bytes(tensor: Any) -> Buffer:
+    if hasattr(tensor, "detach"):
+        tensor = (
+            tensor.detach().cpu().contiguous().view(-1).view(sys.modules["torch"].uint8).numpy()
+        )
+    elif not isinstance(tensor, np.ndarray):
+        tensor = np.array(tensor.reshape(-1).view(sys.modules["mlx.core"].uint8))
+    return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)

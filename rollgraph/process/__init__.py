@@ -1,0 +1,1 @@
+"""The housekeeping of a process: its log, its imports, its children and its forks."""

@@ -1,0 +1,123 @@
+"""A few values of the base weights under an adapter, by which the graph tells what it was made on.
+
+A probe travels in the adapter's config. It is taken on one rank, with no collective call.
+"""
+
+import base64
+import math
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from rollgraph.protocol.folders import StoredTensor
+from rollgraph.protocol.tensors import Array
+
+CONFIG_KEY = "base_probe"
+VALUES = 256  # from the start of each tensor, which resizing the embeddings leaves alone
+LAYERS = 4  # for each kind of tensor, from the first layer to the last
+
+# Libraries and wrappers add these parts to the name of a tensor, or put them in another order.
+_FRAMES = frozenset(
+    {"model", "base_model", "language_model", "transformer", "base_layer", "linear", "module"}
+    | {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+)
+_RESCALED_BY_MLX = ("falcon_h1",)  # mlx-lm multiplies their matrices as it loads them
+
+
+@dataclass(frozen=True)
+class Sample:
+    shape: tuple[int, ...]
+    data: str  # float32 values, in base64
+    adapted: bool = False  # An adapter may have been merged into the tensor, and taken out again.
+
+    @classmethod
+    def of(cls, shape: Iterable[int], values: Array, adapted: bool = False) -> Self:
+        return cls(tuple(shape), base64.b64encode(values.astype("<f4").data).decode(), adapted)
+
+    @property
+    def values(self) -> Array:
+        return np.frombuffer(base64.b64decode(self.data), "<f4")
+
+
+@dataclass(frozen=True)
+class Probe:
+    samples: dict[str, Sample]  # by `plain_name`
+    # False if it is of the model that the config names, which may have been trained on since.
+    direct: bool
+
+    def as_config(self) -> dict[str, Any]:
+        return {CONFIG_KEY: asdict(self)}
+
+
+def plain_name(name: str) -> str:
+    """The same for a tensor in a checkpoint, in transformers, in peft and in mlx-lm."""
+    return ".".join(part for part in name.split(".") if part not in _FRAMES)
+
+
+def of_torch(model: Any, active: str) -> Probe:
+    torch, found = sys.modules["torch"], {}
+    merged = tuple(
+        f"{name}."
+        for name, layer in model.named_modules()
+        if vars(layer).get("merged_adapters") == [active]
+    )
+    for name, parameter in model.named_parameters():
+        # Quantized, sharded and offloaded weights have a class or a type of their own.
+        is_plain = type(parameter) is torch.nn.Parameter and not parameter.is_meta
+        is_float = parameter.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        if is_plain and is_float and not name.startswith(merged):
+            found[name] = parameter
+    samples = {}
+    for name in _choose(found):
+        values = _start_of(found[name].detach()).cpu().float().numpy()
+        samples[plain_name(name)] = Sample.of(found[name].shape, values, ".base_layer." in name)
+    return Probe(samples, direct=True)
+
+
+def of_mlx(model: Any) -> Probe:
+    mx, flatten = sys.modules["mlx.core"], sys.modules["mlx.utils"].tree_flatten
+    most_axes = 1 if getattr(model, "model_type", None) in _RESCALED_BY_MLX else 2
+    found = {
+        name: tensor
+        for name, tensor in flatten(model.parameters())
+        if mx.issubdtype(tensor.dtype, mx.floating) and tensor.ndim <= most_axes
+    }
+    samples = {}
+    for name in _choose(found):
+        values = np.asarray(_start_of(found[name]).astype(mx.float32))
+        samples[plain_name(name)] = Sample.of(found[name].shape, values)
+    return Probe(samples, direct=True)
+
+
+def of_stored(tensors: Mapping[str, StoredTensor], direct: bool) -> Probe:
+    samples = {
+        plain_name(name): Sample.of(tensors[name].shape, tensors[name].values(0, VALUES))
+        for name in _choose(tensors)
+    }
+    return Probe(samples, direct)
+
+
+def _choose(tensors: Mapping[str, Any]) -> list[str]:
+    """Some of each kind, since training may have changed only one kind, or only the last layers."""
+    kinds = defaultdict(list)
+    for name, tensor in tensors.items():
+        is_weight = name.endswith((".weight", ".bias")) and ".lora_" not in name
+        if is_weight and len(tensor.shape) in (1, 2) and all(tensor.shape):
+            kinds[re.sub(r"\d+", "", name)].append(name)
+    chosen: list[str] = []
+    for names in kinds.values():
+        names.sort(key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
+        places = {step * (len(names) - 1) // (LAYERS - 1) for step in range(LAYERS)}
+        chosen += (names[place] for place in sorted(places))
+    return chosen
+
+
+def _start_of(tensor: Any) -> Any:
+    """Rows are cut off first: flattening a whole tensor may copy it."""
+    rows = math.ceil(VALUES / math.prod(tensor.shape[1:]))
+    return tensor[:rows].reshape(-1)[:VALUES]

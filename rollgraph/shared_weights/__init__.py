@@ -1,0 +1,1 @@
+"""The trainer's side of training on a replica's own parameters."""

@@ -1,0 +1,137 @@
+"""Groups or trajectories as padded tensors."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rollgraph.errors import InvalidRequest
+from rollgraph.types import FinishReason, Group, Rollout, Trajectory
+
+if TYPE_CHECKING:
+    from torch import Tensor, device
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A row for each rollout or trajectory, padded on the right. Column t is about token t."""
+
+    input_ids: "Tensor"
+    attention_mask: "Tensor"
+    mask: "Tensor"  # of the sampled tokens, in rows that did not end with an error
+    logprobs: "Tensor"  # 0 outside the mask
+    versions: "Tensor"  # -1 outside the mask
+    group: "Tensor"  # for each row, the place in the input that it came from
+    finish_reasons: list[FinishReason | None]  # of each row
+    temperatures: "Tensor"  # 0 outside the mask, and where a token had no alternative
+    tempered_logprobs: "Tensor"  # under those temperatures alone; NaN if the engine gave none
+
+    def log_ratio(self, logits: "Tensor") -> "Tensor":
+        """For each sampled token, the log of the trainer's probability over the sampler's.
+
+        `logits` is the model's whole output for `input_ids`. The result is differentiable, is in
+        float32, and has the shape of `mask`. It is 0 outside the mask, and for a token that had no
+        alternative. Both sides are taken at the token's temperature. The factor by which
+        truncation, a bias, a penalty or a constraint changed its probability is held fixed.
+        """
+        from rollgraph.training.logprobs import tempered_logprobs
+
+        if logits.dim() != 3 or logits.shape[:2] != self.input_ids.shape:
+            rows, width = self.input_ids.shape
+            raise InvalidRequest(
+                f"logits must be the model's whole output for input_ids, with the shape "
+                f"[{rows}, {width}, vocabulary], not {list(logits.shape)}",
+                "logits",
+            )
+        chosen = self.mask & (self.temperatures > 0)
+        sampler = self.tempered_logprobs[chosen].to(logits.device)
+        if sampler.isnan().any():
+            raise InvalidRequest(
+                "a vLLM pool could not report the logprobs that this ratio needs, and its log says "
+                "why. Sample with `pool=` set to another backend; or, under logprobs_mode "
+                "'processed', with no truncation, bias, penalty, min_tokens or constraint",
+                "pool",
+            )
+        at_rows, at_columns = chosen.to(logits.device).nonzero(as_tuple=True)
+        token_ids = self.input_ids[chosen].to(logits.device)
+        temperatures = self.temperatures[chosen].to(logits.device)
+        # A token was drawn from the logits of the position before it.
+        trainer = tempered_logprobs(logits, at_rows, at_columns - 1, token_ids, temperatures)
+        return sampler.new_zeros(chosen.shape).index_put((at_rows, at_columns), trainer - sampler)
+
+
+def to_tensors(
+    items: Iterable[Group | Trajectory], *, pad_token_id: int = 0, device: "device | str" = "cpu"
+) -> Batch:
+    """Every rollout gets a row, whatever its finish reason, so that rows line up with rewards."""
+    import torch
+
+    rows = [(place, row) for place, item in enumerate(items) for row in _rows(item, place)]
+    shape = len(rows), max((len(row.token_ids) for _, row in rows), default=0)
+    input_ids = np.full(shape, pad_token_id, np.int64)
+    attention_mask = np.zeros(shape, np.int64)
+    mask = np.zeros(shape, bool)
+    logprobs = np.zeros(shape, np.float64)
+    offsets = np.zeros(shape, np.float64)
+    temperatures = np.ones(shape, np.float32)
+    versions = np.full(shape, -1, np.int64)
+    for number, (_, row) in enumerate(rows):
+        length = len(row.token_ids)
+        input_ids[number, :length] = row.token_ids
+        attention_mask[number, :length] = 1
+        logprobs[number, :length] = row.logprobs
+        if row.finish_reason != "error":  # It was cut short, so its reward says nothing about it.
+            mask[number, :length] = row.mask
+        if row.temperatures is not None:
+            temperatures[number, :length] = row.temperatures[:length]
+        if row.logprob_offsets is not None:
+            offsets[number, :length] = row.logprob_offsets[:length]  # None becomes NaN.
+        for span in row.weight_versions:
+            versions[number, span.start : span.end] = span.version
+    versions[~mask] = -1
+    logprobs[~mask] = offsets[~mask] = temperatures[~mask] = 0
+
+    def tensor(array: np.ndarray) -> "Tensor":
+        return torch.from_numpy(array).to(device)
+
+    return Batch(
+        input_ids=tensor(input_ids),
+        attention_mask=tensor(attention_mask),
+        mask=tensor(mask),
+        logprobs=tensor(logprobs.astype(np.float32)),
+        versions=tensor(versions),
+        group=tensor(np.array([place for place, _ in rows], np.int64)),
+        finish_reasons=[row.finish_reason for _, row in rows],
+        temperatures=tensor(temperatures),
+        tempered_logprobs=tensor((logprobs + offsets).astype(np.float32)),
+    )
+
+
+def _rows(item: object, place: int) -> Iterator[Trajectory]:
+    if isinstance(item, Trajectory):
+        yield item
+    elif isinstance(item, Group):
+        yield from (_with_prompt(item, rollout) for rollout in item.rollouts)
+    else:
+        raise InvalidRequest(f"items[{place}] is neither a Group nor a Trajectory", "items")
+
+
+def _with_prompt(group: Group, rollout: Rollout) -> Trajectory:
+    given = len(group.prompt_token_ids)
+    forced = rollout.forced or [False] * len(rollout.token_ids)
+    zeros = [0.0] * given
+    return Trajectory(
+        token_ids=group.prompt_token_ids + rollout.token_ids,
+        mask=[False] * given + [not one for one in forced],
+        logprobs=zeros + rollout.logprobs,
+        temperatures=zeros + rollout.temperatures if rollout.temperatures else None,
+        logprob_offsets=[*zeros, *rollout.logprob_offsets] if rollout.logprob_offsets else None,
+        weight_versions=[
+            replace(span, start=span.start + given, end=span.end + given)
+            for span in rollout.weight_versions
+        ],
+        finish_reason=rollout.finish_reason,
+        policy=group.policy,
+        logprobs_mode=group.logprobs_mode,
+    )

@@ -1,0 +1,1 @@
+"""Carries calls between processes, over Ray Serve's handles or over HTTP."""

@@ -1,0 +1,150 @@
+"""The runtime on Ray Serve: calls go through its handles, and objects through Ray's store."""
+
+import asyncio
+import contextvars
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import ray
+from ray import serve
+from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from rollgraph.errors import RollgraphError, Unavailable
+from rollgraph.protocol.wire import Disconnected
+from rollgraph.transport.runtime import Remote
+
+APP_CHECK_S = 10.0
+
+T = TypeVar("T")
+
+
+class ServeRuntime:
+    """With no `app`, it is that of the Serve replica which it is passed to."""
+
+    def __init__(self, app: str | None = None) -> None:
+        self._app = app
+
+    @property
+    def app(self) -> str:
+        return self._app or serve.get_replica_context().app_name
+
+    @property
+    def replica_id(self) -> str:
+        return str(serve.get_replica_context().replica_tag)
+
+    @property
+    def node_id(self) -> str:
+        return ray.get_runtime_context().get_node_id()
+
+    def remote(self, deployment: str) -> Remote:
+        return _ServeRemote(self, deployment)
+
+    def put(self, value: T) -> Awaitable[T]:
+        reference: Awaitable[T] = ray.put(value)
+        return reference
+
+    async def run_apart(self, function: Callable[..., T], *args: Any) -> T:
+        here = {"ray.io/node-id": self.node_id}
+        task: Any = ray.remote(num_cpus=0, max_calls=1, label_selector=here)(function)
+        result: T = await task.remote(*args)
+        return result
+
+    def nodes(self) -> list[dict[str, Any]]:
+        return list(ray.nodes())
+
+    def url(self) -> str | None:
+        """Only Serve's REST API tells, so a cluster with no dashboard gives None."""
+        # Imported here, because they are slow and only the router asks.
+        from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
+        from ray.dashboard.utils import get_address_for_submission_client
+
+        try:
+            dashboard = get_address_for_submission_client(ray.get_runtime_context().gcs_address)
+            details = ServeSubmissionClient(dashboard).get_serve_details()
+            http = details["http_options"]
+            prefix = details["applications"][self.app]["route_prefix"]
+            scheme = "https" if http.get("ssl_certfile") else "http"
+            return f"{scheme}://{http['host']}:{http['port']}{prefix.rstrip('/')}"
+        except Exception:
+            return None
+
+
+class _ServeRemote(Remote):
+    def __init__(self, runtime: ServeRuntime, deployment: str) -> None:
+        super().__init__(runtime)
+        self._deployment, self._app = deployment, runtime.app
+        self._methods: dict[str, DeploymentHandle[Any]] = {}
+
+    def tell(self, method: str, *args: Any) -> None:
+        # With no handle yet, nothing has been sent that would need a follow-up.
+        if (handle := next(iter(self._methods.values()), None)) and ray.is_initialized():
+            # Outside this request: if it was cancelled, Serve cancels the calls that it makes.
+            contextvars.Context().run(handle.options(method_name=method).remote, *args)
+
+    async def call(self, method: str, *args: Any) -> Any:
+        return await self._reply(self._send(await self._handle(method), args))
+
+    async def start_failure(self) -> str | None:
+        try:
+            application = (await asyncio.to_thread(serve.status)).applications[self._app]
+            message = application.deployments[self._deployment].message
+        except (KeyError, RayError, RayServeException):
+            return None
+        return message.strip() if "failed to start" in message else None
+
+    async def _send(self, handle: DeploymentHandle[Any], args: tuple[Any, ...]) -> Any:
+        # Not `handle.remote`: that is one of Ray's streams underneath (see `_streams`).
+        response: Any = None
+        try:
+            async with handle.choose_replica() as replica:
+                response = handle.dispatch(replica, *args)
+                return await response
+        except asyncio.CancelledError:
+            if response is not None:
+                response.cancel()
+            raise
+
+    async def _handle(self, method: str) -> DeploymentHandle[Any]:
+        if method not in self._methods:
+            try:
+                handle = await asyncio.to_thread(
+                    serve.get_deployment_handle, self._deployment, self._app
+                )
+            except (KeyError, RayServeException, RayError):
+                raise Disconnected(f"no application {self._app!r} runs on this cluster") from None
+            self._methods[method] = handle.options(method_name=method)
+        return self._methods[method]
+
+    async def _reply(self, pending: Awaitable[Any]) -> Any:
+        reply = asyncio.ensure_future(self._translated(pending))
+        try:
+            # Serve queues a call for ever if the application is deleted under it.
+            while not (await asyncio.wait([reply], timeout=APP_CHECK_S))[0]:
+                if not await asyncio.to_thread(self._app_exists):
+                    raise Unavailable(f"the application {self._app!r} was shut down")
+        except BaseException:
+            reply.cancel()
+            raise
+        if reply.cancelled():
+            raise Disconnected(f"rollgraph's {self._deployment} cancelled the call")
+        return reply.result()
+
+    async def _translated(self, pending: Awaitable[Any]) -> Any:
+        try:
+            reply = await pending
+        except (RayError, RayServeException) as error:
+            if isinstance(error, RayTaskError) and not isinstance(error, RayActorError):
+                raise RollgraphError(f"rollgraph's {self._deployment}: {error.cause!r}") from None
+            kind = type(error).__name__
+            raise Disconnected(f"rollgraph's {self._deployment} went away ({kind})") from None
+        if isinstance(reply, RollgraphError):
+            raise reply
+        return reply
+
+    def _app_exists(self) -> bool:
+        try:
+            return self._app in serve.status().applications
+        except (RayError, RayServeException):
+            return True  # the controller is restarting
