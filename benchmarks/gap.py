@@ -17,8 +17,8 @@ from deployments.backends.base import Dtype, EngineSpec, Generation, Sample, Sam
 from rollgraph.export import adapters
 from rollgraph.protocol import tensors
 from weights.adapter import VersionKey
-from weights.base_model import describe
-from weights.lora import LoraChecker
+from weights.model.describe import describe
+from weights.validate.lora import LoraChecker
 
 QUESTIONS = (
     "Why is the sky blue?",

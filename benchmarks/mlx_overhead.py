@@ -15,7 +15,7 @@ from benchmarks.tiny import save_tiny
 from deployments.backends import mlx
 from deployments.backends.base import EngineSpec, Generation, Sample, Sampling
 from weights.adapter import VersionKey
-from weights.base_model import describe
+from weights.model.describe import describe
 
 BATCH, STEPS, ROUNDS, PROMPT = 8, 30, 5, list(range(100, 116))
 

@@ -35,8 +35,8 @@ from deployments.backends.vllm.arguments import cpu_environment, engine_argument
 from rollgraph.export import adapters
 from rollgraph.protocol import tensors
 from weights.adapter import VersionKey
-from weights.base_model import describe
-from weights.lora import LoraChecker
+from weights.model.describe import describe
+from weights.validate.lora import LoraChecker
 
 MAX_SEQUENCES, CACHE_GB = 256, 4  # for every engine: enough to run a whole step at once
 

@@ -12,7 +12,7 @@ from benchmarks.workload import MODEL
 from deployments.backends import pytorch
 from deployments.backends.base import Backend, EngineSpec, Generation, Sample, Sampling, Token
 from weights.adapter import VersionKey
-from weights.base_model import describe
+from weights.model.describe import describe
 
 TOKENS, N = 32, 16
 BASE = VersionKey("default", 0)

@@ -10,8 +10,8 @@ from deployments.backends.base import Dtype, Sharing
 from deployments.settings import ImageSettings, ToolFormatName
 from rollgraph.protocol.options import Strict, UnknownKey, invalid
 from rollgraph.types import LogprobsMode
-from weights import gguf
-from weights.model_info import SetupError
+from weights.model import gguf
+from weights.model.info import SetupError
 
 # The keys of an entry of `models`: those that start from the graph's values, and those that do not.
 INHERITED = ("dtype", "logprobs_mode", "resume", "keep_versions", "allow_approximate", "images")

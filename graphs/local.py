@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from weights.model_info import SetupError
+from weights.model.info import SetupError
 
 _PATHS = (
     *("model", "adapter", "state_dir", "weights_dir", "chat_template", "adapter_roots"),

@@ -13,7 +13,7 @@ from graphs.config import GraphConfig, PoolConfig
 from graphs.settings import ModelSettings, resolve
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import UnknownKey
-from weights.model_info import SetupError
+from weights.model.info import SetupError
 
 
 def replaces_a_graph() -> bool:
@@ -41,7 +41,7 @@ def _is_graph(application: str) -> bool:
 
 
 def _read_files(model: ModelSettings) -> None:
-    from weights.base_model import describe  # slow, and a first start does not need it
+    from weights.model.describe import describe  # slow, and a first start does not need it
 
     own = model.weights
     info = describe(own.model, own.source, own.revision, own.max_model_len, own.trust_remote_code)

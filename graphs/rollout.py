@@ -20,7 +20,7 @@ from graphs.settings import ModelSettings, resolve
 from rollgraph.protocol import wire
 from rollgraph.transport.serve import ServeRuntime
 from weights import actor
-from weights.model_info import SetupError
+from weights.model.info import SetupError
 
 _COMMON: dict[str, Any] = {
     "max_ongoing_requests": 100_000,  # the router's own limits decide what is too much

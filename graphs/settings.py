@@ -14,7 +14,7 @@ from deployments.settings import (
 )
 from graphs.config import GraphConfig, PoolConfig
 from rollgraph.protocol import wire
-from weights.interface import CollectiveSettings, Settings, adapter_policy
+from weights.api import CollectiveSettings, Settings, adapter_policy
 
 _SEQUENCES = {"mlx": 32, "tinygrad": 2}  # tinygrad runs one, and has the next at hand
 

@@ -29,7 +29,7 @@ class Worker:
     def __init__(self, name: str, backend: str, dtype: str, context: int) -> None:
         import torch
 
-        from weights.base_model import describe
+        from weights.model.describe import describe
 
         config = load({"model": name, "dtype": dtype, "pools": [{"backend": backend}]})
         backend = config.backend_of(config.pools[0]).backend

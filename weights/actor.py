@@ -24,8 +24,7 @@ from rollgraph.transport.runtime import Runtime, endpoint
 from rollgraph.transport.streams import Streaming
 from rollgraph.types import Verification, Version
 from weights.adapter import VersionKey, base_key
-from weights.checkpoint import Manifest
-from weights.interface import (
+from weights.api import (
     ACTIVE_KEYS,
     LOADED_BY,
     Active,
@@ -34,15 +33,16 @@ from weights.interface import (
     StoredFacts,
     Wanted,
 )
-from weights.model_info import ModelInfo, SetupError
-from weights.pointer import Pointer
+from weights.model.info import ModelInfo, SetupError
 from weights.publisher import UNVERSIONED, Publisher
-from weights.receiver import Receiver
-from weights.reference import judge_by_reference, rounds_away
-from weights.registry import Catalog
-from weights.session_names import SessionNames
-from weights.shelf import Shelf
-from weights.store import Record
+from weights.sources.collective import Receiver
+from weights.sources.pointer import Pointer
+from weights.store.checkpoint import Manifest
+from weights.store.folder import Record
+from weights.store.registry import Catalog
+from weights.store.session_names import SessionNames
+from weights.store.shelf import Shelf
+from weights.validate.reference import judge_by_reference, rounds_away
 
 
 class WeightsActor(Streaming):
@@ -318,7 +318,7 @@ class WeightsActor(Streaming):
 
     def _open(self, s: Settings) -> None:
         with imports.for_good():  # here, so that the other deployments need not load torch
-            from weights.base_model import describe
+            from weights.model.describe import describe
 
         self._model = describe(s.model, s.source, s.revision, s.max_model_len, s.trust_remote_code)
         self._model = replace(self._model, image_options=s.image_options)

@@ -29,13 +29,13 @@ from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.protocol.tensors import Buffer
 from rollgraph.transport.runtime import Runtime
 from weights.adapter import base_key, to_buffer
-from weights.checkpoint import Draft
-from weights.disk import patiently
-from weights.interface import Settings
-from weights.lineage import Lineage
-from weights.model_info import ModelInfo, SetupError
-from weights.shelf import Shelf, on_disk
-from weights.store import Record
+from weights.api import Settings
+from weights.model.info import ModelInfo, SetupError
+from weights.store.checkpoint import Draft
+from weights.store.disk import patiently
+from weights.store.folder import Record
+from weights.store.shelf import Shelf, on_disk
+from weights.validate.lineage import Lineage
 
 MAX_POLICY_NAME = 200
 MAX_METADATA_BYTES = 1 << 20  # as JSON; a trainer's whole config takes some 20 kB
@@ -50,8 +50,8 @@ class Publisher:
         self, runtime: Runtime, settings: Settings, model: ModelInfo, shelf: Shelf
     ) -> None:
         with imports.for_good():  # here, so that the other deployments need not load torch
-            from weights.layout import Layout
-            from weights.lora import LoraChecker
+            from weights.validate.layout import Layout
+            from weights.validate.lora import LoraChecker
 
         self.checker, self._layout = LoraChecker(model), Layout(model)
         self._lineage = Lineage(model, shelf, bool(settings.own_copies))

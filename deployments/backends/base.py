@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 
 from rollgraph.types import LogprobsMode
 from weights.adapter import Adapter, VersionKey
-from weights.model_info import ModelInfo, SetupError
+from weights.model.info import ModelInfo, SetupError
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Sharing = Literal["announced", "unannounced"]

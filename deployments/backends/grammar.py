@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from deployments.backends.grammar_trial import Trials, compile_lark, load_tokenizer
 from rollgraph.errors import InvalidRequest, Unavailable
 from rollgraph.protocol.options import Options
-from weights.model_info import ModelInfo
+from weights.model.info import ModelInfo
 
 # With free white space, a weak model pads its JSON until it runs out of tokens.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}

@@ -8,8 +8,8 @@ import numpy as np
 
 from deployments.backends.base import Picture
 from rollgraph.protocol.tensors import Array
-from weights import vision
-from weights.model_info import ModelInfo
+from weights.model import vision
+from weights.model.info import ModelInfo
 
 KEPT = 32  # images. The encoder takes no adapter, so their embeddings hold for every version.
 

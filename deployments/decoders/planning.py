@@ -15,7 +15,7 @@ from deployments.router.prompts import Prompts
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.options import Options
 from rollgraph.protocol.wire import Input
-from weights.model_info import ModelInfo
+from weights.model.info import ModelInfo
 
 PHRASES = ["Wait,", "Alternatively,", "However,", "Additionally,"]
 MORE_PHRASES = ["Let's consider,", "On second thought,", "Actually,", "Furthermore,"]

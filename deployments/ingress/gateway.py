@@ -19,8 +19,8 @@ from rollgraph.protocol.limits import MAX_DEPTH
 from rollgraph.protocol.wire import Rep, Req, Route
 from rollgraph.transport.base import retrying
 from rollgraph.transport.runtime import HandleTransport, Runtime
-from weights.interface import Active
-from weights.model_info import ModelInfo
+from weights.api import Active
+from weights.model.info import ModelInfo
 
 MB = 1 << 20
 

@@ -18,7 +18,7 @@ from rollgraph.errors import RollgraphError, UnknownVersion
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import DEFAULT_POLICY, MAX_TOP_LOGPROBS, Options, Strict, parse
 from rollgraph.types import Group
-from weights.interface import Active
+from weights.api import Active
 
 SAMPLING = {"max_tokens", "temperature", "top_p", "top_k", "seed", "stop"}
 

@@ -10,8 +10,8 @@ from rollgraph.errors import InvalidAdapter
 from rollgraph.export.checkpoints import chunks
 from rollgraph.transport.base import retrying
 from rollgraph.transport.runtime import Remote
-from weights.checkpoint import Draft, Manifest
-from weights.disk import patiently
+from weights.store.checkpoint import Draft, Manifest
+from weights.store.disk import patiently
 
 
 class Bases:

@@ -8,7 +8,7 @@ from typing import Any
 from deployments.backends.scratch import scratch_folder
 from deployments.settings import SharingSettings
 from rollgraph.shared_weights.bridge import locked
-from weights.model_info import SetupError
+from weights.model.info import SetupError
 
 
 def write_bridge_file(settings: SharingSettings, facts: dict[str, Any]) -> str:

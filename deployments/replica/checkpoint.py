@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from tokenizers import Tokenizer
 
-from weights.model_info import ModelInfo, SetupError
+from weights.model.info import ModelInfo, SetupError
 
 
 def local_model(graph: ModelInfo, own_copy: str | None) -> ModelInfo:
     """The model for this replica's engine: the pool's own copy, if it names one."""
     if own_copy is None and graph.revision:  # a hub commit is the same everywhere
         return graph
-    from weights.base_model import describe  # slow, and not always needed
+    from weights.model.describe import describe  # slow, and not always needed
 
     source, revision = own_copy or graph.source, None
     if graph.gguf and not own_copy:

@@ -34,8 +34,8 @@ from rollgraph.protocol import wire
 from rollgraph.transport.base import retrying
 from rollgraph.transport.runtime import Runtime
 from weights.adapter import VersionKey, base_key, from_buffer
-from weights.interface import describe_model
-from weights.model_info import SetupError
+from weights.api import describe_model
+from weights.model.info import SetupError
 
 REPORT_GAP_S = 0.03  # a Serve call costs far more than a token, so reports are coalesced
 BUSY_REPORT_S = 1.5  # with the ledger's QUIET_S: the most generation that a crash loses

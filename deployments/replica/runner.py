@@ -16,7 +16,7 @@ from deployments.messages import ASLEEP, Orders, Progress, Work
 from deployments.replica.ledger import Ledger
 from rollgraph.process.log import get_logger
 from weights.adapter import VersionKey, base_key
-from weights.registry import Catalog
+from weights.store.registry import Catalog
 
 IDLE_VERSIONS = 4  # kept in the engine, with their prefix caches, while no work uses them
 

@@ -21,7 +21,7 @@ from deployments.replica.checkpoint import local_model
 from deployments.settings import PoolSettings
 from rollgraph.protocol import wire
 from rollgraph.transport.serve import ServeRuntime
-from weights.model_info import ModelInfo
+from weights.model.info import ModelInfo
 
 PING_S = 1.0
 

@@ -27,8 +27,8 @@ from rollgraph.protocol.wire import (
 )
 from rollgraph.types import Rollout
 from weights.adapter import VersionKey
-from weights.interface import adapter_policy
-from weights.model_info import ModelInfo
+from weights.api import adapter_policy
+from weights.model.info import ModelInfo
 
 UNRESOLVED = -1  # a job's version number, until the weights actor has leased one
 

@@ -13,7 +13,7 @@ from deployments import tool_formats
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.limits import MAX_MESSAGES_SIZE, check_size
 from rollgraph.protocol.options import Options, did_you_mean
-from weights.model_info import ModelInfo, SetupError
+from weights.model.info import ModelInfo, SetupError
 
 Message = dict[str, Any]
 

@@ -31,9 +31,9 @@ from rollgraph.transport.runtime import Runtime, endpoint
 from rollgraph.transport.streams import Streaming
 from rollgraph.types import Group, Score, Trajectory, Verification
 from weights.adapter import VersionKey, base_key
-from weights.interface import Refusal, RouterState, Wanted, describe_model
-from weights.model_info import ModelInfo, SetupError
-from weights.registry import Catalog
+from weights.api import Refusal, RouterState, Wanted, describe_model
+from weights.model.info import ModelInfo, SetupError
+from weights.store.registry import Catalog
 
 REVIEW_S = 1.0
 YOUNG_OBJECTS = 50_000  # between collections: a large call makes millions, and few cycles

@@ -15,8 +15,8 @@ from deployments.settings import ImageSettings
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.limits import MAX_MESSAGES
 from rollgraph.protocol.wire import Input
-from weights import vision
-from weights.model_info import ModelInfo
+from weights.model import vision
+from weights.model.info import ModelInfo
 
 FETCH_S = 20.0
 MB = 1 << 20

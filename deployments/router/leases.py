@@ -12,8 +12,8 @@ from rollgraph.transport.base import retrying
 from rollgraph.transport.runtime import Remote
 from rollgraph.transport.streams import link_broke, reader_died
 from weights.adapter import VersionKey
-from weights.interface import RouterState, Wanted
-from weights.registry import LEASE_S, Catalog
+from weights.api import RouterState, Wanted
+from weights.store.registry import LEASE_S, Catalog
 
 RENEW_S = 10.0
 RELEASE_GAP_S = 0.25

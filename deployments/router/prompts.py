@@ -11,8 +11,8 @@ from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.limits import max_prompt_size
 from rollgraph.protocol.options import Options
 from rollgraph.protocol.wire import Input
-from weights import vision
-from weights.model_info import ModelInfo
+from weights.model import vision
+from weights.model.info import ModelInfo
 
 
 class Prompts:

@@ -26,7 +26,7 @@ from rollgraph.transport.base import retrying
 from rollgraph.transport.streams import link_broke
 from rollgraph.types import FinishReason, PauseMode, Score
 from weights.adapter import VersionKey
-from weights.interface import Wanted
+from weights.api import Wanted
 
 RECALL_S = 2.0  # how long an ended job waits for its last tokens
 

@@ -10,7 +10,7 @@ from rollgraph.protocol.wire import Evidence, PromptRequest, ReplicaEvidence, Sa
 from rollgraph.transport.runtime import Remote
 from rollgraph.types import Group, Verdict, Verification
 from weights.adapter import VersionKey
-from weights.interface import StoredFacts
+from weights.api import StoredFacts
 
 PROMPTS = ("Once upon a time", "Question: What is 17 times 3?\nAnswer:", "def mean(values):")
 TOKENS = 16

@@ -18,7 +18,7 @@ from tests.support.docs import block
 from tests.support.engines import SMALL_VLLM, Engine, Pool, need
 from tests.support.images import BLUE, RED, SMOLVLM, Reference, chat, data_url, drawing
 from tests.support.models import TOLERANCE, gap
-from weights.base_model import describe
+from weights.model.describe import describe
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from rollgraph.export import adapters
 from tests.support import models
 from tests.support.engines import Engine, need
 from tests.support.models import LLAMA3_ROPE, TOLERANCE, assert_true_to, gap, ids
-from weights.model_info import SetupError
+from weights.model.info import SetupError
 
 pytestmark = pytest.mark.extended
 

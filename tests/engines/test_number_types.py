@@ -12,7 +12,7 @@ from deployments.backends.vllm.arguments import engine_arguments
 from tests.support import models
 from tests.support.engines import SMALL_VLLM, Engine, Pool, each
 from tests.support.models import assert_true_to, ids
-from weights.base_model import describe
+from weights.model.describe import describe
 
 MEAN_GAP = {"bfloat16": 0.08, "float16": 0.01}
 LARGEST_GAP = {"bfloat16": 0.25, "float16": 0.04}

@@ -8,7 +8,7 @@ from graphs.config import load
 from tests.support import models
 from tests.support.engines import Engine, need
 from tests.support.models import TOLERANCE, assert_true_to, gap, ids
-from weights.model_info import SetupError
+from weights.model.info import SetupError
 
 pytestmark = pytest.mark.extended
 

@@ -12,8 +12,8 @@ from tests.engines.test_worker import run
 from tests.support import hub, models
 from tests.support.engines import Engine, need
 from tests.support.models import LLAMA3_ROPE, TOLERANCE, assert_true_to, gap, ids
-from weights.base_model import describe
-from weights.model_info import SetupError
+from weights.model.describe import describe
+from weights.model.info import SetupError
 
 pytestmark = pytest.mark.extended
 

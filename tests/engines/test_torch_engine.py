@@ -15,7 +15,7 @@ from tests.support import decoders, models
 from tests.support.engines import Engine, need
 from tests.support.models import LLAMA3_ROPE, TOLERANCE, assert_true_to, gap, ids
 from weights.adapter import VersionKey
-from weights.model_info import SetupError
+from weights.model.info import SetupError
 
 SLOT_GB = 2 * 2 * 2 * 32 * 4 / 2**30  # one token of the tiny model's cache
 WINDOWED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}

@@ -11,7 +11,7 @@ from rollgraph import InvalidAdapter, InvalidRequest, Prompt, UnknownVersion
 from tests.support import memory, models
 from tests.support.graphs import Stream, pool
 from tests.support.models import assert_true_to, ids
-from weights.model_info import SetupError
+from weights.model.info import SetupError
 
 CHAT = [{"role": "user", "content": "Hi"}]
 

@@ -30,8 +30,8 @@ from rollgraph.protocol.rollouts import extend
 from rollgraph.protocol.wire import GenerateRequest, ScoreRequest
 from tests.support.models import TOLERANCE, assert_true_to, gap, ids, logprobs
 from weights.adapter import VersionKey, from_buffer, to_buffer
-from weights.base_model import describe
-from weights.lora import LoraChecker
+from weights.model.describe import describe
+from weights.validate.lora import LoraChecker
 
 ALL = ("torch", "vllm", "mlx")
 LIBRARIES = {"torch": [], "vllm": ["vllm"], "mlx": ["mlx_lm"], "tinygrad": ["tinygrad"]}

@@ -14,8 +14,8 @@ from rollgraph import InvalidAdapter
 from rollgraph.export import adapters, checkpoints
 from rollgraph.protocol import tensors as _tensors
 from weights.adapter import to_buffer
-from weights.base_model import describe
-from weights.lora import LoraChecker
+from weights.model.describe import describe
+from weights.validate.lora import LoraChecker
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 

@@ -8,8 +8,8 @@ from deployments.tool_formats import FORMATS, pick
 from rollgraph import InvalidRequest
 from rollgraph.protocol.options import Options
 from tests.support import models, sentencepiece
-from weights.base_model import describe
-from weights.model_info import SetupError
+from weights.model.describe import describe
+from weights.model.info import SetupError
 
 CHAT = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Sums 東."}}]

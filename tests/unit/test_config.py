@@ -12,8 +12,8 @@ from graphs.config import load
 from graphs.rollout import _pool_options
 from graphs.settings import resolve
 from tests.support.graphs import pool
-from weights.base_model import describe
-from weights.model_info import SetupError
+from weights.model.describe import describe
+from weights.model.info import SetupError
 
 
 @pytest.mark.parametrize(

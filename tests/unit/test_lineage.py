@@ -24,9 +24,9 @@ from rollgraph.protocol import wire
 from tests.support import hub, memory, models
 from tests.support.engines import need
 from weights.adapter import VersionKey, base_key
-from weights.base_model import describe
+from weights.model.describe import describe
 from weights.publisher import Publisher
-from weights.shelf import Shelf
+from weights.store.shelf import Shelf
 
 OTHER_WEIGHTS = "made on .* with other weights than the graph's model"
 

@@ -10,9 +10,9 @@ from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from tests.support import hub
-from weights import gguf
-from weights.base_model import describe
-from weights.model_info import SetupError
+from weights.model import gguf
+from weights.model.describe import describe
+from weights.model.info import SetupError
 
 NAME = "someone/tiny"
 WEIGHTS = "model.safetensors"

@@ -11,7 +11,7 @@ from deployments.ingress.openai.parser import MessageParser
 from deployments.tool_formats import FORMATS, pick
 from deployments.vocabulary import Vocabulary
 from tests.support.models import EOS, chat_template
-from weights.base_model import describe
+from weights.model.describe import describe
 
 SCHEMAS = {"add": {"properties": {"a": {"type": "integer"}, "note": {"type": "string"}}}}
 ARGUMENTS = {"a": 2, "note": "7"}

@@ -7,8 +7,8 @@ import pytest
 
 from tests.support import models
 from tests.support.engines import Engine
-from weights.base_model import describe
-from weights.model_info import SetupError
+from weights.model.describe import describe
+from weights.model.info import SetupError
 
 
 def test_remote_code_runs_only_if_the_config_says_so(tmp_path, monkeypatch):

@@ -18,10 +18,10 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from rollgraph import UnknownVersion
 from weights.adapter import VersionKey
-from weights.model_info import SetupError
-from weights.registry import LEASE_S, Registry
-from weights.runs import Run
-from weights.store import Record, Store
+from weights.model.info import SetupError
+from weights.store.folder import Record, Store
+from weights.store.registry import LEASE_S, Registry
+from weights.store.runs import Run
 
 POLICIES = st.sampled_from(["default", "Default", "a/b"])
 KEEP = 2

@@ -8,7 +8,7 @@ import pytest
 from peft import PeftModel
 
 from tests.support import memory, models
-from weights.store import _slug
+from weights.store.folder import _slug
 
 DATA = Path(__file__).parent.parent / "data" / "format-1"
 [STORED] = (DATA / "state").iterdir()

@@ -18,7 +18,7 @@ from deployments.backends.mlx.model import Lora, Model
 from deployments.backends.mlx.pipeline import FirstShard
 from deployments.backends.mlx.sampler import Picks, Row, Sampler, normalized, tempered
 from weights.adapter import Adapter, VersionKey
-from weights.model_info import SetupError
+from weights.model.info import SetupError
 
 GB = 1 << 30
 BASE = VersionKey("", 0)

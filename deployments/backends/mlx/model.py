@@ -17,7 +17,7 @@ from transformers import AutoConfig
 from deployments.backends.base import EngineSpec, Task, require
 from deployments.backends.sight import Sight
 from weights.adapter import Adapter
-from weights.model_info import SetupError
+from weights.model.info import SetupError
 
 # Each is tested against transformers. mlx-lm passes over config keys that it doesn't know.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "deepseek_v3")

@@ -23,7 +23,7 @@ from deployments.backends.base import EngineSpec
 from deployments.backends.mlx.model import Lora, Model
 from rollgraph.protocol.tensors import Buffer
 from weights.adapter import Adapter
-from weights.model_info import SetupError
+from weights.model.info import SetupError
 
 Entry = tuple[str, int, tuple[Any, ...]]
 """Something that was done to a cache or an adapter: what, to which, and with what."""

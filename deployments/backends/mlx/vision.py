@@ -10,8 +10,8 @@ from mlx_vlm.models import idefics3
 from transformers import AutoConfig
 
 from rollgraph.protocol.tensors import Array
-from weights.model_info import SetupError
-from weights.vision import is_in_tower
+from weights.model.info import SetupError
+from weights.model.vision import is_in_tower
 
 
 class _Text(llama.Model):

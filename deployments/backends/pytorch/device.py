@@ -13,7 +13,7 @@ import torch
 
 from deployments.backends.base import Dtype
 from deployments.backends.pytorch import Options
-from weights.model_info import SetupError
+from weights.model.info import SetupError
 
 GB = 1 << 30
 CUDA_CACHE_SHARE = 0.7  # of the memory that is free once the model has loaded

@@ -28,7 +28,7 @@ from deployments.backends.pytorch.step import Queries, Step
 from deployments.backends.sight import Sight
 from rollgraph.protocol.tensors import Array
 from weights.adapter import Adapter, VersionKey
-from weights.model_info import ModelInfo, SetupError
+from weights.model.info import ModelInfo, SetupError
 
 # Each is tested against transformers. Others may mix tokens in ways that our attention doesn't.
 FAMILIES = (

@@ -12,7 +12,7 @@ from torch import Tensor
 from deployments.backends.pytorch.linear import Projection
 from deployments.backends.scratch import scratch_folder
 from rollgraph.shared_weights.bridge import CUDA_FIELDS
-from weights.model_info import SetupError
+from weights.model.info import SetupError
 
 ALIGNMENT = 64
 

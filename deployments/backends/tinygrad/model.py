@@ -16,7 +16,7 @@ from transformers.integrations.gguf import read_gguf_metadata
 from deployments.backends.base import EngineSpec
 from deployments.backends.tinygrad import Options
 from rollgraph.protocol.tensors import Array
-from weights.model_info import SetupError
+from weights.model.info import SetupError
 
 CHUNK = 16  # prompt tokens a pass. Each shape is compiled, so there are only this one and 1.
 

@@ -6,7 +6,7 @@ from typing import Any
 from deployments.backends.abilities import PROJECTIONS
 from deployments.backends.base import EngineSpec
 from deployments.backends.vllm import Options
-from weights.model_info import SetupError
+from weights.model.info import SetupError
 
 
 def engine_arguments(spec: EngineSpec, options: Options) -> dict[str, Any]:

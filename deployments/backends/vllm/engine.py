@@ -40,9 +40,9 @@ from deployments.backends.vllm.folders import AdapterFolders
 from deployments.backends.vllm.stats import logger_into
 from deployments.backends.vllm.worker import TEMPERED
 from rollgraph.protocol.options import UnknownKey
-from weights import vision
 from weights.adapter import Adapter, LoraLayer, VersionKey
-from weights.model_info import SetupError
+from weights.model import vision
+from weights.model.info import SetupError
 
 POLL_S = 0.02
 

@@ -13,7 +13,7 @@ from rollgraph.errors import InvalidRequest, UnknownVersion, VersionConflict
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import DEFAULT_POLICY, Strict, parse
 from rollgraph.types import Version
-from weights.interface import LOADED_BY
+from weights.api import LOADED_BY
 
 
 class _Load(Strict):

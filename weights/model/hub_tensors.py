@@ -13,7 +13,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_st
 from rollgraph.protocol import folders
 from rollgraph.protocol.folders import INDEX_FILE, WEIGHTS_FILE, StoredTensor
 from rollgraph.protocol.tensors import Buffer
-from weights.hub_files import is_there
+from weights.model.hub_files import is_there
 
 THREADS = 8
 TIMEOUT_S = 30

@@ -18,11 +18,11 @@ from rollgraph.protocol.folders import StoredTensor
 from rollgraph.protocol.probe import Probe, Sample, plain_name
 from rollgraph.protocol.tensors import Array, Buffer
 from weights.adapter import base_key
-from weights.disk import patiently
-from weights.hub_tensors import HubModel
-from weights.likeness import BaseWeights
-from weights.model_info import ModelInfo
-from weights.shelf import Shelf
+from weights.model.hub_tensors import HubModel
+from weights.model.info import ModelInfo
+from weights.store.disk import patiently
+from weights.store.shelf import Shelf
+from weights.validate.likeness import BaseWeights
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # What mirrors and quantizers add to the name of a model.

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from rollgraph.protocol import wire
 from rollgraph.transport.runtime import Remote
 from weights.adapter import Adapter, VersionKey
-from weights.model_info import ModelInfo
-from weights.store import Record
+from weights.model.info import ModelInfo
+from weights.store.folder import Record
 
 LOADED_BY = "loaded_by"  # in the metadata of a version that was loaded over HTTP, by name
 # The metadata that `Active` keeps. Each request fetches one, and the rest may be large.

@@ -5,7 +5,7 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from weights.model_info import ModelInfo
+from weights.model.info import ModelInfo
 
 FAMILIES = ("idefics3",)  # SmolVLM's
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")  # some others would run outside programs

@@ -9,9 +9,9 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rollgraph.errors import InvalidAdapter
 from rollgraph.protocol.wire import TensorInfo
-from weights.checkpoint import Manifest
-from weights.lora import some
-from weights.model_info import ModelInfo
+from weights.model.info import ModelInfo
+from weights.store.checkpoint import Manifest
+from weights.validate.lora import some
 
 # Config keys with one of these in their name change no logprob.
 _INERT = (

@@ -18,9 +18,9 @@ from rollgraph.errors import InvalidAdapter
 from rollgraph.export.checkpoints import WRAPPERS
 from rollgraph.protocol import probe
 from rollgraph.protocol.tensors import Array
-from weights import vision
 from weights.adapter import PEFT_PREFIX, Adapter, LoraLayer
-from weights.model_info import ModelInfo
+from weights.model import vision
+from weights.model.info import ModelInfo
 
 # The keys that decide a plain LoRA's output.
 _SERVED = frozenset(

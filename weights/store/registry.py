@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from rollgraph.errors import InvalidAdapter, UnknownVersion
 from rollgraph.protocol.options import DEFAULT_POLICY
 from weights.adapter import VersionKey, base_key
-from weights.runs import Run
-from weights.store import Policy, Record
+from weights.store.folder import Policy, Record
+from weights.store.runs import Run
 
 # Long enough for a router to restart and its callers to come back for their versions.
 LEASE_S = 180.0

@@ -9,7 +9,7 @@ import numpy as np
 from rollgraph.protocol.folders import StoredTensor
 from rollgraph.protocol.probe import VALUES, Probe, Sample, plain_name
 from rollgraph.protocol.tensors import Array
-from weights.hub_tensors import THREADS
+from weights.model.hub_tensors import THREADS
 
 BLOCK = 1 << 21  # values
 FLOAT16_GRAIN = 2.0**-24  # The smallest weights lose this much in float16.

@@ -7,7 +7,7 @@ from safetensors import safe_open
 from rollgraph.protocol.wire import Evidence
 from rollgraph.training.judge import EPSILON, judge
 from rollgraph.types import Verification
-from weights.model_info import ModelInfo, weights_files
+from weights.model.info import ModelInfo, weights_files
 
 SAMPLED_TENSORS, SAMPLED_ROWS = 32, 16
 

@@ -22,9 +22,9 @@ from rollgraph.protocol import wire
 from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.protocol.tensors import Array
 from weights.adapter import PEFT_PREFIX
-from weights.group_member import JOIN_S, Layout, Member, TrainerLeft
-from weights.interface import Settings
-from weights.shelf import on_disk
+from weights.api import Settings
+from weights.sources.group_member import JOIN_S, Layout, Member, TrainerLeft
+from weights.store.shelf import on_disk
 
 CONFIRM_S = 10  # new calls wait meanwhile
 # Names the run while a trainer counts on the receiver, for an actor that restarts meanwhile.

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from weights import hub_files
-from weights.model_info import SetupError, cache_folder
+from weights.model import hub_files
+from weights.model.info import SetupError, cache_folder
 
 # Each is tested against transformers.
 FAMILIES = ("llama", "qwen2", "qwen3")

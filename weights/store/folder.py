@@ -20,10 +20,10 @@ from rollgraph.process.log import get_logger
 from rollgraph.protocol.tensors import Buffer
 from rollgraph.protocol.wire import Piece, TensorInfo
 from weights.adapter import VersionKey, base_key
-from weights.checkpoint import Draft, Manifest, fault_in
-from weights.disk import MISSING, patiently
-from weights.model_info import SetupError
-from weights.runs import MAX_RUNS, RUNS_FILE, RUNS_JSON, Run
+from weights.model.info import SetupError
+from weights.store.checkpoint import Draft, Manifest, fault_in
+from weights.store.disk import MISSING, patiently
+from weights.store.runs import MAX_RUNS, RUNS_FILE, RUNS_JSON, Run
 
 FORMAT = 1
 WEIGHTS_FILE = "adapter_model.safetensors"

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from rollgraph.protocol.tensors import Buffer
 from rollgraph.protocol.wire import Piece
-from weights.checkpoint import Draft, Manifest
-from weights.store import Store
+from weights.store.checkpoint import Draft, Manifest
+from weights.store.folder import Store
 
 MAX_UPLOADS = 4  # Each takes the disk space of a model. Others wait for their turn.
 IDLE_S = 60.0  # A sender that is silent for so long loses its turn to one that waits.

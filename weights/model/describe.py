@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rollgraph.export.checkpoints import INDEX_FILE, WEIGHTS_FILE
-from weights import gguf, hub_files, vision
-from weights.model_info import Gguf, ModelInfo, SetupError, shard_files
+from weights.model import gguf, hub_files, vision
+from weights.model.info import Gguf, ModelInfo, SetupError, shard_files
 
 
 def describe(

@@ -86,7 +86,7 @@ class ModelInfo:
         return folder
 
     def _download(self, commit: str) -> Path:
-        from weights import hub_files  # slow
+        from weights.model import hub_files
 
         try:
             folder = hub_files.metadata_folder(self.source, commit, self.trust_remote_code)

@@ -11,13 +11,13 @@ from rollgraph.errors import (
 from rollgraph.process.log import get_logger
 from rollgraph.protocol.tensors import Buffer
 from weights.adapter import VersionKey
-from weights.disk import patiently
-from weights.interface import RouterState, Settings
-from weights.model_info import ModelInfo, SetupError
-from weights.registry import Registry
-from weights.runs import Run
-from weights.store import Damaged, Record, Store
-from weights.uploads import Uploads
+from weights.api import RouterState, Settings
+from weights.model.info import ModelInfo, SetupError
+from weights.store.disk import patiently
+from weights.store.folder import Damaged, Record, Store
+from weights.store.registry import Registry
+from weights.store.runs import Run
+from weights.store.uploads import Uploads
 
 HOT_POLICIES = 16  # whose latest versions stay in the object store
 

@@ -1,0 +1,1 @@
+"""The stored versions: which exist, which are held, and their files under `state_dir`."""

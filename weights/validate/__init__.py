@@ -1,0 +1,1 @@
+"""Checks published weights against the base model."""
