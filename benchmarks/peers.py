@@ -27,10 +27,10 @@ from benchmarks.workload import (
 )
 from deployments.backends import pytorch, vllm
 from deployments.backends.base import EngineSpec, Generation, Sample, Sampling, Token
+from deployments.backends.pytorch.cpu import library
+from deployments.backends.pytorch.cpu.linear import NativeProjection
 from deployments.backends.pytorch.device import keep_freed_memory
 from deployments.backends.pytorch.linear import Projection, Routing, replace_linears
-from deployments.backends.pytorch.native import library
-from deployments.backends.pytorch.native.linear import NativeProjection
 from deployments.backends.vllm.arguments import cpu_environment, engine_arguments
 from rollgraph.export import adapters
 from rollgraph.protocol import tensors

@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from deployments.backends.base import Sampling
-from deployments.messages import Orders, Progress
-from deployments.router.jobs import Job, Unit
-from deployments.router.scheduler import Scheduler, Seat
-from deployments.router.stragglers import Stragglers
+from deployments.protocol import Orders, Progress
+from deployments.router.request import Job, Unit
+from deployments.router.scheduling.scheduler import Scheduler, Seat
+from deployments.router.scheduling.stragglers import Stragglers
 from rollgraph import Rollout
 from rollgraph.protocol.options import Options
 from weights.adapter import VersionKey

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from deployments.backends.abilities import Abilities
 from deployments.backends.base import Dtype, Sharing
+from deployments.backends.capabilities import Abilities
 from rollgraph.protocol.options import Strict
 from rollgraph.types import LogprobsMode
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from ray import serve
 from ray.serve.schema import ApplicationStatus
 
-from deployments.router.admission import Admission
-from deployments.router.sessions import Sessions
+from deployments.router.admission.admission import Admission
+from deployments.router.sessions.sessions import Sessions
 from graphs.config import GraphConfig, PoolConfig
 from graphs.settings import ModelSettings, resolve
 from rollgraph.protocol import wire

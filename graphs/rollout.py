@@ -9,10 +9,10 @@ from ray import serve
 from ray.serve import Application
 from ray.serve.exceptions import RayServeException
 
-from deployments.ingress.deployment import Ingress
+from deployments.ingress.app import Ingress
 from deployments.replica.deployment import Replica
 from deployments.router.deployment import Router, Unstartable
-from deployments.router.pools import HOLDS_PER_REPLICA
+from deployments.router.fleet.pools import HOLDS_PER_REPLICA
 from deployments.settings import IngressSettings, PoolSettings
 from graphs.config import GraphConfig, PoolConfig, load
 from graphs.redeploy import rehearse, replaces_a_graph

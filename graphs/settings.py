@@ -4,7 +4,7 @@ import uuid
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from deployments.ingress.access import key_digests
+from deployments.ingress.auth import key_digests
 from deployments.settings import (
     GraphSettings,
     IngressSettings,

@@ -11,9 +11,9 @@ from typing import Any
 
 from deployments.backends import BACKENDS, best_for_this_node
 from deployments.backends.base import Backend, EngineSpec, Generation, Sample, Sampling
-from deployments.messages import TextRules, Work
-from deployments.replica.ledger import Ledger
-from deployments.router.prompts import Prompts
+from deployments.protocol import TextRules, Work
+from deployments.replica.outputs import Ledger
+from deployments.router.admission.prompt_tokenizer import Prompts
 from graphs.config import load
 from rollgraph.errors import InvalidRequest, RollgraphError
 from rollgraph.protocol.options import DEFAULT_POLICY, Options, parse

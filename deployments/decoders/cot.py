@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from deployments.backends.base import Sampling, Token
 from deployments.decoders.base import Course, Feed
-from deployments.messages import TextRules
-from deployments.replica.text import TextStream
+from deployments.protocol import TextRules
+from deployments.replica.detokenizer import TextStream
 
 
 @dataclass(frozen=True)

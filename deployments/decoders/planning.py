@@ -3,15 +3,15 @@
 import functools
 from dataclasses import replace
 
-from deployments.backends.abilities import Abilities
 from deployments.backends.base import Sampling
+from deployments.backends.capabilities import Abilities
 from deployments.decoders.base import Plan
 from deployments.decoders.cot import Paths
 from deployments.decoders.datasets import read_vectors
 from deployments.decoders.steering import Steerer, Vectors
 from deployments.decoders.thinking import Thinking
-from deployments.messages import TextRules
-from deployments.router.prompts import Prompts
+from deployments.protocol import TextRules
+from deployments.router.admission.prompt_tokenizer import Prompts
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.options import Options
 from rollgraph.protocol.wire import Input

@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.requests import Request
 
-from deployments.ingress.access import is_restricted
+from deployments.ingress.auth import is_restricted
 from deployments.ingress.responses import Json
 from deployments.settings import IngressSettings
 from deployments.vocabulary import Vocabulary

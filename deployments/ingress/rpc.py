@@ -11,7 +11,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import ValidationError
 
-from deployments.ingress.access import require_admin
+from deployments.ingress.auth import require_admin
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import error_body
 from rollgraph.errors import InvalidRequest, RollgraphError

@@ -19,14 +19,14 @@ from tokenizers import Tokenizer
 
 from deployments.backends import BACKENDS, best_for_this_node
 from deployments.backends.base import Backend, EngineSpec, SharingBackend
-from deployments.messages import ReplicaInfo, Report
-from deployments.replica.bases import Bases
-from deployments.replica.bridge import write_bridge_file
-from deployments.replica.checkpoint import local_model
-from deployments.replica.rebaser import Rebaser
-from deployments.replica.runner import Runner
+from deployments.protocol import ReplicaInfo, Report
+from deployments.replica.engine_loop import Runner
+from deployments.replica.model_files import local_model
 from deployments.replica.shards import RayShards
+from deployments.replica.weight_files import Bases
+from deployments.replica.weight_loader import Rebaser
 from deployments.settings import GraphSettings, PoolSettings
+from deployments.shared_weights.bridge import write_bridge_file
 from rollgraph.errors import RollgraphError
 from rollgraph.process import imports
 from rollgraph.process.log import get_logger

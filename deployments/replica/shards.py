@@ -16,8 +16,8 @@ from ray.exceptions import RayTaskError
 from ray.util import get_current_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from deployments.replica.bases import Bases
-from deployments.replica.checkpoint import local_model
+from deployments.replica.model_files import local_model
+from deployments.replica.weight_files import Bases
 from deployments.settings import PoolSettings
 from rollgraph.protocol import wire
 from rollgraph.transport.serve import ServeRuntime

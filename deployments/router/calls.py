@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
-from deployments.router.jobs import Job, Unit
+from deployments.router.request import Job, Unit
 from rollgraph.errors import RollgraphError
 from rollgraph.protocol.options import Options
 from rollgraph.protocol.wire import Accepted, Delta, Failure, Update

@@ -11,17 +11,17 @@ from collections.abc import AsyncIterator, Coroutine
 from functools import partial
 from typing import Any
 
-from deployments.messages import Orders, ReplicaInfo, Report
-from deployments.router.admission import Admission
-from deployments.router.fleet import Fleet
+from deployments.protocol import Orders, ReplicaInfo, Report
+from deployments.router.admission.admission import Admission
+from deployments.router.fleet.fleet import Fleet
+from deployments.router.fleet.pools import first_refusal
 from deployments.router.leases import Leases
-from deployments.router.lending import Lending
-from deployments.router.pools import first_refusal
-from deployments.router.rollouts import Rollouts
-from deployments.router.scheduler import Scheduler
-from deployments.router.sessions import Session, Sessions
+from deployments.router.scheduling.scheduler import Scheduler
+from deployments.router.service import Rollouts
+from deployments.router.sessions.sessions import Session, Sessions
 from deployments.router.verify import gather_evidence
 from deployments.settings import GraphSettings
+from deployments.shared_weights.step import Lending
 from rollgraph.errors import RollgraphError, Unavailable
 from rollgraph.process import imports
 from rollgraph.process.log import get_logger

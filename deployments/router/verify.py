@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from deployments.messages import ReplicaInfo
+from deployments.protocol import ReplicaInfo
 from rollgraph.errors import RollgraphError
 from rollgraph.protocol.options import Options
 from rollgraph.protocol.wire import Evidence, PromptRequest, ReplicaEvidence, Sampled

@@ -1,7 +1,7 @@
 """A call whose prompts may have to wait out a pause before they have a version."""
 
 from deployments.router.calls import OpenCall
-from deployments.router.jobs import Job
+from deployments.router.request import Job
 from rollgraph.errors import RollgraphError
 from rollgraph.protocol.wire import Accepted
 

@@ -5,9 +5,9 @@ import platform
 import pytest
 import torch
 
+from deployments.backends.pytorch.cpu import library
+from deployments.backends.pytorch.cpu.linear import NativeProjection
 from deployments.backends.pytorch.linear import Routing
-from deployments.backends.pytorch.native import library
-from deployments.backends.pytorch.native.linear import NativeProjection
 from tests.support import models
 from tests.support.engines import Engine
 from tests.support.models import assert_true_to, ids

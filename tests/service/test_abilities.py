@@ -6,7 +6,7 @@ import contextlib
 import pytest
 
 from deployments.backends import BACKENDS
-from deployments.messages import ReplicaInfo
+from deployments.protocol import ReplicaInfo
 from rollgraph import InvalidAdapter, InvalidRequest
 from tests.support import memory
 from tests.support.graphs import eventually, pool

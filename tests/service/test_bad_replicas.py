@@ -7,7 +7,7 @@ import pytest
 
 from deployments.backends.base import Fault
 from deployments.replica.deployment import Replica
-from deployments.router import setbacks
+from deployments.router.scheduling import setbacks
 from rollgraph import Unavailable
 from rollgraph.process.log import get_logger
 from tests.support import memory

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from deployments.backends.base import Fault
-from deployments.replica.ledger import Ledger
+from deployments.replica.outputs import Ledger
 from rollgraph import to_tensors
 from tests.support.graphs import eventually
 

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from deployments.messages import ReplicaInfo
+from deployments.protocol import ReplicaInfo
 from rollgraph import Prompt, Unavailable
 from rollgraph.protocol import wire
 from tests.support import memory

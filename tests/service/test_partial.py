@@ -3,7 +3,7 @@
 import asyncio
 import pickle
 
-from deployments.router.rollouts import Rollouts
+from deployments.router.service import Rollouts
 from rollgraph import Prompt
 from tests.support.graphs import ENDLESS, Stream, eventually
 from tests.support.models import EOS, assert_spans_true, assert_true_to, ids

@@ -4,7 +4,7 @@ import openai
 import pytest
 
 import rollgraph
-from deployments.router.sessions import Sessions
+from deployments.router.sessions.sessions import Sessions
 from deployments.vocabulary import Vocabulary
 from graphs.config import load
 from graphs.settings import _limits

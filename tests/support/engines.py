@@ -16,9 +16,9 @@ from tokenizers import Tokenizer
 from deployments.backends import BACKENDS
 from deployments.backends.base import EngineSpec, Fault, Generation, Sample, Sampling, Scoring
 from deployments.decoders.driver import Driver
-from deployments.replica.ledger import Ledger
-from deployments.router.admission import Admission
-from deployments.router.sessions import Sessions
+from deployments.replica.outputs import Ledger
+from deployments.router.admission.admission import Admission
+from deployments.router.sessions.sessions import Sessions
 from graphs.config import load
 from graphs.settings import resolve
 from rollgraph import Group, Rollout, to_tensors

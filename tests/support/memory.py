@@ -28,7 +28,7 @@ from ray.exceptions import ObjectLostError
 from transformers import PreTrainedModel
 
 import rollgraph
-from deployments.ingress.deployment import Ingress
+from deployments.ingress.app import Ingress
 from deployments.replica.deployment import Replica
 from deployments.router.deployment import Router
 from graphs.config import load
@@ -341,7 +341,7 @@ def brisk():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("deployments.replica.deployment.BUSY_REPORT_S", 0.05)
         patch.setattr("deployments.replica.deployment.REPORT_GAP_S", 0.002)
-        patch.setattr("deployments.replica.ledger.QUIET_S", 0)
+        patch.setattr("deployments.replica.outputs.QUIET_S", 0)
         patch.setattr("deployments.router.leases.RELEASE_GAP_S", 0.01)
         patch.setattr("deployments.router.deployment.REVIEW_S", 0.1)
         patch.setattr("rollgraph.client.connect.POLL_S", 0.02)

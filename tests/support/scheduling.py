@@ -3,9 +3,9 @@
 from collections import Counter
 
 from deployments.backends.base import Sampling
-from deployments.messages import Orders, Progress
-from deployments.router.jobs import Job
-from deployments.router.scheduler import Seat
+from deployments.protocol import Orders, Progress
+from deployments.router.request import Job
+from deployments.router.scheduling.scheduler import Seat
 from rollgraph import Rollout
 from rollgraph.protocol.options import Options
 from weights.adapter import VersionKey

@@ -3,7 +3,7 @@
 import pytest
 
 from deployments.ingress.openai.parser import MessageParser
-from deployments.router.chat_template import ChatTemplate
+from deployments.router.admission.chat_template import ChatTemplate
 from deployments.tool_formats import FORMATS, pick
 from rollgraph import InvalidRequest
 from rollgraph.protocol.options import Options

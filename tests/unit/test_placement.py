@@ -3,7 +3,7 @@
 import random
 
 from benchmarks import simulation
-from deployments.router.scheduler import Scheduler
+from deployments.router.scheduling.scheduler import Scheduler
 from tests.support.models import ids
 from tests.support.scheduling import Caller, Replica, make_job
 

@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from deployments.router.scheduler import Scheduler
+from deployments.router.scheduling.scheduler import Scheduler
 from tests.support.scheduling import EVERYWHERE, Caller, Replica, make_job
 
 POLICIES = st.sampled_from(["a", "b"])

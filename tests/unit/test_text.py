@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from deployments.backends.base import Generation, Sample, Sampling, Token
-from deployments.messages import TextRules, Work
-from deployments.replica.ledger import Ledger
+from deployments.protocol import TextRules, Work
+from deployments.replica.outputs import Ledger
 from deployments.vocabulary import Vocabulary
 from rollgraph import Rollout
 from rollgraph.protocol.rollouts import extend

@@ -5,8 +5,8 @@ from functools import partial
 
 from pydantic import Field
 
-from deployments.backends.abilities import Abilities
 from deployments.backends.base import Backend, EngineSpec, require
+from deployments.backends.capabilities import Abilities
 from rollgraph.protocol.options import Strict
 from rollgraph.types import LogprobsMode
 

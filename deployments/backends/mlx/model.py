@@ -15,7 +15,7 @@ from mlx_lm.utils import load_model
 from transformers import AutoConfig
 
 from deployments.backends.base import EngineSpec, Task, require
-from deployments.backends.sight import Sight
+from deployments.backends.vision_cache import Sight
 from weights.adapter import Adapter
 from weights.model.info import SetupError
 

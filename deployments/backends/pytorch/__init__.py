@@ -9,8 +9,8 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from deployments.backends.abilities import Abilities
 from deployments.backends.base import Backend, EngineSpec, require
+from deployments.backends.capabilities import Abilities
 from rollgraph.protocol.options import Strict
 from rollgraph.types import LogprobsMode
 

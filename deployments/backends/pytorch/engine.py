@@ -15,9 +15,9 @@ from deployments.backends.base import EngineSpec, Fault, Generation, Scoring, Ta
 from deployments.backends.grammar import Cursor, Grammars
 from deployments.backends.pytorch import Options, device, sampler
 from deployments.backends.pytorch.cache import SlotCache
-from deployments.backends.pytorch.drafts import Drafts
 from deployments.backends.pytorch.entropy import Attention
 from deployments.backends.pytorch.model import Model
+from deployments.backends.pytorch.ngram import Drafts
 from deployments.backends.pytorch.sampler import Draw
 from deployments.backends.pytorch.scheduler import Chunk, Scheduler, Sequence
 from deployments.backends.pytorch.step import Queries, Step

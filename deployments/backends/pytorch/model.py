@@ -12,6 +12,9 @@ from transformers import AutoConfig
 from transformers.utils import logging as transformers_logging
 
 from deployments.backends.pytorch import Options, attention, quantized
+from deployments.backends.pytorch.cpu import library
+from deployments.backends.pytorch.cpu.layers import Layers, suits
+from deployments.backends.pytorch.cpu.linear import NativeProjection
 from deployments.backends.pytorch.linear import (
     Float32Head,
     Lora,
@@ -20,12 +23,9 @@ from deployments.backends.pytorch.linear import (
     in_float32,
     replace_linears,
 )
-from deployments.backends.pytorch.native import library
-from deployments.backends.pytorch.native.layers import Layers, suits
-from deployments.backends.pytorch.native.linear import NativeProjection
 from deployments.backends.pytorch.sharing import SharedParameters
 from deployments.backends.pytorch.step import Queries, Step
-from deployments.backends.sight import Sight
+from deployments.backends.vision_cache import Sight
 from rollgraph.protocol.tensors import Array
 from weights.adapter import Adapter, VersionKey
 from weights.model.info import ModelInfo, SetupError

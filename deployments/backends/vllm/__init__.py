@@ -6,8 +6,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from deployments.backends.abilities import Abilities
 from deployments.backends.base import Backend, EngineSpec, require
+from deployments.backends.capabilities import Abilities
 from rollgraph.protocol.options import MAX_TOP_LOGPROBS
 from rollgraph.types import LogprobsMode
 

@@ -3,8 +3,8 @@
 import secrets
 from typing import Any
 
-from deployments.backends.abilities import PROJECTIONS
 from deployments.backends.base import EngineSpec
+from deployments.backends.capabilities import PROJECTIONS
 from deployments.backends.vllm import Options
 from weights.model.info import SetupError
 

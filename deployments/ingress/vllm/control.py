@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from deployments.ingress.access import ADMIN
 from deployments.ingress.adapters import publish_checkpoint
+from deployments.ingress.auth import ADMIN
 from deployments.ingress.bodies import documented
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import json_response

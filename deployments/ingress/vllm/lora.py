@@ -4,8 +4,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from deployments.ingress.access import ADMIN
 from deployments.ingress.adapters import publish_folder
+from deployments.ingress.auth import ADMIN
 from deployments.ingress.bodies import documented
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import json_response

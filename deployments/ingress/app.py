@@ -1,0 +1,87 @@
+"""The ingress deployment: gathers the protocols, and serves health."""
+
+import asyncio
+import contextlib
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from deployments.ingress import openai, rpc, vllm
+from deployments.ingress.auth import Guard, is_known, key_digests
+from deployments.ingress.compat import atropos, mlxsmith, nccl
+from deployments.ingress.dashboard import routes
+from deployments.ingress.gateway import Gateway
+from deployments.ingress.responses import Json, error_body, json_response, status_of
+from deployments.settings import IngressSettings
+from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable, UnknownVersion
+from rollgraph.process.log import get_logger
+from rollgraph.protocol import wire
+from rollgraph.transport.runtime import Runtime
+
+HEALTH_TIMEOUT_S = 5
+STATE_TIMEOUT_S = 2  # the weights actor may be restarting, and rollouts go on without it
+
+logger = get_logger()
+
+
+class Ingress:
+    def __init__(self, runtime: Runtime, settings: IngressSettings, *_bound: object) -> None:
+        self._gateway = Gateway(runtime, settings)
+        keys = sorted(settings.key_digests | key_digests())
+        logger.info("HTTP is guarded by %s", " and ".join(keys) or "no API key")
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        # No documentation pages: they load their scripts from another site.
+        app, gateway = FastAPI(title="rollgraph", docs_url=None, redoc_url=None), self._gateway
+        app.add_middleware(Guard, settings=gateway.settings)
+        for protocol in (openai, vllm, atropos, nccl, mlxsmith, routes, rpc):
+            app.include_router(protocol.routes(gateway))
+        _answer_errors(app)
+
+        @app.get("/health")
+        async def health(request: Request) -> Response:
+            health = await _health(gateway)
+            if not is_known(request):  # paths and causes are for callers with a key
+                health = {"state": health["state"], "message": f"rollgraph is {health['state']}"}
+            if health["state"] == "ready":
+                return json_response({"ok": True, **health})
+            error = error_body(Unavailable(health["message"]))
+            return json_response({"ok": False, **health, **error}, 503)
+
+        return app
+
+
+async def _health(gateway: Gateway) -> Json:
+    try:
+        async with asyncio.timeout(HEALTH_TIMEOUT_S):
+            health = await gateway.transport.call(wire.HEALTH, None)
+    except (TimeoutError, Unavailable):
+        return {"state": "starting", "message": "the router has not answered yet"}
+    if health["state"] == "ready":
+        with contextlib.suppress(TimeoutError, RollgraphError):
+            health |= await asyncio.wait_for(mlxsmith.state(gateway), STATE_TIMEOUT_S)
+    return health
+
+
+def _answer_errors(app: FastAPI) -> None:
+    @app.exception_handler(RollgraphError)
+    async def refused(request: Request, error: RollgraphError) -> Response:
+        path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        if isinstance(error, UnknownVersion) and path.endswith(("/completions", "/v1/generate")):
+            error = UnknownVersion(f"model: {error}", "model")  # it names policy and version
+        detail = {"detail": str(error)} if path.startswith(atropos.PATHS) else {}
+        return json_response(error_body(error) | detail, status_of(error))
+
+    @app.exception_handler(RequestValidationError)
+    async def bad_query(request: Request, error: RequestValidationError) -> Response:
+        first = error.errors()[0]
+        name = str(first["loc"][-1])
+        return await refused(request, InvalidRequest(f"{name}: {first['msg']}", name))
+
+    @app.exception_handler(HTTPException)
+    async def not_routed(request: Request, error: HTTPException) -> Response:
+        refusal = InvalidRequest(f"{request.method} {request.scope['path']}: {error.detail}")
+        response = json_response(error_body(refusal), error.status_code)
+        response.headers.update(error.headers or {})
+        return response

@@ -1,0 +1,1 @@
+"""The routes of Atropos's and mlxsmith's own inference servers."""

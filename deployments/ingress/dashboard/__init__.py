@@ -1,0 +1,1 @@
+"""For operators: the status, Prometheus's metrics and the live page."""

@@ -1,0 +1,1 @@
+"""Checks what a caller sent, tokenizes it, and makes requests of it."""

@@ -1,0 +1,275 @@
+"""Checks a request, and makes jobs of it."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar
+
+from deployments.backends.base import Picture, Sampling
+from deployments.backends.capabilities import Abilities
+from deployments.backends.grammar import Grammars
+from deployments.decoders import planning
+from deployments.router import response_cache
+from deployments.router.admission.images import Images
+from deployments.router.admission.prompt_tokenizer import Prompts
+from deployments.router.fleet.pools import Pool
+from deployments.router.request import Caller, Job
+from deployments.router.sessions.sessions import Sessions
+from deployments.settings import GraphSettings
+from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable
+from rollgraph.protocol.options import DEFAULT_POLICY, Options, ScoreOptions, Selection
+from rollgraph.protocol.wire import (
+    GenerateRequest,
+    Input,
+    PromptRequest,
+    ScoreRequest,
+    TokenizeRequest,
+)
+from rollgraph.types import Rollout
+from weights.adapter import VersionKey
+from weights.api import adapter_policy
+from weights.model.info import ModelInfo
+
+UNRESOLVED = -1  # a job's version number, until the weights actor has leased one
+
+S = TypeVar("S", bound=Selection)
+
+
+class Admission:
+    """Its methods only read shared state, so that they can run off the event loop."""
+
+    def __init__(
+        self, model: ModelInfo, settings: GraphSettings, pools: dict[str, Pool], sessions: Sessions
+    ) -> None:
+        self.model, self._sessions = model, sessions
+        self.prompts = Prompts(model, settings.chat_template, settings.chat_template_kwargs)
+        self._grammars = Grammars(model)
+        self._images = Images(model, settings.images, self.prompts)
+        self._planner = planning.Planner(model, self.prompts, settings.steering_datasets)
+        self._settings, self._pools = settings, pools
+        self.adapter_policies = {adapter_policy(name) for name in settings.adapters}
+
+    def selected(self, options: S) -> S:
+        """With optillm's `base+adapter` and `active_adapter` turned into a policy."""
+        name, active = options.model or "", options.active_adapter
+        if not name.startswith(f"{self.model.name}+"):
+            self.model.check_name(options.model)
+            if active is not None:
+                raise InvalidRequest(
+                    "active_adapter: needs a model such as base+adapter", "active_adapter"
+                )
+            return options
+        named = name[len(self.model.name) + 1 :].split("+")
+        if strays := [one for one in named if one not in self._settings.adapters]:
+            raise InvalidRequest(
+                f"model: {strays[0]!r:.200} is not in the setting adapters", "model"
+            )
+        if active not in (None, *named):
+            raise InvalidRequest(
+                f"active_adapter: model names no {active!r:.200}", "active_adapter"
+            )
+        if options.policy != DEFAULT_POLICY:
+            raise InvalidRequest("policy: model names an adapter already", "policy")
+        policy = adapter_policy(active or named[-1])
+        return options.model_copy(
+            update={"model": self.model.name, "policy": policy, "active_adapter": None}
+        )
+
+    def tokenize(self, request: TokenizeRequest) -> list[int]:
+        return self._encode(request.input, self.selected(request.options), must_fit=False)[0]
+
+    def generation(
+        self, request: GenerateRequest, caller: Caller
+    ) -> tuple[list[Job], dict[int, RollgraphError]]:
+        """The jobs, and the refusals of prompts that count as calls of their own."""
+        jobs, refusals = [], {}
+        repeats: Counter[tuple[int, ...]] = Counter()
+        for prompt in request.prompts:
+            try:
+                job = self._generation_job(prompt, caller)
+            except RollgraphError as error:
+                if not request.independent:
+                    raise type(error)(f"prompts[{prompt.index}]: {error}", error.param) from None
+                refusals[prompt.index] = error
+                continue
+            if prompt.repeat is not None:
+                job.repeat = prompt.repeat
+            elif not request.independent:
+                job.repeat = repeats[ids := tuple(job.prompt)]
+                repeats[ids] += 1
+            self._add_units(job, prompt)
+            jobs.append(job)
+        return jobs, refusals
+
+    def scoring(self, request: ScoreRequest, caller: Caller) -> list[Job]:
+        options, most = self.selected(request.options), self.model.max_model_len
+        images = self._images.read(options.images or [])
+        fills_context = any(len(ids) == most for ids in request.sequences)
+        targets = self._targets(options, lambda a: a.check_scoring(options, fills_context))
+        jobs = []
+        for index, (ids, start) in enumerate(zip(request.sequences, request.starts, strict=True)):
+            name = f"sequences[{index}]"
+            if not 1 <= len(ids) <= most:
+                raise InvalidRequest(f"{name} has {len(ids)} tokens, not 1 to {most}", "sequences")
+            if not 1 <= start <= len(ids):
+                raise InvalidRequest(f"{name}: start is {start}, not 1 to {len(ids)}", "start")
+            job = self._job(caller, index, self.prompts.check_ids(ids, name), options, targets)
+            job.start, job.pictures = start, self._images.locate(images, ids, "sequences")
+            job.add_units([Rollout(finish_reason="length" if start == len(ids) else None)])
+            jobs.append(job)
+        return jobs
+
+    def _generation_job(self, request: PromptRequest, caller: Caller) -> Job:
+        options, most = self.selected(request.options), self.model.max_model_len
+        if options.n > self._settings.limits.max_n:
+            raise InvalidRequest(f"n is over max_n, {self._settings.limits.max_n}", "n")
+        if options.on_update == "switch" and options.version is not None:
+            raise InvalidRequest("on_update='switch' cannot keep to a named version", "on_update")
+        prompt, text, options, pictures = self._encode(request.input, options, must_fit=True)
+        chat = any(isinstance(part, dict) for part in request.input[:1])
+        if not prompt or not request.input:
+            raise InvalidRequest("the prompt is empty", "prompt")
+        if len(prompt) >= most:
+            raise InvalidRequest(
+                f"the prompt has {len(prompt)} tokens, which leaves none of max_model_len, {most}",
+                "messages" if chat else "prompt",
+            )
+        options = _with_dynamic_temperature(self._planner.settled(options, request.input), prompt)
+        sampling, plan = self._planner.plan(
+            options, prompt, self._sampling(options, most - len(prompt))
+        )
+
+        def check(abilities: Abilities) -> None:
+            abilities.check_sampling(sampling)
+            planning.check(plan, sampling, abilities)
+            continued = (
+                plan or options.on_update == "switch" or (request.rollouts and not caller.stream)
+            )
+            if continued and not abilities.continues(sampling):
+                name = "presence_penalty" if sampling.presence_penalty else "frequency_penalty"
+                name = options.constraint or name
+                raise InvalidRequest(f"it cannot carry {name} across a continuation", name)
+
+        targets = self._targets(options, check)
+        job = self._job(caller, request.index, prompt, options, targets)
+        job.sampling, job.text = sampling, text if options.session else None
+        job.plan, job.pictures = plan, pictures
+        if self._settings.limits.reply_cache and not (request.rollouts or request.replica):
+            job.reply_key = response_cache.key(prompt, options)
+        history = self._sessions.history(options.session)
+        if history and (turn := history.begun_by_ids(prompt)):
+            job.prefers = turn.replica
+        job.resume_targets = frozenset(t for t, a in targets.items() if a.continues(sampling))
+        if request.replica:
+            job.targets = job.resume_targets = frozenset([request.replica])
+        for rollout in request.rollouts or []:
+            self.prompts.check_ids(rollout.token_ids, "rollouts")
+        if request.rollouts is not None and len(request.rollouts) != options.n:
+            raise InvalidRequest(f"there are {len(request.rollouts)} rollouts, not n", "n")
+        return job
+
+    def _encode(
+        self, given: Input, options: Options, must_fit: bool
+    ) -> tuple[list[int], str | None, Options, tuple[Picture, ...]]:
+        """The ids and their text. The images go into the options, for a continuation."""
+        given, urls = self._images.gather(given, options.images)
+        images, history = self._images.read(urls), self._sessions.history(options.session)
+        if images:
+            options = options.model_copy(update={"images": [image.url for image in images]})
+        spellings = [image.spelling for image in images]
+        ids, text = self.prompts.encode(given, options, history, must_fit, spellings)
+        return ids, text, options, self._images.locate(images, ids, "prompt")
+
+    def _job(
+        self,
+        caller: Caller,
+        index: int,
+        prompt: list[int],
+        options: Options | ScoreOptions,
+        targets: dict[str, Abilities],
+    ) -> Job:
+        tags, version = frozenset(targets), VersionKey(options.policy, UNRESOLVED)
+        return Job(
+            caller=caller,
+            index=index,
+            prompt=prompt,
+            options=options,
+            version=version,
+            targets=tags,
+            resume_targets=tags,
+        )
+
+    def _add_units(self, job: Job, request: PromptRequest) -> None:
+        assert job.sampling is not None
+        rollouts = request.rollouts or [Rollout() for _ in range(request.options.n)]
+        for rollout in rollouts:
+            if not rollout.finish_reason and len(rollout.token_ids) >= job.sampling.max_tokens:
+                rollout.finish_reason = "length"
+        job.continued = request.rollouts is not None
+        job.add_units(rollouts)
+        for unit in job.waiting:
+            unit.given = bool(unit.rollout.token_ids)
+            if not job.caller.stream:  # its text was rounded off when it was cut: derive it anew
+                unit.held_text, unit.rollout.text = unit.rollout.text, ""
+
+    def _sampling(self, options: Options, room: int) -> Sampling:
+        stops = frozenset(self.prompts.check_ids(options.stop_token_ids, "stop_token_ids"))
+        self.prompts.check_ids(options.logit_bias, "logit_bias")
+        ends = stops | {
+            token for token in self.model.end_token_ids if token < self.model.vocab_size
+        }
+        max_tokens = min(options.max_tokens or room, room)
+        return Sampling(
+            max_tokens=max_tokens,
+            end_token_ids=stops if options.ignore_eos else ends,
+            grammar=self._grammars.of(options),
+            min_tokens=min(options.min_tokens, max_tokens),
+            early_token_ids=ends if options.min_tokens else frozenset(),
+            logit_bias=options.logit_bias,
+            repetition_penalty=options.repetition_penalty,
+            frequency_penalty=options.frequency_penalty,
+            presence_penalty=options.presence_penalty,
+            temperature=options.temperature,
+            min_p=options.min_p,
+            top_k=options.top_k if 0 < options.top_k < self.model.vocab_size else 0,
+            top_p=options.top_p,
+            logprobs_mode=options.logprobs_mode or self._settings.logprobs_mode,
+            top_logprobs=options.top_logprobs,
+            mask=options.sampling_mask,
+            seeded=options.seed is not None,
+        )
+
+    def _targets(
+        self, options: Selection, check: Callable[[Abilities], None]
+    ) -> dict[str, Abilities]:
+        """The kinds of replica that can honour all of a request, by tag."""
+        if options.pool not in (None, *self._pools):
+            known = ", ".join(self._pools)
+            raise InvalidRequest(f"there is no pool {options.pool!r} (there are: {known})", "pool")
+        targets: dict[str, Abilities] = {}
+        refusal: RollgraphError | None = None
+        for name, pool in self._pools.items():
+            for tag, abilities in pool.kinds().items() if options.pool in (None, name) else ():
+                try:
+                    check(abilities)
+                except InvalidRequest as error:
+                    refusal = refusal or InvalidRequest(f"pool {name!r}: {error}", error.param)
+                    continue
+                if pool.failure:
+                    refusal = Unavailable(pool.failure)
+                else:
+                    targets[tag] = abilities
+        if refusal and not targets:
+            raise refusal
+        return targets
+
+
+def _with_dynamic_temperature(options: Options, prompt: list[int]) -> Options:
+    """optillm's: warmer for a long and varied prompt. The group then tells a trainer the result."""
+    if not options.dynamic_temperature:
+        return options
+    shares = [count / len(prompt) for count in Counter(prompt).values()]
+    variety = -sum(share * math.log(share) for share in shares)
+    factor = min(max(len(prompt) / 100, 0.5), 2) * min(max(variety / 4, 0.5), 1.5)
+    temperature = min(max(options.temperature * factor, 0.1), 2)
+    return options.model_copy(update={"temperature": temperature, "dynamic_temperature": False})

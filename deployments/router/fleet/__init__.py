@@ -1,0 +1,1 @@
+"""The attached replicas: their pools, their health and their weights."""

@@ -1,0 +1,224 @@
+"""The replicas that are attached to the router, and the health of their pools."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from deployments.protocol import Orders, ReplicaInfo, Report
+from deployments.router.fleet.meter import Meter
+from deployments.router.fleet.pools import Pool
+from deployments.router.fleet.weight_sync import Changeover
+from deployments.router.scheduling.queue import Lane
+from deployments.router.scheduling.scheduler import Scheduler, Seat
+from deployments.router.scheduling.setbacks import Setbacks
+from deployments.router.scheduling.stragglers import Stragglers
+from deployments.settings import GraphSettings
+from rollgraph.errors import Unavailable
+from rollgraph.process.log import get_logger
+from rollgraph.protocol.wire import Disconnected
+from rollgraph.transport.runtime import Runtime
+from weights.store.registry import Catalog
+
+STALL_S = 5.0  # between two reviews
+INTERNAL = ("abilities", "fingerprint", "last_reset", "last_rebase")  # not shown in the status
+
+logger = get_logger()
+
+
+@dataclass
+class _Link:
+    seat: Seat
+    pool: Pool
+    heard_at: float = field(default_factory=time.monotonic)
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Fleet:
+    def __init__(self, settings: GraphSettings, scheduler: Scheduler, runtime: Runtime) -> None:
+        self.pools = {pool.name: Pool(pool, runtime) for pool in settings.pools}
+        self._runtime = runtime
+        self.fingerprint: str | None = None  # of the base weights, once the router knows it
+        self.meter = Meter()
+        self._settings, self._scheduler = settings, scheduler
+        self.changeover = Changeover(scheduler)
+        self._stragglers = Stragglers(scheduler)
+        self._setbacks = Setbacks(scheduler)
+        self._links: dict[str, _Link] = {}
+        self._catalog: Catalog | None = None
+        self._stranded_since: dict[Lane, float] = {}
+        self._dispatch_due = False
+        self._reviewed_at = time.monotonic()
+        self._resets = itertools.count(time.time_ns())  # above an earlier router's
+
+    async def attach(self, session: str, info: ReplicaInfo) -> AsyncGenerator[Orders, None]:
+        if (pool := self.pools.get(info.pool)) is None:  # of the config before a redeployment
+            return
+        # Its goodbye may have been lost with its link, and work would wait on the old seat.
+        for old in [s for s, link in self._links.items() if link.seat.replica == info.id]:
+            self._detach(old, "it attached again")
+        seat = Seat(session, info.id, pool.settings.max_sequences, orders=Orders(self._catalog))
+        self._scheduler.seats[session] = seat
+        self._links[session] = link = _Link(seat, pool)
+        self.report(Report(session, info, []))
+        try:
+            while session in self._links:
+                link.news.clear()
+                orders, seat.orders = seat.orders, Orders()
+                yield orders
+                await link.news.wait()
+        finally:
+            self._detach(session, "its process or its link died")
+
+    def report(self, report: Report) -> bool:
+        """Returns whether the replica's pool keeps failing to start."""
+        if (link := self._links.get(report.session)) is None:
+            raise Disconnected("the router does not know this replica")
+        info, seat = report.info, link.seat
+        link.heard_at = time.monotonic()
+        if refusal := self._refusal(link.pool, info):
+            info = replace(info, state="failed", error=refusal)
+        link.pool.note(report.session, info)
+        self._setbacks.note(seat, report.progress, link.heard_at)
+        self.meter.note(seat, report.progress)
+        self._stragglers.note(seat, report.progress, link.heard_at)
+        self._scheduler.report(seat, report.progress)
+        self.changeover.note(seat, info)
+        if info.state == "ready":
+            seat.tags = frozenset((link.pool.tag_of(info), info.id))
+        elif seat.tags:
+            self._vacate(seat, info.error)
+        self.dispatch()
+        return info.state != "ready" and link.pool.keeps_failing
+
+    @property
+    def latest(self) -> dict[str, int]:
+        return self._catalog.latest if self._catalog else {}
+
+    def announce(self, catalog: Catalog) -> None:
+        self._catalog, self.changeover.latest = catalog, catalog.base
+        for link in self._links.values():
+            link.seat.orders.catalog = catalog
+        self.dispatch()
+
+    def dispatch(self) -> None:
+        """Place work and send orders, once for everything that happens in this turn of the loop."""
+        if not self._dispatch_due:
+            self._dispatch_due = True
+            asyncio.get_running_loop().call_soon(self._dispatch)
+
+    async def reset_prefix_caches(self) -> bool:
+        """Whether every replica that serves has emptied its cache."""
+        number, results = next(self._resets), []
+        links = [link for link in self._links.values() if link.seat.tags]
+        for link in links:
+            link.seat.orders.reset = number
+        self.dispatch()
+        for link in links:
+            while link.seat.tags and link.pool.replicas[link.seat.session].last_reset[0] < number:
+                await asyncio.sleep(0.005)
+            if link.seat.tags:
+                results.append(link.pool.replicas[link.seat.session].last_reset[1])
+        return all(results)
+
+    async def review(self) -> None:
+        """Called regularly: sees to silent replicas, stragglers, pool sizes and stranded work."""
+        timeout_s, now = self._settings.hang_timeout_s, time.monotonic()
+        stalled, self._reviewed_at = now - self._reviewed_at > STALL_S, now
+        for session, link in list(self._links.items()):
+            if stalled:  # the router was not listening, so silence proves nothing
+                link.heard_at = now
+            if link.seat.tags and now - link.heard_at > timeout_s:
+                self._detach(session, f"it was silent for {timeout_s:g} s")
+        self._setbacks.review(now)
+        if self._settings.move_stragglers:
+            self._stragglers.review()
+        self.dispatch()
+        for pool in self.pools.values():
+            lanes, tags = self._scheduler.queue.units, pool.kinds().keys()
+            queued = sum(count for lane, count in lanes.items() if lane.targets & tags)
+            pool.ask_for(queued + sum(len(self._links[s].seat.units) for s in pool.replicas))
+        self._fail_stranded(now)
+        empty = any(pool.state()[0] in ("starting", "waiting") for pool in self.pools.values())
+        nodes = await asyncio.to_thread(self._runtime.nodes) if empty else None
+        for pool in self.pools.values():
+            pool.review(nodes)
+
+    def health(self) -> tuple[str, str]:
+        if any(pool.state()[0] == "ready" or pool.scales_from_zero for pool in self.pools.values()):
+            return "ready", "rollgraph is ready"
+        states = [pool.state() for pool in self.pools.values()]
+        best = min((state for state, _ in states), key=("starting", "waiting", "failed").index)
+        return best, "; ".join(message for _, message in states)
+
+    def status(self) -> dict[str, Any]:
+        pools, replicas = [], []
+        for name, pool in self.pools.items():
+            state, message = pool.state()
+            kind = {"backend": pool.settings.backend, "approximate": pool.approximate}
+            pools.append({"name": name, **kind, "state": state, "message": message})
+            for session, info in pool.replicas.items():
+                facts = {key: value for key, value in asdict(info).items() if key not in INTERNAL}
+                replicas.append({**facts, "running": len(self._links[session].seat.units)})
+        return {"pools": pools, "replicas": replicas}
+
+    def ready_replicas(self) -> list[ReplicaInfo]:
+        infos = [info for pool in self.pools.values() for info in pool.replicas.values()]
+        return [info for info in infos if info.state == "ready"]
+
+    def _refusal(self, pool: Pool, info: ReplicaInfo) -> str | None:
+        """Why a replica that works must not serve."""
+        if self.fingerprint and info.fingerprint not in (None, self.fingerprint):
+            return "the base model's weights have changed under the graph: restart it"
+        exact = [n for n, p in self.pools.items() if p.approximate is False and p is not pool]
+        if not info.approximate or self._settings.allow_approximate or not exact:
+            return None
+        return (
+            f"its logprobs are approximate, and those of pool {exact[0]!r} are exact; "
+            "to mix them, set allow_approximate: true"
+        )
+
+    def _dispatch(self) -> None:
+        self._dispatch_due = False
+        self._setbacks.fail_unloadable()
+        if self._catalog:
+            self.changeover.plan()
+        self._scheduler.assign()
+        for link in self._links.values():
+            if link.seat.orders:
+                link.news.set()
+
+    def _detach(self, session: str, cause: str) -> None:
+        if link := self._links.pop(session, None):
+            self._vacate(link.seat, cause)
+            del self._scheduler.seats[session]
+            link.pool.forget(session)
+            link.news.set()
+            self.dispatch()
+
+    def _vacate(self, seat: Seat, cause: str | None) -> None:
+        if cause and seat.tags:
+            self.meter.retries += len(seat.units)
+            logger.warning("lost %s, with %d rollouts: %s", seat.replica, len(seat.units), cause)
+        self._scheduler.vacate(seat, cause and f"{seat.replica}: {cause}")
+
+    def _fail_stranded(self, now: float) -> None:
+        """Work waits for as long as it takes behind other work, but not for a replica."""
+        served = frozenset().union(*(link.seat.tags for link in self._links.values()))
+        queue, timeout_s = self._scheduler.queue, self._settings.queue_timeout_s
+        self._stranded_since = {
+            lane: self._stranded_since.get(lane, now)
+            for lane in queue.units
+            if lane.targets.isdisjoint(served)
+        }
+        for lane, since in self._stranded_since.items():
+            pools = [p for p in self.pools.values() if lane.targets & p.kinds().keys()]
+            if (now - since > timeout_s or not pools) and lane in queue.units:
+                message = "no replica that can honour the request is left"
+                if causes := "; ".join(pool.state()[1] for pool in pools):
+                    message = f"no replica came in queue_timeout_s, {timeout_s:g} s: {causes}"
+                for job in queue.jobs_in(lane):
+                    job.failure = Unavailable(message)
+                    self._scheduler.cut(job, "error", message)

@@ -1,0 +1,41 @@
+"""The reply cache: the rollouts of requests that can come out only one way."""
+
+import hashlib
+from collections import OrderedDict
+
+from deployments.router.request import Job
+from rollgraph.protocol.options import Options
+from rollgraph.types import Rollout
+from weights.adapter import VersionKey
+
+Key = tuple[bytes, int, VersionKey]
+
+
+def key(prompt: list[int], options: Options) -> bytes | None:
+    """None for a request that leaves something to chance."""
+    greedy = not options.temperature and options.decoding in (None, "cot_decoding")
+    if not (greedy or options.seed is not None) or options.on_update == "switch" or options.first:
+        return None
+    return hashlib.sha256(ascii((prompt, options.as_dict())).encode()).digest()
+
+
+class Replies:
+    def __init__(self, capacity: int) -> None:
+        self.hits = 0
+        self._capacity = capacity
+        self._kept: OrderedDict[Key, list[Rollout]] = OrderedDict()  # least recently used first
+
+    def find(self, job: Job) -> list[Rollout] | None:
+        found = self._kept.get((job.reply_key, job.repeat, job.version)) if job.reply_key else None
+        self.hits += found is not None
+        return found
+
+    def keep(self, job: Job) -> None:
+        """`job` has ended."""
+        if job.reply_key and job.completed == len(job.units):
+            self._kept[name := (job.reply_key, job.repeat, job.version)] = [
+                u.rollout for u in job.units
+            ]
+            self._kept.move_to_end(name)
+            if len(self._kept) > self._capacity:
+                self._kept.popitem(last=False)

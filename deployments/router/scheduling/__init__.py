@@ -1,0 +1,1 @@
+"""Decides which request runs next, and on which replica."""

@@ -1,0 +1,48 @@
+"""Which replicas are likely to have a prompt's start in their cache.
+
+A guess from what was sent where. A wrong one costs a prefill, and never a wrong token.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from deployments.router.request import Job
+
+MAX_PREFIXES = 1 << 16
+
+
+@dataclass(slots=True)
+class Prefix:
+    sessions: set[str] = field(default_factory=set)  # of the seats that have it
+    uses: int = 0
+
+
+class Prefixes:
+    def __init__(self) -> None:
+        self._known: OrderedDict[int, Prefix] = OrderedDict()  # oldest first
+
+    def note(self, job: Job, tokens: list[int], session: str) -> None:
+        for name in _names(job, tokens):
+            self._known[name] = prefix = self._known.pop(name, None) or Prefix()
+            prefix.sessions.add(session)
+        while len(self._known) > MAX_PREFIXES:
+            self._known.popitem(last=False)
+
+    def longest(self, job: Job) -> Prefix | None:
+        """The longest known start of the job's prompt. Asking counts as a use."""
+        found = None
+        for name in _names(job, job.prompt):
+            if name not in self._known:
+                break
+            found = self._known[name]
+            found.uses += 1
+        return found
+
+
+def _names(job: Job, tokens: list[int]) -> Iterator[int]:
+    """At marks that grow apart, so that a long prompt has few."""
+    name, start, end = hash((job.version, job.salt)), 0, 16
+    while end <= len(tokens):
+        yield (name := hash((name, *tokens[start:end])))
+        start, end = end, end + max(16, end // 16)

@@ -1,0 +1,155 @@
+"""Moves the rollouts that would end last to replicas on which they would end sooner."""
+
+import heapq
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from deployments.protocol import Progress
+from deployments.router.request import Unit
+from deployments.router.scheduling.scheduler import Scheduler, Seat
+
+# Forecasts are rough, and a move costs a prefill. It must save this share of the time, and:
+MIN_SHARE_SAVED, MIN_SAVED_S = 0.2, 1.0
+CAUTION = 0.5  # a rollout is judged by how long it might be: this much over its forecast
+MAX_WAVES = 4  # with more work than this queued, nothing is last yet
+GUESTS = 0.25  # of its capacity: how many may wait on a full replica for its next free places
+PACE_TOKENS = 64  # of each sequence, that a measured pace remembers
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Seconds for one step of a replica, as a line in its batch size."""
+
+    fixed_s: float
+    per_sequence_s: float
+
+    def at(self, sequences: int) -> float:
+        return self.fixed_s + self.per_sequence_s * sequences
+
+
+class _Timings:
+    """One replica's time per token, for batches of each order of size."""
+
+    def __init__(self) -> None:
+        self._sums: dict[int, tuple[float, float, float]] = {}  # tokens, seconds, batch sizes
+
+    def note(self, batch: int, tokens: int, seconds: float) -> None:
+        count, total_s, sizes = self._sums.get(batch.bit_length(), (0, 0, 0))
+        kept = min(1, PACE_TOKENS * batch / (count or 1))
+        sums = count * kept + tokens, total_s * kept + seconds, sizes * kept + batch * tokens
+        self._sums[batch.bit_length()] = sums
+
+    def pace(self, capacity: int) -> Pace | None:
+        points = sorted(
+            (sizes / n, total_s / n) for n, total_s, sizes in self._sums.values() if n > 8
+        )
+        if not points:
+            return None
+        (few, quick_s), (many, slow_s) = points[0], points[-1]
+        slope = slow_s / (capacity + many)  # until two sizes are known: a full batch takes double
+        if many - few >= capacity / 4:
+            slope = min(max(0, (slow_s - quick_s) / (many - few)), slow_s / many)
+        return Pace(slow_s - slope * many, slope)
+
+
+@dataclass
+class _Outlook:
+    """A seat as it will be after the moves so far."""
+
+    seat: Seat
+    pace: Pace
+    load: int
+    longest: float  # the most tokens that any of its rollouts may have left
+
+    def step_s(self, more: int = 0) -> float:
+        return self.pace.at(min(self.load + more, self.seat.capacity))
+
+    def can_host(self, within_s: float) -> bool:
+        """A guest slows the host's own rollouts, which must not become the last."""
+        slowed = self.step_s(1) > self.step_s() and self.longest * self.step_s(1) > within_s
+        return self.load < self.seat.capacity * (1 + GUESTS) and not slowed
+
+
+class Stragglers:
+    """It has no clock of its own, so that it can be simulated."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._timings: WeakKeyDictionary[Seat, _Timings] = WeakKeyDictionary()
+
+    def note(self, seat: Seat, reports: Iterable[Progress], now: float) -> None:
+        """Before the scheduler hears of them. A unit's first report has its wait in it."""
+        tokens, seconds = 0, 0.0
+        for progress in reports:
+            if (unit := seat.units.get(progress.id)) and unit.job.sampling:
+                if unit.heard_at is not None:
+                    tokens += len(progress.gained.token_ids)
+                    seconds += now - unit.heard_at
+                unit.heard_at = now
+        if tokens:
+            batch = min(len(seat.units), seat.capacity)
+            self._timings.setdefault(seat, _Timings()).note(batch, tokens, seconds)
+
+    def review(self) -> None:
+        """Called regularly."""
+        scheduler, lengths, paces = self._scheduler, self._scheduler.lengths, self._paces()
+        capacity = sum(seat.capacity for seat in paces)
+        if len(paces) < 2 or scheduler.queue.units.total() > MAX_WAVES * capacity:
+            return
+        left = {unit: lengths.left(unit, CAUTION) for seat in paces for unit in seat.units.values()}
+        outlooks = {
+            seat.session: _Outlook(
+                seat, pace, len(seat.units), max((left[u] for u in seat.units.values()), default=0)
+            )
+            for seat, pace in paces.items()
+        }
+        # No move can end the step before all the work is done, or before the longest rollout is.
+        tokens = sum(map(lengths.left, left))
+        tokens += sum(lengths.expected(job) * len(job.waiting) for job in scheduler.queue)
+        soonest_s = max(
+            tokens / sum(seat.capacity / pace.at(seat.capacity) for seat, pace in paces.items()),
+            max(left.values(), default=0) * min(own.step_s() for own in outlooks.values()),
+        )
+        ends = {unit: left[unit] * outlooks[unit.session].step_s() for unit in left}
+        late = [unit for unit, end_s in ends.items() if end_s > soonest_s and _may_move(unit)]
+        offers: dict[object, list[tuple[float, str]]] = {}  # the quickest seats for each need
+        for unit in sorted(late, key=ends.__getitem__, reverse=True):
+            job = unit.job
+            if (need := (job.resume_targets, job.base, job.version)) not in offers:
+                suited = (own for own in outlooks.values() if own.seat.suits(*need))
+                offers[need] = sorted((own.step_s(1), own.seat.session) for own in suited)
+            heap, source = offers[need], outlooks[unit.session]
+            stay_s = left[unit] * source.step_s()
+            while heap and not outlooks[heap[0][1]].can_host(stay_s):
+                heapq.heappop(heap)  # the units that follow are less urgent still
+            if not heap:
+                continue
+            host, prefill = outlooks[heap[0][1]], len(unit.job.prompt) + len(unit.rollout.token_ids)
+            go_s = left[unit] * host.step_s(1) + prefill * host.pace.per_sequence_s
+            if stay_s - go_s > max(MIN_SAVED_S, MIN_SHARE_SAVED * stay_s):
+                scheduler.move(unit, host.seat)
+                source.load, host.load = source.load - 1, host.load + 1
+                host.longest = max(host.longest, left[unit])
+                heapq.heapreplace(heap, (host.step_s(1), host.seat.session))
+
+    def _paces(self) -> dict[Seat, Pace]:
+        """A replica that has not been timed is taken to be a middling one."""
+        ready = [seat for seat in self._scheduler.seats.values() if seat.tags]
+        timed = {
+            s: p for s in ready if s in self._timings and (p := self._timings[s].pace(s.capacity))
+        }
+        if not timed:
+            return {}
+        usual = Pace(
+            statistics.median(pace.fixed_s for pace in timed.values()),
+            statistics.median(pace.per_sequence_s for pace in timed.values()),
+        )
+        return {seat: timed.get(seat, usual) for seat in ready}
+
+
+def _may_move(unit: Unit) -> bool:
+    """At most once each time that its length doubles, which bounds what is computed twice."""
+    settled = unit.job.sampling and not (unit.ending or unit.bound_for or unit.job.strikes)
+    return bool(settled) and not unit.job.detour and len(unit.rollout.token_ids) > 2 * unit.moved_at

@@ -1,0 +1,1 @@
+"""Conversations of several turns, kept as exact tokens."""

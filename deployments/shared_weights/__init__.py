@@ -1,0 +1,1 @@
+"""The graph's side of training on a replica's own parameters."""
