@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from benchmarks.ties import run
 from benchmarks.workload import MODEL, adapted_model
 from deployments.backends import AUTO, BACKENDS
-from deployments.backends.base import Dtype, EngineSpec, Generation, Sample, Sampling
+from deployments.backends.base import Dtype, EngineSpec, Generation, Sample, SamplingParams
 from rollgraph.export import adapters
 from rollgraph.protocol import tensors
 from weights.adapter import VersionKey
@@ -50,7 +50,7 @@ def main() -> None:
         chat = [{"role": "user", "content": question}]
         text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
         samples = [Sample(id, id) for id in range(number * N, number * N + N)]
-        sampling = Sampling(max_tokens=TOKENS, seeded=True)
+        sampling = SamplingParams(max_tokens=TOKENS, seeded=True)
         tasks.append(Generation(VERSION, tokenizer.encode(str(text)), sampling, samples))
     sampled = run(engine, tasks)
     engine.close()

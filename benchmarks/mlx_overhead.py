@@ -13,7 +13,7 @@ from mlx_lm.utils import load_model
 
 from benchmarks.tiny import save_tiny
 from deployments.backends import mlx
-from deployments.backends.base import EngineSpec, Generation, Sample, Sampling
+from deployments.backends.base import EngineSpec, Generation, Sample, SamplingParams
 from weights.adapter import VersionKey
 from weights.model.describe import describe
 
@@ -42,7 +42,7 @@ def main(folder: str) -> None:
     def ours(temperature: float) -> float:
         samples, sampling = (
             [Sample(i, i) for i in range(BATCH)],
-            Sampling(max_tokens=1000, temperature=temperature),
+            SamplingParams(max_tokens=1000, temperature=temperature),
         )
         backend.add(Generation(VersionKey("default", 0), PROMPT, sampling, samples))
         try:

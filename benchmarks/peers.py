@@ -26,7 +26,7 @@ from benchmarks.workload import (
     base_model,
 )
 from deployments.backends import pytorch, vllm
-from deployments.backends.base import EngineSpec, Generation, Sample, Sampling, Token
+from deployments.backends.base import EngineSpec, Generation, Sample, SamplingParams, Token
 from deployments.backends.pytorch.cpu import library
 from deployments.backends.pytorch.cpu.linear import NativeProjection
 from deployments.backends.pytorch.device import keep_freed_memory
@@ -98,7 +98,7 @@ def torch_alone(**options: Any) -> Iterator[Complete]:
 
         def generate(request: Request) -> Batch:
             ends = frozenset() if request.ignore_eos else model.end_token_ids
-            sampling = Sampling(max_tokens=request.max_tokens, end_token_ids=ends)
+            sampling = SamplingParams(max_tokens=request.max_tokens, end_token_ids=ends)
             outputs: dict[int, list[int]] = {}
             for prompt in request.prompts:
                 rng = random.Random(str(prompt))  # so that two settings sample the same tokens
@@ -146,7 +146,8 @@ def products_alone() -> Iterator[Complete]:
 @contextlib.contextmanager
 def vllm_alone() -> Iterator[Complete]:
     """`AsyncLLM` with the arguments that a pool gives it, and none of our code in between."""
-    from vllm import AsyncEngineArgs, SamplingParams
+    from vllm import AsyncEngineArgs
+    from vllm import SamplingParams as VllmSamplingParams
     from vllm.lora.request import LoRARequest
     from vllm.sampling_params import RequestOutputKind
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -160,7 +161,7 @@ def vllm_alone() -> Iterator[Complete]:
         return AsyncLLM.from_engine_args(arguments)
 
     async def group(prompt: list[int], request: Request) -> Batch:
-        params = SamplingParams(
+        params = VllmSamplingParams(
             n=request.n, max_tokens=request.max_tokens, ignore_eos=request.ignore_eos, **final
         )
         [rendered] = await llm.renderer.render_cmpl_async([{"prompt_token_ids": prompt}])

@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from deployments.backends.base import Sampling
-from deployments.protocol import Orders, Progress
-from deployments.router.request import Job, Unit
-from deployments.router.scheduling.scheduler import Scheduler, Seat
+from deployments.backends.base import SamplingParams
+from deployments.protocol import Commands, Progress
+from deployments.router.request import Request, SampleState
+from deployments.router.scheduling.scheduler import ReplicaState, Scheduler
 from deployments.router.scheduling.stragglers import Stragglers
 from rollgraph import Rollout
 from rollgraph.protocol.options import Options
@@ -142,22 +142,23 @@ class Graph:
         self.scheduler, self._ticks, self._version = Scheduler(), 0, 0
         self._stragglers = Stragglers(self.scheduler)
         self._engines = {
-            Seat(str(i), str(i), CAPACITY, TAGS): Engine(speed) for i, speed in enumerate(speeds)
+            ReplicaState(str(i), str(i), CAPACITY, TAGS): Engine(speed)
+            for i, speed in enumerate(speeds)
         }
         self.scheduler.seats = {seat.session: seat for seat in self._engines}
 
-    def gained(self, unit: Unit, gained: Rollout) -> None:
+    def gained(self, unit: SampleState, gained: Rollout) -> None:
         if gained.finish_reason:
             assert len(unit.rollout.token_ids) == self._step[unit.job.index][unit.number]
 
-    def finished(self, job: Job) -> None:
+    def finished(self, job: Request) -> None:
         job.units = []
 
     def run(self, step: Step) -> float:
         self._step, began = step, self._ticks
         self._version += 1
         for index in range(len(step)):
-            job = Job(
+            job = Request(
                 caller=self,
                 index=index,
                 prompt=[index] * PROMPT_TOKENS,
@@ -165,7 +166,7 @@ class Graph:
                 version=VersionKey("default", self._version),
                 targets=TAGS,
                 resume_targets=TAGS,
-                sampling=Sampling(max_tokens=MAX_TOKENS, end_token_ids=frozenset({0})),
+                sampling=SamplingParams(max_tokens=MAX_TOKENS, end_token_ids=frozenset({0})),
             )
             job.add_units([Rollout() for _ in range(N)])
             self.scheduler.submit(job)
@@ -180,13 +181,13 @@ class Graph:
                     self.scheduler.report(seat, news)
         return (self._ticks - began) * TICK_S
 
-    def _tick(self, seat: Seat, engine: Engine, report_all: bool) -> list[Progress]:
+    def _tick(self, seat: ReplicaState, engine: Engine, report_all: bool) -> list[Progress]:
         def gained(count: int, ended: bool = False) -> Rollout:
             return Rollout(token_ids=[1] * count, finish_reason="stop" if ended else None)
 
         news = []
         if orders := seat.orders:
-            seat.orders = Orders()
+            seat.orders = Commands()
             for work in orders.work:
                 units = [seat.units[id] for id in work.task.ids]
                 lengths = [self._step[unit.job.index][unit.number] for unit in units]

@@ -10,7 +10,7 @@ from collections import defaultdict
 
 from benchmarks.workload import MODEL
 from deployments.backends import pytorch
-from deployments.backends.base import Backend, EngineSpec, Generation, Sample, Sampling, Token
+from deployments.backends.base import Backend, EngineSpec, Generation, Sample, SamplingParams, Token
 from weights.adapter import VersionKey
 from weights.model.describe import describe
 
@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("--groups", type=int, default=64)
     groups = parser.parse_args().groups
 
-    model, sampling = describe(MODEL, MODEL, None, None), Sampling(max_tokens=TOKENS)
+    model, sampling = describe(MODEL, MODEL, None, None), SamplingParams(max_tokens=TOKENS)
     first, second = (
         pytorch.Options().engine()(
             EngineSpec(model, "float32", "processed", size, os.cpu_count() or 1)

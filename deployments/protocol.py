@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from deployments.backends.base import Task
-from deployments.backends.capabilities import Abilities
+from deployments.backends.capabilities import Capabilities
 from deployments.decoders.base import Plan
 from rollgraph.types import Rollout
 from weights.adapter import VersionKey
@@ -15,7 +15,7 @@ ASLEEP = -1  # the engine has given up its memory
 LENT = -2  # a trainer is changing the weights in place
 SPOILED = -3  # and did not finish
 
-ReplicaState = Literal["starting", "ready", "draining", "dead", "failed"]
+ReplicaPhase = Literal["starting", "ready", "draining", "dead", "failed"]
 """A `failed` replica could not load its engine; a `dead` one lost it, and Serve replaces it."""
 
 
@@ -26,12 +26,12 @@ class ReplicaInfo:
     backend: str
     node: str
     pid: int
-    state: ReplicaState = "starting"
+    state: ReplicaPhase = "starting"
     error: str | None = None
     dtype: str | None = None
     approximate: bool = False
     fingerprint: str | None = None  # of the graph's model, as it was told
-    abilities: Abilities | None = None
+    abilities: Capabilities | None = None
     versions: list[str] = field(default_factory=list)
     digests: dict[str, str] = field(default_factory=dict)  # of what it loaded, by version
     stats: dict[str, int] = field(default_factory=dict)
@@ -50,7 +50,7 @@ class TextRules:
 
 
 @dataclass(frozen=True)
-class Work:
+class Assignment:
     task: Task
     rules: TextRules | None = None  # a scoring has no text
     sent_chars: dict[int, int] = field(default_factory=dict)  # text that the router has, by id
@@ -61,11 +61,11 @@ class Work:
 
 
 @dataclass
-class Orders:
+class Commands:
     """Applied in the order of the fields."""
 
     catalog: Catalog | None = None
-    work: list[Work] = field(default_factory=list)
+    work: list[Assignment] = field(default_factory=list)
     recall: list[int] = field(default_factory=list)  # stop these, and hand them back
     reset: int = 0  # if not 0, empty the prefix cache and report this number
     rebase: tuple[int, int] | None = None  # a number to report, and the base to load, or ASLEEP

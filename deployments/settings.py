@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from deployments.backends.base import Dtype, Sharing
-from deployments.backends.capabilities import Abilities
+from deployments.backends.capabilities import Capabilities
 from rollgraph.protocol.options import Strict
 from rollgraph.types import LogprobsMode
 
@@ -44,7 +44,7 @@ class PoolSettings:
     model: str | None = None  # its own copy
     approximate: bool | None = False  # None until a replica has seen its copy
     engine: dict[str, Any] = field(default_factory=dict)
-    abilities: dict[str, Abilities]  # by backend: an `auto` pool may turn out to be any
+    abilities: dict[str, Capabilities]  # by backend: an `auto` pool may turn out to be any
     max_sequences: int
     min_replicas: int
     max_replicas: int

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from deployments.backends import BACKENDS, best_for_this_node
-from deployments.backends.base import Backend, EngineSpec, Generation, Sample, Sampling
-from deployments.protocol import TextRules, Work
-from deployments.replica.outputs import Ledger
-from deployments.router.admission.prompt_tokenizer import Prompts
+from deployments.backends.base import Backend, EngineSpec, Generation, Sample, SamplingParams
+from deployments.protocol import Assignment, TextRules
+from deployments.replica.outputs import OutputProcessor
+from deployments.router.admission.prompt_tokenizer import PromptTokenizer
 from graphs.config import load
 from rollgraph.errors import InvalidRequest, RollgraphError
 from rollgraph.protocol.options import DEFAULT_POLICY, Options, parse
@@ -39,7 +39,7 @@ class Worker:
             self._model = model = replace(
                 model, max_model_len=min(model.max_model_len, GGUF_CONTEXT)
             )
-        self._prompts = Prompts(model, None, {})
+        self._prompts = PromptTokenizer(model, None, {})
         self._tokenizer = self._prompts.vocabulary.tokenizer
         ends = {self._tokenizer.token_to_id(token) for token in END_TOKENS} | model.end_token_ids
         self._ends = frozenset(end for end in ends if end is not None and end < model.vocab_size)
@@ -69,7 +69,7 @@ class Worker:
         if engine:
             engine.close()
 
-    def _work(self, request: dict[str, Any]) -> Work:
+    def _work(self, request: dict[str, Any]) -> Assignment:
         given = {key: value for key, value in request.items() if value is not None}
         text = given.pop("prompt")
         if not isinstance(text, str):
@@ -81,7 +81,7 @@ class Worker:
         prompt, _ = self._prompts.encode(turn, options, must_fit=True)
         if not 0 < len(prompt) < most:
             raise InvalidRequest(f"the prompt has {len(prompt)} tokens, not 1 to {most - 1}")
-        sampling = Sampling(
+        sampling = SamplingParams(
             max_tokens=min(options.max_tokens or most, most - len(prompt)),
             end_token_ids=self._ends,
             temperature=options.temperature,
@@ -93,11 +93,11 @@ class Worker:
         stream = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         samples = [Sample(next(self._ids), stream)]
         task = Generation(VersionKey(DEFAULT_POLICY, 0), prompt, sampling, samples)
-        return Work(task, TextRules(options.stop))
+        return Assignment(task, TextRules(options.stop))
 
-    def _run(self, work: Work) -> str:
+    def _run(self, work: Assignment) -> str:
         engine = self._engine = self._engine or self._options.engine()(self._spec)
-        ledger = Ledger(self._tokenizer)
+        ledger = OutputProcessor(self._tokenizer)
         ledger.open(work)
         try:
             engine.add(work.task)

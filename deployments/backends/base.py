@@ -54,7 +54,7 @@ class EngineSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
+class SamplingParams:
     """How to pick a prompt's tokens. Steps apply in the order of the fields, as in vLLM."""
 
     max_tokens: int  # within the context already
@@ -125,7 +125,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Picture:
+class ImageInput:
     """An image's file, and the tokens that stand for it in a prompt, from `start` on."""
 
     data: bytes = field(repr=False)
@@ -148,10 +148,10 @@ class Generation:
 
     version: VersionKey
     prompt: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     samples: list[Sample]
     salt: str = ""  # only tasks with equal salts share cached prefixes: it must cover the next two
-    pictures: tuple[Picture, ...] = ()
+    pictures: tuple[ImageInput, ...] = ()
     steering: Steering | None = None
 
     @property
@@ -170,7 +170,7 @@ class Scoring:
     temperature: float = 1.0
     top_logprobs: int = 0
     salt: str = ""
-    pictures: tuple[Picture, ...] = ()
+    pictures: tuple[ImageInput, ...] = ()
 
     @property
     def ids(self) -> list[int]:
@@ -206,7 +206,7 @@ class Token:
 
 
 @dataclass(slots=True)
-class Fault:
+class SampleError:
     """One sample or scoring has failed, and the engine is well."""
 
     id: int
@@ -239,7 +239,7 @@ class Backend(Protocol):
     def abort(self, ids: set[int]) -> None:
         """Drop samples or scorings. Unknown ids are passed over."""
 
-    def step(self) -> list[Token | Fault]:
+    def step(self) -> list[Token | SampleError]:
         """Make a little progress. Called for as long as any task is unfinished."""
 
     def reset_prefix_cache(self) -> bool:

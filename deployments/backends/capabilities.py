@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import get_args
 
-from deployments.backends.base import Sampling
+from deployments.backends.base import SamplingParams
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.options import MAX_TOP_LOGPROBS, ScoreOptions
 from rollgraph.types import LogprobsMode
@@ -22,7 +22,7 @@ _DEEPSEEK = re.compile(r".+\.(q_a_proj|q_b_proj|kv_a_proj_with_mqa|shared_expert
 
 
 @dataclass(frozen=True, kw_only=True)
-class Abilities:
+class Capabilities:
     """The defaults are those of a backend that can do everything."""
 
     logprobs_modes: tuple[LogprobsMode, ...] = get_args(LogprobsMode)
@@ -42,7 +42,7 @@ class Abilities:
     adapts_any_linear: bool = True  # or only the projections of attention and MLP blocks
     adapts_deepseek: bool = True  # its latent projections and shared experts
 
-    def check_sampling(self, sampling: Sampling) -> None:
+    def check_sampling(self, sampling: SamplingParams) -> None:
         if sampling.clarifier is not None and not self.watches_attention:
             raise InvalidRequest("it has no attention statistics for entropy_decoding", "decoding")
         if sampling.equal_modes.isdisjoint(self.logprobs_modes):
@@ -73,7 +73,7 @@ class Abilities:
             raise InvalidRequest("it scores only sequences shorter than max_model_len", "sequences")
         _at_most(options.top_logprobs, self.max_top_logprobs, "top_logprobs")
 
-    def continues(self, sampling: Sampling) -> bool:
+    def continues(self, sampling: SamplingParams) -> bool:
         return (self.continues_penalties or not sampling.counts_output) and (
             self.continues_constraints or not sampling.grammar
         )

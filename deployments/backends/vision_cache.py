@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from deployments.backends.base import Picture
+from deployments.backends.base import ImageInput
 from rollgraph.protocol.tensors import Array
 from weights.model import vision
 from weights.model.info import ModelInfo
@@ -16,7 +16,7 @@ KEPT = 32  # images. The encoder takes no adapter, so their embeddings hold for 
 T = TypeVar("T")
 
 
-class Sight(Generic[T]):
+class VisionEncoderCache(Generic[T]):
     def __init__(self, model: ModelInfo, encode: Callable[[Array], T]) -> None:
         """`encode` takes [tiles, channels, height, width], and gives a row for each image token."""
         processor = vision.processor(model)
@@ -29,7 +29,7 @@ class Sight(Generic[T]):
         self._embeddings = embeddings
 
     def within(
-        self, pictures: tuple[Picture, ...], start: int, end: int
+        self, pictures: tuple[ImageInput, ...], start: int, end: int
     ) -> Iterator[tuple[list[int], T]]:
         """For the positions from `start` to `end`: which of them, and their embeddings."""
         for picture in pictures:

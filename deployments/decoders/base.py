@@ -7,17 +7,25 @@ from typing import Protocol
 
 from tokenizers import Tokenizer
 
-from deployments.backends.base import Generation, Sample, Sampling, Scoring, Steering, Task, Token
+from deployments.backends.base import (
+    Generation,
+    Sample,
+    SamplingParams,
+    Scoring,
+    Steering,
+    Task,
+    Token,
+)
 
 
 @dataclass(eq=False)
-class Course:
+class DecoderState:
     """One decoded sample. Its *legs* are ordinary samples on the engine."""
 
     task: Generation
     sample: Sample
     tokenizer: Tokenizer
-    launch: Callable[["Course", Task], None]
+    launch: Callable[["DecoderState", Task], None]
     cancel: Callable[[set[int]], None]
     new_id: Callable[[], int]
     deliver: Callable[[Token], None]
@@ -26,7 +34,7 @@ class Course:
     def go_on(
         self,
         starts: list[tuple[int, list[int]]],
-        sampling: Sampling,
+        sampling: SamplingParams,
         steering: Steering | None = None,
     ) -> list[int]:
         """Replace the legs with one for each stream and output so far. Returns their ids."""
@@ -76,5 +84,5 @@ Feed = Callable[[Token], None]
 
 
 class Plan(Protocol):
-    def begin(self, course: Course) -> Feed:
+    def begin(self, course: DecoderState) -> Feed:
         """Start, or go on from the sample's tokens: they are all the state that there is."""

@@ -6,10 +6,10 @@ import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
-from deployments.backends.base import Sampling, Token
-from deployments.decoders.base import Course, Feed
+from deployments.backends.base import SamplingParams, Token
+from deployments.decoders.base import DecoderState, Feed
 from deployments.protocol import TextRules
-from deployments.replica.detokenizer import TextStream
+from deployments.replica.detokenizer import Detokenizer
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Paths:
     aggregate: bool
     rules: TextRules
 
-    def probe(self, sampling: Sampling) -> Sampling:
+    def probe(self, sampling: SamplingParams) -> SamplingParams:
         """For the first token's rivals."""
         return replace(
             sampling,
@@ -29,17 +29,17 @@ class Paths:
             mask=False,
         )
 
-    def follow(self, sampling: Sampling) -> Sampling:
+    def follow(self, sampling: SamplingParams) -> SamplingParams:
         return replace(sampling, top_logprobs=max(2, sampling.top_logprobs))
 
-    def begin(self, course: Course) -> Feed:
+    def begin(self, course: DecoderState) -> Feed:
         """Nothing is delivered before the end, so a sample that is moved starts again."""
         return _Search(self, course).feed
 
 
 @dataclass
 class _Path:
-    text: TextStream
+    text: Detokenizer
     tokens: list[Token] = field(default_factory=list)
     ended: bool = False
 
@@ -56,7 +56,7 @@ class _Path:
 
 
 class _Search:
-    def __init__(self, plan: Paths, course: Course) -> None:
+    def __init__(self, plan: Paths, course: DecoderState) -> None:
         self._plan, self._course, self._sampling = plan, course, course.task.sampling
         self._paths: list[_Path] = []
         self._by_leg: dict[int, _Path] = {}
@@ -76,7 +76,7 @@ class _Search:
         course, streams = self._course, random.Random(self._course.sample.stream)
         for token_id in firsts:
             self._paths.append(
-                _Path(TextStream(course.tokenizer, course.task.prompt, self._plan.rules))
+                _Path(Detokenizer(course.tokenizer, course.task.prompt, self._plan.rules))
             )
             self._paths[-1].add(course.forced(token_id, 1), self._sampling.min_tokens)
         going = [path for path in self._paths if not path.ended]

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from tokenizers import Tokenizer
 
-from deployments.backends.base import Backend, Fault, Generation, Task, Token
-from deployments.decoders.base import Course, Feed, Plan
+from deployments.backends.base import Backend, Generation, SampleError, Task, Token
+from deployments.decoders.base import DecoderState, Feed, Plan
 
 
 class Driver:
@@ -14,10 +14,10 @@ class Driver:
 
     def __init__(self, backend: Backend, tokenizer: Tokenizer, max_sequences: int) -> None:
         self._backend, self._tokenizer, self._max_sequences = backend, tokenizer, max_sequences
-        self._courses: dict[int, tuple[Course, Feed]] = {}  # by sample
-        self._legs: dict[int, Course] = {}
+        self._courses: dict[int, tuple[DecoderState, Feed]] = {}  # by sample
+        self._legs: dict[int, DecoderState] = {}
         self._ids = itertools.count(-1, -1)  # no sample has one, and a late token finds nothing
-        self._results: list[Token | Fault] = []
+        self._results: list[Token | SampleError] = []
 
     def add(self, task: Task, plan: Plan | None) -> None:
         if plan is None or not isinstance(task, Generation):
@@ -25,7 +25,7 @@ class Driver:
             return
         means = self._launch, self._cancel, self._ids.__next__, self._results.append
         for sample in task.samples:
-            course = Course(task, sample, self._tokenizer, *means)
+            course = DecoderState(task, sample, self._tokenizer, *means)
             self._courses[sample.id] = course, plan.begin(course)
 
     def abort(self, ids: set[int]) -> None:
@@ -34,7 +34,7 @@ class Driver:
         self._results[:] = [result for result in self._results if result.id not in ids]
         self._backend.abort(ids)
 
-    def step(self) -> list[Token | Fault]:
+    def step(self) -> list[Token | SampleError]:
         if not self._courses:
             return self._backend.step()
         for result in [] if self._results else self._backend.step():  # it may have no task
@@ -42,15 +42,15 @@ class Driver:
                 self._results.append(result)
             elif (course := self._legs.get(result.id)) is None:
                 continue
-            elif isinstance(result, Fault):
+            elif isinstance(result, SampleError):
                 self._cancel(set(course.legs))
-                self._results.append(Fault(course.sample.id, result.message))
+                self._results.append(SampleError(course.sample.id, result.message))
             else:
                 self._courses[course.sample.id][1](result)
         results, self._results[:] = list(self._results), []
         return results
 
-    def _launch(self, course: Course, task: Task) -> None:
+    def _launch(self, course: DecoderState, task: Task) -> None:
         course.legs.update(task.ids)
         self._legs |= dict.fromkeys(task.ids, course)
         if not isinstance(task, Generation):

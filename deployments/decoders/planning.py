@@ -3,15 +3,15 @@
 import functools
 from dataclasses import replace
 
-from deployments.backends.base import Sampling
-from deployments.backends.capabilities import Abilities
+from deployments.backends.base import SamplingParams
+from deployments.backends.capabilities import Capabilities
 from deployments.decoders.base import Plan
 from deployments.decoders.cot import Paths
 from deployments.decoders.datasets import read_vectors
 from deployments.decoders.steering import Steerer, Vectors
 from deployments.decoders.thinking import Thinking
 from deployments.protocol import TextRules
-from deployments.router.admission.prompt_tokenizer import Prompts
+from deployments.router.admission.prompt_tokenizer import PromptTokenizer
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.options import Options
 from rollgraph.protocol.wire import Input
@@ -32,7 +32,9 @@ TARGET_LAYER = 19
 
 
 class Planner:
-    def __init__(self, model: ModelInfo, prompts: Prompts, datasets: dict[str, str]) -> None:
+    def __init__(
+        self, model: ModelInfo, prompts: PromptTokenizer, datasets: dict[str, str]
+    ) -> None:
         """`datasets` gives the source of each that requests may name."""
         self._model, self._prompts, self._datasets = model, prompts, datasets
         self._vectors = functools.cache(self._read)
@@ -47,8 +49,8 @@ class Planner:
         return options.model_copy(update={"complexity": "HIGH" if hard else "LOW"})
 
     def plan(
-        self, options: Options, prompt: list[int], sampling: Sampling
-    ) -> tuple[Sampling, Plan | None]:
+        self, options: Options, prompt: list[int], sampling: SamplingParams
+    ) -> tuple[SamplingParams, Plan | None]:
         match options.decoding:
             case "cot_decoding":
                 rules = TextRules(options.stop, options.skip_special_tokens)
@@ -68,7 +70,7 @@ class Planner:
                 return ids[0]
         raise InvalidRequest("clarifying_token: must be one token", "clarifying_token")
 
-    def _thinking(self, options: Options, prompt: list[int], sampling: Sampling) -> Thinking:
+    def _thinking(self, options: Options, prompt: list[int], sampling: SamplingParams) -> Thinking:
         phrases, piece = PHRASES, self._prompts.piece
         if options.complexity:
             (least, most), thoughts = BUDGETS[options.complexity], 64
@@ -122,7 +124,7 @@ class Planner:
             ) from None
 
 
-def check(plan: Plan | None, sampling: Sampling, abilities: Abilities) -> None:
+def check(plan: Plan | None, sampling: SamplingParams, abilities: Capabilities) -> None:
     """Refuse a backend that lacks what the plan will ask of it."""
     if isinstance(plan, Paths):
         if plan.k > abilities.max_top_logprobs:

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from deployments.backends.base import Steering, Token
-from deployments.decoders.base import Course, Feed
+from deployments.decoders.base import DecoderState, Feed
 from deployments.decoders.steering import Steerer
 
 # A trainer's model is not steered, so its ratio needs each token's logprob without the steering.
@@ -23,12 +23,12 @@ class Thinking:
     max_thoughts: int
     steerer: Steerer | None = None
 
-    def begin(self, course: Course) -> Feed:
+    def begin(self, course: DecoderState) -> Feed:
         return _Thinker(self, course).feed
 
 
 class _Thinker:
-    def __init__(self, plan: Thinking, course: Course) -> None:
+    def __init__(self, plan: Thinking, course: DecoderState) -> None:
         self._plan, self._course = plan, course
         self._output: list[int] = []
         self._unsent: list[Token] = []  # the output's end, which may yet prove an early closing

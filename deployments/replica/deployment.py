@@ -20,11 +20,11 @@ from tokenizers import Tokenizer
 from deployments.backends import BACKENDS, best_for_this_node
 from deployments.backends.base import Backend, EngineSpec, SharingBackend
 from deployments.protocol import ReplicaInfo, Report
-from deployments.replica.engine_loop import Runner
+from deployments.replica.engine_loop import EngineLoop
 from deployments.replica.model_files import local_model
 from deployments.replica.shards import RayShards
-from deployments.replica.weight_files import Bases
-from deployments.replica.weight_loader import Rebaser
+from deployments.replica.weight_files import WeightFiles
+from deployments.replica.weight_loader import WeightLoader
 from deployments.settings import GraphSettings, PoolSettings
 from deployments.shared_weights.bridge import write_bridge_file
 from rollgraph.errors import RollgraphError
@@ -53,12 +53,12 @@ class Replica:
         self._weights = runtime.remote(wire.WEIGHTS + pool.suffix)
         self._loop = asyncio.get_running_loop()
         self._wake = asyncio.Event()
-        self._runner: Runner | None = None
+        self._runner: EngineLoop | None = None
         self._started = asyncio.Event()
         self._replaceable = True
         self._pool_keeps_failing = asyncio.Event()
         self._digests: dict[str, str] = {}
-        self._bases = Bases(self._weights)
+        self._bases = WeightFiles(self._weights)
         self._info = ReplicaInfo(
             id=f"{pool.name}-{runtime.replica_id}",
             pool=pool.name,
@@ -140,7 +140,7 @@ class Replica:
         spec = EngineSpec(model, pool.dtype, mode, pool.max_sequences, cpus, gpus, shards, sharing)
         if shards:
             self._info = replace(self._info, shards=await shards.describe(model))
-        runner = Runner(
+        runner = EngineLoop(
             lambda: self.wrap_backend(create(spec)),
             Tokenizer.from_str(shared.tokenizer_json),
             pool.max_sequences,
@@ -153,7 +153,7 @@ class Replica:
             facts = cast(SharingBackend, self._backend).describe_weights()
             facts |= {"model": shared.name, "replica": self._info.id}
             bridge_file = write_bridge_file(pool.sharing, facts)
-        self._rebaser = Rebaser(runner, self._bases, shards, bridge_file, self._wake.set)
+        self._rebaser = WeightLoader(runner, self._bases, shards, bridge_file, self._wake.set)
         self._info = replace(
             self._info,
             bridge_file=bridge_file,

@@ -11,7 +11,7 @@ from deployments.vocabulary import Speller, Vocabulary
 _vocabulary = functools.lru_cache(maxsize=4)(Vocabulary)
 
 
-class TextStream:
+class Detokenizer:
     """Owns the text that has not been taken yet, and ends it at the first stop string."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], rules: TextRules) -> None:

@@ -10,10 +10,10 @@ from functools import partial
 
 from tokenizers import Tokenizer
 
-from deployments.backends.base import Backend, Fault, Generation, Token
+from deployments.backends.base import Backend, Generation, SampleError, Token
 from deployments.decoders.driver import Driver
-from deployments.protocol import ASLEEP, Orders, Progress, Work
-from deployments.replica.outputs import Ledger
+from deployments.protocol import ASLEEP, Assignment, Commands, Progress
+from deployments.replica.outputs import OutputProcessor
 from rollgraph.process.log import get_logger
 from weights.adapter import VersionKey, base_key
 from weights.store.registry import Catalog
@@ -23,7 +23,7 @@ IDLE_VERSIONS = 4  # kept in the engine, with their prefix caches, while no work
 logger = get_logger()
 
 
-class Runner:
+class EngineLoop:
     """Public methods are for any thread. The rest runs on the engine's."""
 
     def __init__(
@@ -45,8 +45,8 @@ class Runner:
         self.base = self.newest_base = 0  # the one that it has, and the highest announced
         self._load, self._notify = load, notify
         self._drive = partial(Driver, tokenizer=tokenizer, max_sequences=max_sequences)
-        self._ledger, self._lock = Ledger(tokenizer), threading.Lock()
-        self._loading: dict[VersionKey, list[Work]] = {}  # and the work that waits for each
+        self._ledger, self._lock = OutputProcessor(tokenizer), threading.Lock()
+        self._loading: dict[VersionKey, list[Assignment]] = {}  # and the work that waits for each
         self._faults: dict[int, tuple[str, VersionKey | None]] = {}  # unsent, by id
         self._catalog: Catalog | None = None
         self._in_engine: set[int] = set()
@@ -69,7 +69,7 @@ class Runner:
             return self._error or f"its engine made no progress for {hang_timeout_s:g} s"
         return self._error
 
-    def obey(self, orders: Orders) -> None:
+    def obey(self, orders: Commands) -> None:
         self._inbox.put(partial(self._obey, orders))
 
     def recall_all(self) -> Future[None]:
@@ -130,10 +130,10 @@ class Runner:
 
     def _step(self) -> None:
         results, before = self._driver.step(), self.stats
-        tokens: list[Token | Fault] = []
+        tokens: list[Token | SampleError] = []
         faults: dict[int, str] = {}
         for result in results:
-            if isinstance(result, Fault):
+            if isinstance(result, SampleError):
                 faults.setdefault(result.id, result.message)
             elif result.id not in faults:
                 tokens.append(result)
@@ -146,7 +146,7 @@ class Runner:
         if results or self.stats != before:
             self._advanced_at = time.monotonic()
 
-    def _obey(self, orders: Orders) -> None:
+    def _obey(self, orders: Commands) -> None:
         if orders.catalog:
             known = self._catalog.latest if self._catalog else {}
             self._catalog = orders.catalog
@@ -201,7 +201,7 @@ class Runner:
             if live.intersection(task.ids):
                 self._start(replace(work, task=task))
 
-    def _start(self, work: Work) -> None:
+    def _start(self, work: Assignment) -> None:
         self._in_engine.update(work.task.ids)
         self._driver.add(work.task, work.plan)
 

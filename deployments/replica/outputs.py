@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
-from deployments.backends.base import Fault, Generation, Token
-from deployments.protocol import Progress, Work
-from deployments.replica.detokenizer import TextStream
+from deployments.backends.base import Generation, SampleError, Token
+from deployments.protocol import Assignment, Progress
+from deployments.replica.detokenizer import Detokenizer
 from rollgraph.protocol.limits import MAX_MASK_IDS, SPARE_MASK_IDS
 from rollgraph.protocol.rollouts import extend_optional, joined
 from weights.adapter import VersionKey
@@ -20,8 +20,8 @@ MASKS_TOO_LARGE = (
 
 @dataclass
 class _Entry:
-    work: Work
-    text: TextStream | None = None
+    work: Assignment
+    text: Detokenizer | None = None
     count: int = 0
     skip_chars: int = 0
     finished: list[int] = field(default_factory=list)  # shared by the samples of one work
@@ -29,7 +29,7 @@ class _Entry:
     mask_room: int = SPARE_MASK_IDS
 
 
-class Ledger:
+class OutputProcessor:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._live: dict[int, _Entry] = {}
@@ -46,20 +46,20 @@ class Ledger:
     def versions(self) -> set[VersionKey]:
         return {entry.work.task.version for entry in self._live.values()}
 
-    def open(self, work: Work) -> None:
+    def open(self, work: Assignment) -> None:
         task = work.task
         if not isinstance(task, Generation) or work.rules is None:
             self._live[task.ids[0]] = _Entry(work)
             return
         finished: list[int] = []
         for sample in task.samples:
-            text = TextStream(self._tokenizer, task.prompt, work.rules)
+            text = Detokenizer(self._tokenizer, task.prompt, work.rules)
             for token_id in sample.token_ids:  # a stop string may span the seam
                 text.add(token_id, may_stop=False)
             sent = work.sent_chars.get(sample.id, 0)
             self._live[sample.id] = _Entry(work, text, len(sample.token_ids), sent, finished)
 
-    def record(self, results: list[Token | Fault]) -> set[int]:
+    def record(self, results: list[Token | SampleError]) -> set[int]:
         """Note a step's results. Returns the ids that the engine must drop."""
         dropped, spare = set(), set()
         for result in results:
@@ -68,7 +68,7 @@ class Ledger:
             gained = self._progress(result.id).gained
             if isinstance(result, Token) and result.mask:
                 entry.mask_room += MAX_MASK_IDS - len(result.mask)
-            if isinstance(result, Fault):
+            if isinstance(result, SampleError):
                 gained.finish_reason, gained.error = "error", result.message
             elif entry.mask_room < 0:
                 gained.finish_reason, gained.error = "error", MASKS_TOO_LARGE

@@ -17,7 +17,7 @@ from ray.util import get_current_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from deployments.replica.model_files import local_model
-from deployments.replica.weight_files import Bases
+from deployments.replica.weight_files import WeightFiles
 from deployments.settings import PoolSettings
 from rollgraph.protocol import wire
 from rollgraph.transport.serve import ServeRuntime
@@ -82,7 +82,7 @@ class RayShards:
 
 class _Shard:
     def __init__(self, app: str, suffix: str) -> None:
-        self._bases = Bases(ServeRuntime(app).remote(wire.WEIGHTS + suffix))
+        self._bases = WeightFiles(ServeRuntime(app).remote(wire.WEIGHTS + suffix))
         self._fetched: tuple[int, Path | None] = 0, None
         self._thread = ThreadPoolExecutor(1)  # an engine belongs to one thread
 

@@ -14,7 +14,7 @@ from weights.store.checkpoint import Draft, Manifest
 from weights.store.disk import patiently
 
 
-class Bases:
+class WeightFiles:
     def __init__(self, weights: Remote) -> None:
         self.digests: dict[int, str] = {}
         self._weights = weights

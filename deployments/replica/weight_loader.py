@@ -7,18 +7,18 @@ from typing import Any, cast
 
 from deployments.backends.base import Backend, SharingBackend
 from deployments.protocol import ASLEEP, LENT, SPOILED
-from deployments.replica.engine_loop import Runner
+from deployments.replica.engine_loop import EngineLoop
 from deployments.replica.shards import RayShards
-from deployments.replica.weight_files import Bases
+from deployments.replica.weight_files import WeightFiles
 from deployments.shared_weights.bridge import await_step
 from rollgraph.errors import RollgraphError
 
 
-class Rebaser:
+class WeightLoader:
     def __init__(
         self,
-        runner: Runner,
-        bases: Bases,
+        runner: EngineLoop,
+        bases: WeightFiles,
         shards: RayShards | None,
         bridge_file: str | None,
         notify: Callable[[], None],

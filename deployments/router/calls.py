@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 
-from deployments.router.request import Job, Unit
+from deployments.router.request import Request, SampleState
 from rollgraph.errors import RollgraphError
 from rollgraph.protocol.options import Options
 from rollgraph.protocol.wire import Accepted, Delta, Failure, Update
@@ -13,10 +13,10 @@ from rollgraph.types import Group, Rollout, Score
 
 class OpenCall:
     def __init__(
-        self, on_finish: Callable[[Job, bool], None], stream: bool, independent: bool
+        self, on_finish: Callable[[Request, bool], None], stream: bool, independent: bool
     ) -> None:
         self.stream = stream
-        self.jobs: dict[int, Job] = {}  # the unfinished ones, by index
+        self.jobs: dict[int, Request] = {}  # the unfinished ones, by index
         self.scores: dict[int, Score] = {}
         self.gone = self.relayed = False
         self.names: list[str] = []
@@ -27,7 +27,7 @@ class OpenCall:
         self._has_tokens = False
         self._news = asyncio.Event()
 
-    def accept(self, jobs: list[Job], refusals: dict[int, RollgraphError]) -> None:
+    def accept(self, jobs: list[Request], refusals: dict[int, RollgraphError]) -> None:
         self.jobs = {job.index: job for job in jobs}
         self._update.failures = {index: Failure.of(error) for index, error in refusals.items()}
         for job in jobs:
@@ -49,13 +49,13 @@ class OpenCall:
         update, self._update = self._update, Update()
         return update
 
-    def gained(self, unit: Unit, gained: Rollout) -> None:
+    def gained(self, unit: SampleState, gained: Rollout) -> None:
         self._has_tokens |= bool(gained.token_ids)
         if self.stream and not unit.job.failure:
             self._update.deltas.append(Delta(unit.job.index, unit.number, gained))
             self._news.set()
 
-    def finished(self, job: Job) -> None:
+    def finished(self, job: Request) -> None:
         del self.jobs[job.index]
         self._on_finish(job, not self.gone)
         self._news.set()
@@ -82,7 +82,7 @@ class OpenCall:
             self._update.groups.append(group)
         job.units = []  # they point back at the job; this frees both without the collector
 
-    def _scored(self, job: Job) -> None:
+    def _scored(self, job: Request) -> None:
         rollout = _with_tops(job, job.units[0].rollout)
         if rollout.error:
             self._failure = job.failure or RollgraphError(
@@ -97,7 +97,7 @@ class OpenCall:
         )
 
 
-def _with_tops(job: Job, rollout: Rollout) -> Rollout:
+def _with_tops(job: Request, rollout: Rollout) -> Rollout:
     if job.options.top_logprobs and not rollout.token_ids:
         rollout = replace(rollout, top_token_ids=[], top_logprobs=[], ranks=[])
     if job.sampling and job.sampling.mask and not rollout.token_ids:

@@ -11,17 +11,17 @@ from collections.abc import AsyncIterator, Coroutine
 from functools import partial
 from typing import Any
 
-from deployments.protocol import Orders, ReplicaInfo, Report
+from deployments.protocol import Commands, ReplicaInfo, Report
 from deployments.router.admission.admission import Admission
 from deployments.router.fleet.fleet import Fleet
 from deployments.router.fleet.pools import first_refusal
 from deployments.router.leases import Leases
 from deployments.router.scheduling.scheduler import Scheduler
-from deployments.router.service import Rollouts
+from deployments.router.service import RolloutService
 from deployments.router.sessions.sessions import Session, Sessions
 from deployments.router.verify import gather_evidence
 from deployments.settings import GraphSettings
-from deployments.shared_weights.step import Lending
+from deployments.shared_weights.step import SharedStep
 from rollgraph.errors import RollgraphError, Unavailable
 from rollgraph.process import imports
 from rollgraph.process.log import get_logger
@@ -53,7 +53,7 @@ class Router(Streaming):
         self._fleet = Fleet(settings, self._scheduler, runtime)
         self._leases = Leases(self._weights, self._state_to_keep)
         self._sessions = Sessions(settings.limits, self._session_changed)
-        self._rollouts: Rollouts | None = None
+        self._rollouts: RolloutService | None = None
         self._failure: str | None = None
         self._booted = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -178,7 +178,7 @@ class Router(Streaming):
     async def reset_prefix_caches(self) -> bool:
         return await self._fleet.reset_prefix_caches()
 
-    def attach(self, session: str, info: ReplicaInfo) -> AsyncIterator[Orders]:
+    def attach(self, session: str, info: ReplicaInfo) -> AsyncIterator[Commands]:
         return self._fleet.attach(session, info)
 
     @endpoint
@@ -227,7 +227,7 @@ class Router(Streaming):
             self._leases.release((session, version))
         self._leases.note_session(session.name, self._sessions.is_known(session.name))
 
-    async def _ready(self, model: str | None = None) -> Rollouts:
+    async def _ready(self, model: str | None = None) -> RolloutService:
         await self._booted.wait()
         if self._failure:
             raise Unavailable(self._failure)
@@ -245,10 +245,10 @@ class Router(Streaming):
             admission = await asyncio.to_thread(Admission, model, settings, fleet.pools, sessions)
             lost = await retrying(lambda: self._weights.call("sessions"))
             sessions.note_lost(lost, "the router restarted; close it to use its name again")
-            rollouts = Rollouts(
+            rollouts = RolloutService(
                 admission, settings.limits, self._scheduler, fleet, self._leases, sessions
             )
-            self._lending = Lending(settings, self._scheduler, fleet, rollouts)
+            self._lending = SharedStep(settings, self._scheduler, fleet, rollouts)
             self._rollouts, fleet.fingerprint = rollouts, model.fingerprint
         except (RollgraphError, SetupError) as error:
             self._failure = str(error)

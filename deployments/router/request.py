@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
-from deployments.backends.base import Generation, Picture, Sample, Sampling, Scoring
+from deployments.backends.base import Generation, ImageInput, Sample, SamplingParams, Scoring
 from deployments.decoders.base import Plan
-from deployments.protocol import TextRules, Work
+from deployments.protocol import Assignment, TextRules
 from rollgraph.errors import RollgraphError
 from rollgraph.protocol.options import Options, ScoreOptions
 from rollgraph.types import FinishReason, Rollout
@@ -18,14 +18,14 @@ from weights.adapter import VersionKey, base_key
 class Caller(Protocol):
     stream: bool
 
-    def gained(self, unit: "Unit", gained: Rollout) -> None: ...
+    def gained(self, unit: "SampleState", gained: Rollout) -> None: ...
 
-    def finished(self, job: "Job") -> None: ...
+    def finished(self, job: "Request") -> None: ...
 
 
 @dataclass(eq=False, slots=True)
-class Unit:
-    job: "Job"
+class SampleState:
+    job: "Request"
     number: int
     rollout: Rollout
     held_text: str = ""
@@ -42,7 +42,7 @@ class Unit:
 
 
 @dataclass(eq=False, kw_only=True)
-class Job:
+class Request:
     caller: Caller
     index: int
     prompt: list[int]
@@ -53,9 +53,9 @@ class Job:
     targets: frozenset[str]  # a replica with one of these tags can honour all of it
     resume_targets: frozenset[str]  # and with one of these, go on from the middle
     detour: frozenset[str] = frozenset()  # after a fault: the replicas that have not failed it
-    sampling: Sampling | None = None  # None for a scoring
+    sampling: SamplingParams | None = None  # None for a scoring
     plan: Plan | None = None  # of a decoder
-    pictures: tuple[Picture, ...] = ()
+    pictures: tuple[ImageInput, ...] = ()
     reply_key: bytes | None = None  # of the request, if its reply may be cached
     start: int = 1  # of a scoring
     repeat: int = 0
@@ -66,8 +66,8 @@ class Job:
     needs_scout: bool = False  # one sample runs ahead, to show how long the others will be
     begun: bool = False  # more than a scout has been placed
     accepted_at: float | None = None  # until its first token
-    units: list[Unit] = field(default_factory=list)
-    waiting: list[Unit] = field(default_factory=list)
+    units: list[SampleState] = field(default_factory=list)
+    waiting: list[SampleState] = field(default_factory=list)
     unfinished: int = 0
     completed: int = 0  # ended with `stop` or `length`
     order: int = 0  # of acceptance
@@ -101,14 +101,14 @@ class Job:
 
     def add_units(self, rollouts: list[Rollout]) -> None:
         for number, rollout in enumerate(rollouts):
-            unit = Unit(self, number, rollout)
+            unit = SampleState(self, number, rollout)
             self.units.append(unit)
             if rollout.finish_reason is None:
                 self.waiting.append(unit)
                 self.unfinished += 1
             self.completed += rollout.finish_reason in ("stop", "length")
 
-    def work(self, units: dict[int, Unit]) -> Work:
+    def work(self, units: dict[int, SampleState]) -> Assignment:
         """What to send a replica for `units`, by ticket. Each goes on from its last token."""
         options, salt = self.options, self.salt
         # To an engine, the full weights that it has are version 0.
@@ -120,11 +120,11 @@ class Job:
             task = Scoring(
                 version, self.prompt, ticket, start, temperature, top, salt, self.pictures
             )
-            return Work(task, base=self.base)
+            return Assignment(task, base=self.base)
         samples = self._samples(units, options.seed)
         # Every backend must keep to the streams, so that a rollout which starts again is the same.
         sampling = replace(self.sampling, seeded=True)
-        return Work(
+        return Assignment(
             Generation(version, self.prompt, sampling, samples, salt, self.pictures),
             TextRules(options.stop, options.skip_special_tokens),
             {ticket: len(unit.rollout.text) for ticket, unit in units.items() if unit.rollout.text},
@@ -134,7 +134,7 @@ class Job:
             self.plan,
         )
 
-    def _samples(self, units: dict[int, Unit], seed: int | None) -> list[Sample]:
+    def _samples(self, units: dict[int, SampleState], seed: int | None) -> list[Sample]:
         entropy = self.entropy if seed is None else seed
         family = hashlib.blake2b(array("i", self.prompt), digest_size=8)
         family.update(f"{len(self.prompt)} {entropy} {self.repeat} ".encode())

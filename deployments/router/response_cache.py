@@ -3,7 +3,7 @@
 import hashlib
 from collections import OrderedDict
 
-from deployments.router.request import Job
+from deployments.router.request import Request
 from rollgraph.protocol.options import Options
 from rollgraph.types import Rollout
 from weights.adapter import VersionKey
@@ -19,18 +19,18 @@ def key(prompt: list[int], options: Options) -> bytes | None:
     return hashlib.sha256(ascii((prompt, options.as_dict())).encode()).digest()
 
 
-class Replies:
+class ResponseCache:
     def __init__(self, capacity: int) -> None:
         self.hits = 0
         self._capacity = capacity
         self._kept: OrderedDict[Key, list[Rollout]] = OrderedDict()  # least recently used first
 
-    def find(self, job: Job) -> list[Rollout] | None:
+    def find(self, job: Request) -> list[Rollout] | None:
         found = self._kept.get((job.reply_key, job.repeat, job.version)) if job.reply_key else None
         self.hits += found is not None
         return found
 
-    def keep(self, job: Job) -> None:
+    def keep(self, job: Request) -> None:
         """`job` has ended."""
         if job.reply_key and job.completed == len(job.units):
             self._kept[name := (job.reply_key, job.repeat, job.version)] = [

@@ -12,8 +12,8 @@ from typing import cast
 from deployments.router.admission.admission import Admission
 from deployments.router.fleet.fleet import Fleet
 from deployments.router.leases import Leases, Want
-from deployments.router.request import Job
-from deployments.router.response_cache import Replies
+from deployments.router.request import Request
+from deployments.router.response_cache import ResponseCache
 from deployments.router.scheduling.scheduler import Scheduler
 from deployments.router.sessions.history import History
 from deployments.router.sessions.sessions import Session, Sessions
@@ -33,7 +33,7 @@ RECALL_S = 2.0  # how long an ended job waits for its last tokens
 Refusals = dict[int, RollgraphError]
 
 
-class Rollouts:
+class RolloutService:
     def __init__(
         self,
         admission: Admission,
@@ -43,14 +43,14 @@ class Rollouts:
         leases: Leases,
         sessions: Sessions,
     ) -> None:
-        self._sessions, self.replies = sessions, Replies(limits.reply_cache)
-        self._in_session: dict[Job, Session] = {}
+        self._sessions, self.replies = sessions, ResponseCache(limits.reply_cache)
+        self._in_session: dict[Request, Session] = {}
         self.admission = admission
         self._limits, self._scheduler, self._fleet, self._leases = limits, scheduler, fleet, leases
         self._calls: dict[str, WaitingCall] = {}
-        self._waiting: dict[Job, WaitingCall] = {}  # those that await a version
+        self._waiting: dict[Request, WaitingCall] = {}  # those that await a version
         self._admitting = 0  # rollouts of calls that are being tokenized
-        self._following: set[Job] = set()  # with on_update="switch"
+        self._following: set[Request] = set()  # with on_update="switch"
         self._switching = asyncio.Lock()
         self._maybe_behind = asyncio.Event()
         self._open = asyncio.Event()  # to calls that need a version
@@ -66,7 +66,7 @@ class Rollouts:
         sizes = [p.options.n if p.options.n <= most else 0 for p in request.prompts]
         earlier = self._calls.get(request.call_id)
 
-        async def admit() -> tuple[list[Job], Refusals]:
+        async def admit() -> tuple[list[Request], Refusals]:
             try:
                 return await self._admit(request, call)
             finally:
@@ -91,9 +91,9 @@ class Rollouts:
         call = WaitingCall(self._job_finished, stream=False, independent=False)
         call.run = request.run
 
-        async def admit() -> tuple[list[Job], Refusals]:
+        async def admit() -> tuple[list[Request], Refusals]:
             jobs = await asyncio.to_thread(self.admission.scoring, request, call)
-            wants: dict[Job, Want] = {
+            wants: dict[Request, Want] = {
                 j: Wanted(j.options.policy, j.options.version, request.run) for j in jobs
             }
             return await self._lease(wants, independent=False)
@@ -122,7 +122,7 @@ class Rollouts:
         self._fleet.dispatch()
         await retrying(self._leases.sync)  # a restarted router learns of it from there
 
-        def is_active(job: Job) -> bool:
+        def is_active(job: Request) -> bool:
             placed = any(unit.ticket is not None for unit in job.units)
             return placed or bool(job.waiting and not scheduler.is_paused(job))
 
@@ -182,7 +182,7 @@ class Rollouts:
         self,
         call: WaitingCall,
         sizes: list[int],
-        admit: Callable[[], Awaitable[tuple[list[Job], Refusals]]],
+        admit: Callable[[], Awaitable[tuple[list[Request], Refusals]]],
     ) -> AsyncGenerator[wire.Update, None]:
         """A call's whole life. However it ends, its work and its leases go with it."""
         began = time.monotonic()
@@ -197,7 +197,7 @@ class Rollouts:
         if call.relayed:  # its caller survives the ingress, which may die with a group in hand
             self._leases.keep_for_return(call, filter(_keeps_version, jobs))
         try:
-            deadlines: dict[float, list[Job]] = defaultdict(list)
+            deadlines: dict[float, list[Request]] = defaultdict(list)
             for job in jobs:
                 if isinstance(job.options, Options) and job.options.deadline_s:
                     deadlines[began + job.options.deadline_s].append(job)
@@ -248,10 +248,10 @@ class Rollouts:
 
     async def _admit(
         self, request: wire.GenerateRequest, call: WaitingCall
-    ) -> tuple[list[Job], Refusals]:
+    ) -> tuple[list[Request], Refusals]:
         jobs, refusals = await asyncio.to_thread(self.admission.generation, request, call)
         prompts = {prompt.index: prompt for prompt in request.prompts}
-        wants: dict[Job, Want] = {}
+        wants: dict[Request, Want] = {}
         for job in jobs:
             job.entropy = f"{request.entropy} {job.index}"
             before, options = prompts[job.index].accepted_version, job.options
@@ -262,7 +262,9 @@ class Rollouts:
         jobs, unknown = await self._lease(wants, request.independent)
         return jobs, refusals | unknown
 
-    async def _lease(self, wants: dict[Job, Want], independent: bool) -> tuple[list[Job], Refusals]:
+    async def _lease(
+        self, wants: dict[Request, Want], independent: bool
+    ) -> tuple[list[Request], Refusals]:
         named = {job.options.policy for job in wants} & self.admission.adapter_policies
         failed = await self._leases.adopt(named) if named else {}
         jobs, refusals = [], {}
@@ -294,13 +296,13 @@ class Rollouts:
     async def _let_in(self) -> None:
         """Give the latest version to each job whose pause has ended. The others go on waiting."""
 
-        def may_enter(job: Job, *_: object) -> bool:
+        def may_enter(job: Request, *_: object) -> bool:
             paused = self._scheduler.has_pause(job.version.policy)
             return job in self._waiting and self._open.is_set() and not paused
 
         async with self._switching:
             jobs = [job for job in self._waiting if may_enter(job)]
-            wants: dict[Job, Want] = {
+            wants: dict[Request, Want] = {
                 job: Wanted(job.version.policy, None, self._waiting[job].run) for job in jobs
             }
             try:
@@ -322,11 +324,11 @@ class Rollouts:
         self.notice_updates()
         self._fleet.dispatch()
 
-    async def _expire(self, at: float, jobs: list[Job]) -> None:
+    async def _expire(self, at: float, jobs: list[Request]) -> None:
         await asyncio.sleep(at - time.monotonic())
         self._end(jobs, "deadline")
 
-    def _end(self, jobs: list[Job], reason: FinishReason) -> None:
+    def _end(self, jobs: list[Request], reason: FinishReason) -> None:
         def cut() -> None:  # a slow or hung replica must not hold the caller up
             for job in jobs:
                 self._scheduler.cut(job, reason)
@@ -337,14 +339,14 @@ class Rollouts:
         self._fleet.dispatch()
         asyncio.get_running_loop().call_later(RECALL_S, cut)
 
-    def _join_session(self, job: Job, name: str, restricted: bool) -> None:
+    def _join_session(self, job: Request, name: str, restricted: bool) -> None:
         session = self._sessions.use(name, time.monotonic(), admin_only=not restricted)
         self._in_session[job] = session
         if job.options.version and job.version not in session.holds:
             session.holds.add(job.version)
             self._leases.share(job, (session, job.version))
 
-    def _job_finished(self, job: Job, delivered: bool) -> None:
+    def _job_finished(self, job: Request, delivered: bool) -> None:
         if (session := self._in_session.pop(job, None)) and job.sampling and delivered:
             write = partial(
                 History.record,
@@ -364,12 +366,12 @@ class Rollouts:
 
     async def _follow_latest(self) -> None:
         async with self._switching:
-            wants: dict[Job, Want] = {
+            wants: dict[Request, Want] = {
                 job: Wanted(job.version.policy, None, cast(WaitingCall, job.caller).run)
                 for job in self._following
             }
 
-            def is_newer(job: Job, key: VersionKey) -> bool:
+            def is_newer(job: Request, key: VersionKey) -> bool:
                 return job in self._following and key.number > job.version.number
 
             with contextlib.suppress(Unavailable):  # its next catalog brings us back here
@@ -379,9 +381,9 @@ class Rollouts:
             self._fleet.dispatch()
 
 
-def _keeps_version(job: Job) -> bool:
+def _keeps_version(job: Request) -> bool:
     return not (job.awaits_version or _follows(job))
 
 
-def _follows(job: Job) -> bool:
+def _follows(job: Request) -> bool:
     return isinstance(job.options, Options) and job.options.on_update == "switch"

@@ -1,7 +1,7 @@
 """A call whose prompts may have to wait out a pause before they have a version."""
 
 from deployments.router.calls import OpenCall
-from deployments.router.request import Job
+from deployments.router.request import Request
 from rollgraph.errors import RollgraphError
 from rollgraph.protocol.wire import Accepted
 
@@ -12,13 +12,13 @@ class WaitingCall(OpenCall):
     run: str | None = None  # that its client connected to
     restricted = False  # its caller lacks the admin key
 
-    def accept(self, jobs: list[Job], refusals: dict[int, RollgraphError]) -> None:
+    def accept(self, jobs: list[Request], refusals: dict[int, RollgraphError]) -> None:
         super().accept(jobs, refusals)
         for accepted in self._update.accepted:
             if self.jobs[accepted.index].awaits_version:
                 accepted.version = None
 
-    def note_version(self, job: Job) -> None:
+    def note_version(self, job: Request) -> None:
         if job.sampling:
             mode = job.sampling.logprobs_mode
             prompt = job.prompt if self.stream else None

@@ -8,8 +8,8 @@ import asyncio
 
 from deployments.protocol import ASLEEP, LENT, ReplicaInfo
 from deployments.router.fleet.fleet import Fleet
-from deployments.router.scheduling.scheduler import Scheduler, Seat
-from deployments.router.service import Rollouts
+from deployments.router.scheduling.scheduler import ReplicaState, Scheduler
+from deployments.router.service import RolloutService
 from deployments.settings import GraphSettings
 from rollgraph.errors import InvalidRequest, Unavailable
 from rollgraph.protocol.wire import Disconnected, LendRequest, Loan
@@ -18,9 +18,9 @@ from rollgraph.transport.base import retrying
 POLL_S = 0.005
 
 
-class Lending:
+class SharedStep:
     def __init__(
-        self, settings: GraphSettings, scheduler: Scheduler, fleet: Fleet, rollouts: Rollouts
+        self, settings: GraphSettings, scheduler: Scheduler, fleet: Fleet, rollouts: RolloutService
     ) -> None:
         self._sharing = settings.sharing
         self._scheduler, self._fleet, self._rollouts = scheduler, fleet, rollouts
@@ -48,7 +48,7 @@ class Lending:
         version = info.base if self._sharing == "announced" else None
         return Loan(info.id, str(info.bridge_file), version)
 
-    async def _find(self, replica: str | None) -> tuple[Seat, ReplicaInfo]:
+    async def _find(self, replica: str | None) -> tuple[ReplicaState, ReplicaInfo]:
         seats = {seat.replica: seat for seat in self._scheduler.seats.values() if seat.tags}
         for info in self._fleet.ready_replicas():
             if info.bridge_file and replica in (None, info.id):
@@ -61,7 +61,7 @@ class Lending:
     def _in_step(self) -> bool:
         return bool(self._step and not self._step.done())
 
-    async def _settled(self, seat: Seat, may_be_lent: bool) -> None:
+    async def _settled(self, seat: ReplicaState, may_be_lent: bool) -> None:
         changeover = self._fleet.changeover
         while seat.tags and (
             self._in_step or seat.changing or seat.base not in (changeover.latest, ASLEEP)
@@ -72,7 +72,7 @@ class Lending:
                 raise Unavailable("an earlier step was interrupted, and is being undone: try again")
             await asyncio.sleep(POLL_S)
 
-    async def _hold(self, seat: Seat, abort: bool) -> None:
+    async def _hold(self, seat: ReplicaState, abort: bool) -> None:
         scheduler, rollouts = self._scheduler, self._rollouts
         async with rollouts.held(abort):
             while seat.tags and (

@@ -24,9 +24,9 @@ PULSE_S = 1.0
 MAX_ASKS = 256  # in one poll
 GATHER_S, MAX_GATHER_S = 0.0005, 0.02  # before a poll, for each stream that is waiting
 
-Asks = dict[str, "Opening | None"]
+PollRequest = dict[str, "Opening | None"]
 """Streams whose next item is wanted, by id."""
-News = tuple[list[Any], bool]
+PollResult = tuple[list[Any], bool]
 """A stream's next item, if there is one, and whether it has ended."""
 
 
@@ -76,7 +76,7 @@ class Streaming:
         self._watchers: dict[Awaitable[None], asyncio.Task[None]] = {}
         self._hung_up: deque[str] = deque(maxlen=4096)  # a goodbye may overtake its opening
 
-    async def poll(self, asks: Asks) -> dict[str, News]:
+    async def poll(self, asks: PollRequest) -> dict[str, PollResult]:
         """Waits until any of the streams has news."""
         stirred = asyncio.Event()
         for id, opening in asks.items():
@@ -96,7 +96,7 @@ class Streaming:
         else:
             self._hung_up.append(id)
 
-    def _take(self, id: str) -> News | None:
+    def _take(self, id: str) -> PollResult | None:
         if (stream := self._streams.get(id)) is None:
             return [Disconnected("a part of the graph restarted during the call")], True
         items = [] if stream.unread.empty() else [stream.unread.get_nowait()]
@@ -143,15 +143,15 @@ async def _pump(items: AsyncGenerator[Any, None], stream: _Stream) -> None:
 class Poller:
     """The reading side, for all of one process's streams from one deployment."""
 
-    def __init__(self, poll: Callable[[Asks], Awaitable[dict[str, News]]]) -> None:
+    def __init__(self, poll: Callable[[PollRequest], Awaitable[dict[str, PollResult]]]) -> None:
         self._poll = poll
-        self._waiting: dict[str, asyncio.Future[News]] = {}
-        self._gathered: Asks = {}
-        self._tasks: dict[asyncio.Task[None], Asks] = {}
+        self._waiting: dict[str, asyncio.Future[PollResult]] = {}
+        self._gathered: PollRequest = {}
+        self._tasks: dict[asyncio.Task[None], PollRequest] = {}
 
-    async def next(self, id: str, opening: Opening | None) -> News:
+    async def next(self, id: str, opening: Opening | None) -> PollResult:
         """Raises if the poll fails. The other side may then still have the stream open."""
-        future: asyncio.Future[News] = asyncio.get_running_loop().create_future()
+        future: asyncio.Future[PollResult] = asyncio.get_running_loop().create_future()
         self._waiting[id] = future
         self._ask(id, opening)
         try:
@@ -173,8 +173,8 @@ class Poller:
             task.add_done_callback(self._tasks.pop)
         self._gathered[id] = opening
 
-    async def _send(self, asks: Asks) -> None:
-        found: dict[str, News] = {}
+    async def _send(self, asks: PollRequest) -> None:
+        found: dict[str, PollResult] = {}
         failure = None
         await asyncio.sleep(min(MAX_GATHER_S, GATHER_S * (len(self._waiting) - 1)))
         if asks is self._gathered:

@@ -12,7 +12,7 @@ import torch
 from pyarrow import parquet
 
 import rollgraph
-from deployments.backends.base import Sample, Sampling
+from deployments.backends.base import Sample, SamplingParams
 from deployments.backends.pytorch import entropy, sampler
 from deployments.decoders.datasets import read_vectors
 from rollgraph import InvalidRequest, Prompt
@@ -120,7 +120,7 @@ def test_each_entropy_rule_draws_as_defined(rule, peak, spread, previous):
     row, count = spread * torch.randn(600, generator=torch.manual_seed(0)), 1000
     row[9] += peak
     attention = entropy.Attention(10, [torch.tensor([[0.5, 1.5]])], 1.0, 40.0)
-    sampling = Sampling(max_tokens=9, top_k=4, min_p=0.03, clarifier=5)
+    sampling = SamplingParams(max_tokens=9, top_k=4, min_p=0.03, clarifier=5)
     draws = [
         sampler.Draw(Sample(0, i), sampling, [previous], 0, None, attention) for i in range(count)
     ]

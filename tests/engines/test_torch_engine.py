@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from deployments.backends.base import Sample, Sampling, Steering
+from deployments.backends.base import Sample, SamplingParams, Steering
 from deployments.backends.pytorch import attention, bundles, device, sampler
 from deployments.backends.pytorch.model import FAMILIES
 from tests.support import decoders, models
@@ -217,7 +217,7 @@ def test_an_overflowing_adapter_fails_only_its_own_rollouts(tiny):
 def test_draws_follow_the_distribution(options):
     count, row = 20_000, torch.full((700,), -30.0)  # not a whole number of blocks
     row[[0, 1, 255, 256, 300, 511, 512, 699]] = torch.linspace(0, 2, 8)
-    sampling = Sampling(max_tokens=10**6, **options)
+    sampling = SamplingParams(max_tokens=10**6, **options)
     draws = [sampler.Draw(Sample(0, i % 100), sampling, [], i // 100) for i in range(count)]
     seen = Counter(token.token_id for token in sampler.sample(row.expand(count, -1), draws))
     expected = models.distribution(row.double(), [], [], **options).exp() * count

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from deployments.backends.base import Fault
+from deployments.backends.base import SampleError
 from deployments.replica.deployment import Replica
 from deployments.router.scheduling import setbacks
 from rollgraph import Unavailable
@@ -36,7 +36,7 @@ class _Broken:
     def step(self):
         results = self._backend.step()
         if self._replica in cannot_step:
-            return [Fault(result.id, "the device is lost") for result in results]
+            return [SampleError(result.id, "the device is lost") for result in results]
         return results
 
 

@@ -8,8 +8,8 @@ import httpx
 import openai
 import pytest
 
-from deployments.backends.base import Fault
-from deployments.replica.outputs import Ledger
+from deployments.backends.base import SampleError
+from deployments.replica.outputs import OutputProcessor
 from rollgraph import to_tensors
 from tests.support.graphs import eventually
 
@@ -27,14 +27,14 @@ ROUTES = {
 @pytest.fixture
 def one_fails(monkeypatch):
     """The next token that any engine samples becomes a fault."""
-    record, due = Ledger.record, iter([True])
+    record, due = OutputProcessor.record, iter([True])
 
     def failing(ledger, results):
         if results and next(due, False):
-            results = [Fault(results[0].id, "the engine slipped"), *results[1:]]
+            results = [SampleError(results[0].id, "the engine slipped"), *results[1:]]
         return record(ledger, results)
 
-    monkeypatch.setattr(Ledger, "record", failing)
+    monkeypatch.setattr(OutputProcessor, "record", failing)
 
 
 def aborted(graph, route, **fields):
@@ -53,14 +53,14 @@ def test_one_failed_choice_fails_the_reply(graph, one_fails, route):
 
 
 def test_a_rollout_that_failed_after_some_tokens_is_out_of_the_mask(graph, monkeypatch):
-    record, counts = Ledger.record, itertools.count(1)
+    record, counts = OutputProcessor.record, itertools.count(1)
 
     def fail_the_third_token(ledger, results):
         if results and next(counts) == 3:
-            results = [Fault(results[0].id, "the engine slipped")]
+            results = [SampleError(results[0].id, "the engine slipped")]
         return record(ledger, results)
 
-    monkeypatch.setattr(Ledger, "record", fail_the_third_token)
+    monkeypatch.setattr(OutputProcessor, "record", fail_the_third_token)
     options = {"max_tokens": 5, "ignore_eos": True}
     groups = [graph.client.generate(["a"], **options)[0] for _ in range(2)]
     assert [len(group.rollouts[0].token_ids) for group in groups] == [2, 5]

@@ -3,14 +3,14 @@
 import asyncio
 import pickle
 
-from deployments.router.service import Rollouts
+from deployments.router.service import RolloutService
 from rollgraph import Prompt
 from tests.support.graphs import ENDLESS, Stream, eventually
 from tests.support.models import EOS, assert_spans_true, assert_true_to, ids
 
 
 def test_a_deadline_returns_what_exists_and_it_can_be_continued(graph, tiny, policy, monkeypatch):
-    client, expire, waits = graph.client, Rollouts._expire, []
+    client, expire, waits = graph.client, RolloutService._expire, []
     client.publish(tiny.adapter(1), policy=policy)
 
     async def expire_after_some_tokens(rollouts, at, jobs):
@@ -19,7 +19,7 @@ def test_a_deadline_returns_what_exists_and_it_can_be_continued(graph, tiny, pol
             await asyncio.sleep(0.001)
         await expire(rollouts, 0, jobs)
 
-    monkeypatch.setattr(Rollouts, "_expire", expire_after_some_tokens)
+    monkeypatch.setattr(RolloutService, "_expire", expire_after_some_tokens)
     options = {"n": 2, "policy": policy, "top_logprobs": 2, **ENDLESS}
     groups = client.generate([Prompt(ids(5), "note")], deadline_s=1000, **options)
     [cut] = pickle.loads(pickle.dumps(groups))

@@ -14,9 +14,16 @@ import torch
 from tokenizers import Tokenizer
 
 from deployments.backends import BACKENDS
-from deployments.backends.base import EngineSpec, Fault, Generation, Sample, Sampling, Scoring
+from deployments.backends.base import (
+    EngineSpec,
+    Generation,
+    Sample,
+    SampleError,
+    SamplingParams,
+    Scoring,
+)
 from deployments.decoders.driver import Driver
-from deployments.replica.outputs import Ledger
+from deployments.replica.outputs import OutputProcessor
 from deployments.router.admission.admission import Admission
 from deployments.router.sessions.sessions import Sessions
 from graphs.config import load
@@ -86,7 +93,7 @@ class Engine:
     ):
         """Returns a group, which `run` fills."""
         samples = [Sample(next(self._ids), stream + i, list(so_far)) for i in range(n)]
-        sampling = Sampling(**{"max_tokens": 8, **sampling})
+        sampling = SamplingParams(**{"max_tokens": 8, **sampling})
         salt = str(hash(tuple(picture.data for picture in pictures))) if pictures else ""
         key = VersionKey("default", version)
         self.backend.add(Generation(key, prompt, sampling, samples, salt, pictures, steering))
@@ -108,7 +115,7 @@ class Engine:
     def step(self):
         for result in self.backend.step():
             rollout = self._rollouts[result.id]
-            if isinstance(result, Fault):
+            if isinstance(result, SampleError):
                 rollout.finish_reason, rollout.error = "error", result.message
             else:
                 rollout.token_ids.append(result.token_id)
@@ -149,7 +156,7 @@ class Pool:
         self.admission = Admission(engine.info, settings, {self.name: pool}, sessions)
         tokenizer = Tokenizer.from_str(engine.info.tokenizer_json)
         self._driver = Driver(engine.backend, tokenizer, engine.max_sequences)
-        self._ledger = Ledger(tokenizer)
+        self._ledger = OutputProcessor(tokenizer)
         self._caller = SimpleNamespace(stream=False)
         self._tickets = itertools.count(1 << 20)  # The engine's own ids stay below these.
         self._rollouts = {}

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from deployments.backends.base import Sampling
-from deployments.protocol import Orders, Progress
-from deployments.router.request import Job
-from deployments.router.scheduling.scheduler import Seat
+from deployments.backends.base import SamplingParams
+from deployments.protocol import Commands, Progress
+from deployments.router.request import Request
+from deployments.router.scheduling.scheduler import ReplicaState
 from rollgraph import Rollout
 from rollgraph.protocol.options import Options
 from weights.adapter import VersionKey
@@ -39,7 +39,7 @@ def make_job(
     **options,
 ):
     """If it `ends`, its rollouts stop after as many tokens as its prompt's first id says."""
-    job = Job(
+    job = Request(
         caller=caller,
         index=0,
         prompt=list(prompt),
@@ -47,7 +47,9 @@ def make_job(
         version=VersionKey(policy, 1),
         targets=tags,
         resume_targets=tags if resumable else frozenset(),
-        sampling=Sampling(max_tokens=length, end_token_ids=frozenset(prompt[:1] if ends else ())),
+        sampling=SamplingParams(
+            max_tokens=length, end_token_ids=frozenset(prompt[:1] if ends else ())
+        ),
     )
     job.add_units([Rollout() for _ in range(job.options.n)])
     return job
@@ -58,10 +60,10 @@ class Replica:
 
     def __init__(self, scheduler, name, tag="fast", capacity=4):
         self.scheduler, self.live = scheduler, {}
-        self.seat = scheduler.seats[name] = Seat(name, name, capacity, frozenset({tag}))
+        self.seat = scheduler.seats[name] = ReplicaState(name, name, capacity, frozenset({tag}))
 
     def step(self):
-        orders, self.seat.orders = self.seat.orders, Orders()
+        orders, self.seat.orders = self.seat.orders, Commands()
         for work in orders.work:
             self.live |= {s.id: (work.task, len(s.token_ids)) for s in work.task.samples}
         reports = [Progress(id, returned=True) for id in orders.recall if self.live.pop(id, None)]

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from deployments.backends.base import Generation, Sample, Sampling, Token
-from deployments.protocol import TextRules, Work
-from deployments.replica.outputs import Ledger
+from deployments.backends.base import Generation, Sample, SamplingParams, Token
+from deployments.protocol import Assignment, TextRules
+from deployments.replica.outputs import OutputProcessor
 from deployments.vocabulary import Vocabulary
 from rollgraph import Rollout
 from rollgraph.protocol.rollouts import extend
@@ -33,12 +33,12 @@ def roll_out(tokenizer, tokens, stop, events, prompt=(1,)):
     rollout, events, ledger = Rollout(), list(events), None
     while not rollout.finish_reason:
         if ledger is None:
-            ledger, at = Ledger(tokenizer), len(rollout.token_ids)
+            ledger, at = OutputProcessor(tokenizer), len(rollout.token_ids)
             samples = [Sample(0, 0, list(rollout.token_ids))]
             task = Generation(
-                VersionKey("", 0), list(prompt), Sampling(max_tokens=len(tokens)), samples
+                VersionKey("", 0), list(prompt), SamplingParams(max_tokens=len(tokens)), samples
             )
-            ledger.open(Work(task, TextRules(stop), {0: len(rollout.text)}))
+            ledger.open(Assignment(task, TextRules(stop), {0: len(rollout.text)}))
         ended = ledger.record([Token(0, tokens[at], 0.0, finish=task.sampling.finish(0, at + 1))])
         at, event = at + 1, events.pop() if events else "report"
         if event != "crash" and (event or ended):

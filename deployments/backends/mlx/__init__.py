@@ -6,7 +6,7 @@ from functools import partial
 from pydantic import Field
 
 from deployments.backends.base import Backend, EngineSpec, require
-from deployments.backends.capabilities import Abilities
+from deployments.backends.capabilities import Capabilities
 from rollgraph.protocol.options import Strict
 from rollgraph.types import LogprobsMode
 
@@ -27,8 +27,8 @@ class Options(Strict):
     def approximate(self) -> bool:
         return self.max_kv_size is not None
 
-    def abilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Abilities:
-        return Abilities(watches_attention=False, steers=False, adapts_any_linear=False)
+    def abilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Capabilities:
+        return Capabilities(watches_attention=False, steers=False, adapts_any_linear=False)
 
     def engine(self) -> Callable[[EngineSpec], Backend]:
         """Imports the engine, which takes seconds."""

@@ -11,7 +11,15 @@ import mlx.core as mx
 from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import LRUPromptCache
 
-from deployments.backends.base import EngineSpec, Fault, Generation, Sample, Scoring, Task, Token
+from deployments.backends.base import (
+    EngineSpec,
+    Generation,
+    Sample,
+    SampleError,
+    Scoring,
+    Task,
+    Token,
+)
 from deployments.backends.grammar import Grammars
 from deployments.backends.mlx import Options
 from deployments.backends.mlx.model import Lora, Model
@@ -23,7 +31,7 @@ from weights.model.info import SetupError
 GB = 1 << 30
 BASE = VersionKey("", 0)
 
-Chunks = Iterator[list[Token | Fault]]
+Chunks = Iterator[list[Token | SampleError]]
 """A prefill or a scoring, which computes one chunk each time that it is advanced."""
 
 
@@ -86,9 +94,9 @@ class MlxBackend:
             lane.prefills = [prefill for prefill in lane.prefills if prefill[0]]
             self._retire(lane, [uid for uid, row in lane.rows.items() if row.id in ids])
 
-    def step(self) -> list[Token | Fault]:
+    def step(self) -> list[Token | SampleError]:
         """Every version gets a turn: one chunk of prefill, and a token for each of its rows."""
-        results: list[Token | Fault] = []
+        results: list[Token | SampleError] = []
         for lane in list(self._lanes.values()):
             self._model.use(lane.lora)
             results += self._advance_prefill(lane)
@@ -98,7 +106,7 @@ class MlxBackend:
                 results += tokens.values()
                 self._stats["computed_tokens"] += len(tokens)
                 self._retire(
-                    lane, [u for u, t in tokens.items() if isinstance(t, Fault) or t.finish]
+                    lane, [u for u, t in tokens.items() if isinstance(t, SampleError) or t.finish]
                 )
         return results
 
@@ -117,14 +125,14 @@ class MlxBackend:
     def close(self) -> None:
         self._lanes.clear()
 
-    def _advance_prefill(self, lane: _Lane) -> list[Token | Fault]:
+    def _advance_prefill(self, lane: _Lane) -> list[Token | SampleError]:
         while lane.prefills:
             wanted, chunks = lane.prefills[0]
             running = sum(len(other.rows) for other in list(self._lanes.values()))
             if running and running + len(wanted) > self._spec.max_sequences:
                 break
             if (results := next(chunks, None)) is not None:
-                if results and (isinstance(results[-1], Fault) or results[-1].finish):
+                if results and (isinstance(results[-1], SampleError) or results[-1].finish):
                     del lane.prefills[0]
                 return results
             del lane.prefills[0]
@@ -181,7 +189,7 @@ class MlxBackend:
             mx.eval([layer.state for layer in cache])
             self._stats["computed_tokens"] += end - start
             first = max(start, task.start - 1)
-            results: list[Token | Fault] = []
+            results: list[Token | SampleError] = []
             if following := tokens[first + 1 : end + 1]:
                 logprobs = normalized(tempered(logits[first - start :], task.temperature))
                 picks = Picks(logprobs, mx.array(following), top)

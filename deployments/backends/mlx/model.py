@@ -15,7 +15,7 @@ from mlx_lm.utils import load_model
 from transformers import AutoConfig
 
 from deployments.backends.base import EngineSpec, Task, require
-from deployments.backends.vision_cache import Sight
+from deployments.backends.vision_cache import VisionEncoderCache
 from weights.adapter import Adapter
 from weights.model.info import SetupError
 
@@ -54,7 +54,7 @@ class Model:
             self.dtype = "bfloat16" if mx.metal.is_available() else "float32"
         os.environ.setdefault("MLX_ENABLE_TF32", "0")  # float32 must mean float32
         self._info = spec.model
-        self.sight: Sight[mx.array] | None = None
+        self.sight: VisionEncoderCache[mx.array] | None = None
         self._config = config = _config(self._original)
         # mlx-lm runs Mistral as a Llama, with no window; a rotating cache gives it one.
         window = config["sliding_window"] if config["model_type"] == "mistral" else None
@@ -144,7 +144,7 @@ class Model:
         require("mlx_vlm", extra="mlx-vision")
         from deployments.backends.mlx import vision
 
-        self.sight = Sight(self._info, vision.encoder(folder, getattr(mx, self.dtype)))
+        self.sight = VisionEncoderCache(self._info, vision.encoder(folder, getattr(mx, self.dtype)))
         return {"get_model_classes": vision.text_classes}
 
     def _select(self, model: Any) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from deployments.backends.base import COLDEST, NOT_FINITE, Fault, Sampling, Token
+from deployments.backends.base import COLDEST, NOT_FINITE, SampleError, SamplingParams, Token
 from deployments.backends.grammar import Cursor
 from deployments.backends.noise import BLOCK, race_times
 
@@ -38,9 +38,9 @@ class Picks:
     def _lists(self) -> list[Any]:
         return [array.tolist() for array in self.arrays]
 
-    def token(self, row: int, id: int, token_id: int, top: int) -> Token | Fault:
+    def token(self, row: int, id: int, token_id: int, top: int) -> Token | SampleError:
         if not math.isfinite(logprob := self._lists[0][row]):
-            return Fault(id, NOT_FINITE)
+            return SampleError(id, NOT_FINITE)
         if not top:
             return Token(id, token_id, logprob)
         _, ids, values, ranks = self._lists
@@ -54,7 +54,7 @@ class Row:
 
     id: int
     stream: int
-    sampling: Sampling
+    sampling: SamplingParams
     salt: str
     prompt_length: int
     drawn: int  # one ahead of `delivered`, at times
@@ -62,7 +62,7 @@ class Row:
     cursor: Cursor | None = None
     picks: deque[tuple[Picks, int]] = field(default_factory=deque)
 
-    def deliver(self, token_id: int) -> Token | Fault:
+    def deliver(self, token_id: int) -> Token | SampleError:
         picks, place = self.picks.popleft()
         self.delivered += 1
         result = picks.token(place, self.id, token_id, self.sampling.top_logprobs)
@@ -144,7 +144,7 @@ def normalized(logits: mx.array) -> mx.array:
     return logits - mx.logsumexp(logits, -1, keepdims=True)
 
 
-def _reported(p: Sampling, raw: mx.array, processed: mx.array) -> mx.array:
+def _reported(p: SamplingParams, raw: mx.array, processed: mx.array) -> mx.array:
     if p.logprobs_mode == "processed":
         return processed
     other = normalized(tempered(raw[0], p.temperature if p.logprobs_mode == "temperature" else 1))
@@ -152,7 +152,7 @@ def _reported(p: Sampling, raw: mx.array, processed: mx.array) -> mx.array:
 
 
 def _tempered_and_processed(
-    p: Sampling, raw: mx.array, processed: mx.array, token_id: mx.array
+    p: SamplingParams, raw: mx.array, processed: mx.array, token_id: mx.array
 ) -> mx.array:
     return mx.stack([normalized(tempered(raw[0], p.temperature))[token_id], processed[token_id]])
 
@@ -161,7 +161,7 @@ def _counts(tokens: mx.array, like: mx.array) -> mx.array:
     return mx.zeros_like(like).at[0, tokens].add(1)
 
 
-def _truncate(logits: mx.array, p: Sampling) -> mx.array:
+def _truncate(logits: mx.array, p: SamplingParams) -> mx.array:
     """Apply min_p, top_k and top_p. Each is a floor, so tied tokens stay or go together."""
     if p.min_p:
         logits = mx.where(logits < mx.max(logits) + math.log(p.min_p), -math.inf, logits)

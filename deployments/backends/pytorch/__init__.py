@@ -10,7 +10,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from deployments.backends.base import Backend, EngineSpec, require
-from deployments.backends.capabilities import Abilities
+from deployments.backends.capabilities import Capabilities
 from rollgraph.protocol.options import Strict
 from rollgraph.types import LogprobsMode
 
@@ -41,8 +41,8 @@ class Options(Strict):
     def approximate(self) -> bool:
         return self.quantization is not None
 
-    def abilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Abilities:
-        return Abilities()
+    def abilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Capabilities:
+        return Capabilities()
 
     def engine(self) -> Callable[[EngineSpec], Backend]:
         """Imports the engine, which takes seconds."""

@@ -11,13 +11,13 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from deployments.backends.base import EngineSpec, Fault, Generation, Scoring, Task, Token
+from deployments.backends.base import EngineSpec, Generation, SampleError, Scoring, Task, Token
 from deployments.backends.grammar import Cursor, Grammars
 from deployments.backends.pytorch import Options, device, sampler
 from deployments.backends.pytorch.cache import SlotCache
 from deployments.backends.pytorch.entropy import Attention
 from deployments.backends.pytorch.model import Model
-from deployments.backends.pytorch.ngram import Drafts
+from deployments.backends.pytorch.ngram import NgramProposer
 from deployments.backends.pytorch.sampler import Draw
 from deployments.backends.pytorch.scheduler import Chunk, Scheduler, Sequence
 from deployments.backends.pytorch.step import Queries, Step
@@ -41,7 +41,7 @@ class TorchBackend:
         self._grammars = Grammars(spec.model)
         self._cursors: dict[int, Cursor] = {}  # by sample
         self._attention: WeakKeyDictionary[Sequence, Attention] = WeakKeyDictionary()
-        self._drafts, self._draft_sequences = Drafts(), options.max_draft_sequences
+        self._drafts, self._draft_sequences = NgramProposer(), options.max_draft_sequences
         device.keep_freed_memory()
 
     def load_adapter(self, version: VersionKey, adapter: Adapter) -> None:
@@ -84,7 +84,7 @@ class TorchBackend:
             self._cursors.pop(id, None)
 
     @torch.inference_mode()
-    def step(self) -> list[Token | Fault]:
+    def step(self) -> list[Token | SampleError]:
         chunks = sorted(self._scheduler.schedule(), key=lambda chunk: chunk.sequence.task.version)
         if not chunks:
             return []
@@ -94,7 +94,7 @@ class TorchBackend:
         logits, queries = self._model.forward(step, self._kv)
         self._watch(step, queries)
         results = self._score(chunks, wanted, logits) + self._sample(chunks, wanted, logits)
-        if ended := {r.id for r in results if isinstance(r, Fault) or r.finish}:
+        if ended := {r.id for r in results if isinstance(r, SampleError) or r.finish}:
             self.abort(ended)
         return results
 
@@ -147,7 +147,7 @@ class TorchBackend:
 
     def _score(
         self, chunks: list[Chunk], wanted: list[range], logits: Tensor
-    ) -> list[Token | Fault]:
+    ) -> list[Token | SampleError]:
         results, row = [], 0
         for chunk, rows in zip(chunks, wanted, strict=True):
             task = chunk.sequence.task
@@ -162,7 +162,7 @@ class TorchBackend:
 
     def _sample(
         self, chunks: list[Chunk], wanted: list[range], logits: Tensor
-    ) -> list[Token | Fault]:
+    ) -> list[Token | SampleError]:
         sequences: list[Sequence] = []
         draws, sources, row = [], [], 0
         for chunk, rows in zip(chunks, wanted, strict=True):
@@ -181,7 +181,7 @@ class TorchBackend:
         drawn = iter(
             sampler.sample(logits if sources == list(range(row)) else logits[sources], draws)
         )
-        results: list[Token | Fault] = []
+        results: list[Token | SampleError] = []
         for sequence in sequences:
             own = [next(drawn) for _ in range(len(sequence.samples) + sequence.drafted)]
             if sequence.drafted:
@@ -196,9 +196,9 @@ class TorchBackend:
         return results
 
 
-def _right_guesses(guesses: list[int], drawn: list[Token | Fault]) -> int:
+def _right_guesses(guesses: list[int], drawn: list[Token | SampleError]) -> int:
     """The draws after the first wrong guess followed a token that was never sampled."""
     for count, (guess, result) in enumerate(zip(guesses, drawn, strict=False)):
-        if isinstance(result, Fault) or result.finish or result.token_id != guess:
+        if isinstance(result, SampleError) or result.finish or result.token_id != guess:
             return count
     return len(guesses)

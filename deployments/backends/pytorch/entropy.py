@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from deployments.backends.base import Sampling
+from deployments.backends.base import SamplingParams
 from deployments.backends.pytorch.step import Queries
 
 FLOOR = 1e-10  # inside logarithms
@@ -48,13 +48,13 @@ class Attention:
 
 @dataclass(frozen=True)
 class Choice:
-    sampling: Sampling
+    sampling: SamplingParams
     only: int | None = None  # the one token that can come
     forced: bool = False
     keeps_likeliest: bool = False  # of CANDIDATES draws
 
 
-def choose(logits: Tensor, attention: Attention, s: Sampling, previous: int) -> Choice:
+def choose(logits: Tensor, attention: Attention, s: SamplingParams, previous: int) -> Choice:
     probs = logits.softmax(-1)
     bits = -probs.clamp_min(1e-38).log2()
     h = float((probs * bits).sum())

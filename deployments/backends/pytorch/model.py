@@ -25,7 +25,7 @@ from deployments.backends.pytorch.linear import (
 )
 from deployments.backends.pytorch.sharing import SharedParameters
 from deployments.backends.pytorch.step import Queries, Step
-from deployments.backends.vision_cache import Sight
+from deployments.backends.vision_cache import VisionEncoderCache
 from rollgraph.protocol.tensors import Array
 from weights.adapter import Adapter, VersionKey
 from weights.model.info import ModelInfo, SetupError
@@ -64,7 +64,7 @@ class Model:
         native = options.kernels and device.type == "cpu" and dtype != torch.float16
         self._kernels = library.for_this_cpu() if native else None
         self._fused: Layers | None = None
-        self._sight: Sight[Tensor] | None = None
+        self._sight: VisionEncoderCache[Tensor] | None = None
         self.shared: SharedParameters | None = None
         self.load(None)
 
@@ -74,7 +74,7 @@ class Model:
             return
         self._model = model = self._read(folder)
         if self._info.vision:
-            self._sight = Sight(self._info, partial(_encode_tiles, model))
+            self._sight = VisionEncoderCache(self._info, partial(_encode_tiles, model))
         self._projections = replace_linears(model, self._routing, self._projection)
         text = self._config.get_text_config()
         if self._kernels and suits(self._kernels, text, self.head_width):

@@ -17,7 +17,7 @@ ROLLOUTS_PER_PROMPT = 16
 MAX_TOKENS = 1 << 23  # remembered in all
 
 
-class Drafts:
+class NgramProposer:
     """Tokens are kept as characters, so that `str.rfind` does the searching."""
 
     def __init__(self) -> None:

@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from deployments.backends.base import COLDEST, NOT_FINITE, Fault, Sample, Sampling, Scoring, Token
+from deployments.backends.base import (
+    COLDEST,
+    NOT_FINITE,
+    Sample,
+    SampleError,
+    SamplingParams,
+    Scoring,
+    Token,
+)
 from deployments.backends.grammar import Cursor
 from deployments.backends.noise import BLOCK, race_times
 from deployments.backends.pytorch import entropy
@@ -20,14 +28,14 @@ LIKELY = 1024  # top_p looks among this many tokens before it sorts the whole vo
 @dataclass(frozen=True, slots=True)
 class Draw:
     sample: Sample
-    sampling: Sampling
+    sampling: SamplingParams
     tokens: list[int]  # the prompt, then the output so far
     sampled: int  # how many of them are output
     cursor: Cursor | None = None
     attention: entropy.Attention | None = None
 
 
-def sample(raw: Tensor, draws: list[Draw]) -> list[Token | Fault]:
+def sample(raw: Tensor, draws: list[Draw]) -> list[Token | SampleError]:
     """`raw` is [draws, vocabulary]."""
     params = [draw.sampling for draw in draws]
     logits = raw.to(torch.float32, copy=True)
@@ -77,7 +85,7 @@ def sample(raw: Tensor, draws: list[Draw]) -> list[Token | Fault]:
     return results
 
 
-def score(raw: Tensor, token_ids: list[int], task: Scoring) -> list[Token | Fault]:
+def score(raw: Tensor, token_ids: list[int], task: Scoring) -> list[Token | SampleError]:
     logprobs = (raw.float() / _divisor(task.temperature)).log_softmax(-1)
     chosen, count = torch.tensor(token_ids, device=raw.device), len(token_ids)
     return _report(logprobs, chosen, [task.id] * count, [task.top_logprobs] * count)
@@ -89,16 +97,16 @@ def _divisor(temperature: float) -> float:
 
 def _report(
     logprobs: Tensor, chosen: Tensor, ids: list[int], tops: list[int]
-) -> list[Token | Fault]:
+) -> list[Token | SampleError]:
     picked = logprobs.gather(1, chosen[:, None])
     values = picked[:, 0].tolist()
     if most := min(max(tops), logprobs.shape[1]):
         top_values, top_ids = (part.tolist() for part in logprobs.topk(most))
         ranks = ((logprobs > picked).sum(-1) + 1).tolist()
-    results: list[Token | Fault] = []
+    results: list[Token | SampleError] = []
     for row, (id, token_id, value) in enumerate(zip(ids, chosen.tolist(), values, strict=True)):
         if not math.isfinite(value):
-            results.append(Fault(id, NOT_FINITE))
+            results.append(SampleError(id, NOT_FINITE))
         elif tops[row]:
             possible = [v for v in top_values[row][: tops[row]] if v > -math.inf]
             likeliest = top_ids[row][: len(possible)]
@@ -175,7 +183,7 @@ class _Cells:
         return (rows, tokens), logits.new_tensor(self._values)
 
 
-def _truncate(logits: Tensor, params: list[Sampling]) -> Tensor:
+def _truncate(logits: Tensor, params: list[SamplingParams]) -> Tensor:
     """Apply min_p, top_k and top_p. Each is a floor, so tied tokens stay or go together."""
     vocab = logits.shape[1]
     top_ks = [p.top_k if p.top_k < vocab else 0 for p in params]

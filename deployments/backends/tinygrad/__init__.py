@@ -6,7 +6,7 @@ from functools import partial
 from pydantic import Field
 
 from deployments.backends.base import Backend, EngineSpec, require
-from deployments.backends.capabilities import Abilities
+from deployments.backends.capabilities import Capabilities
 from rollgraph.protocol.options import Strict
 from rollgraph.types import LogprobsMode
 
@@ -25,8 +25,8 @@ class Options(Strict):
     def approximate(self) -> bool:
         return False
 
-    def abilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Abilities:
-        return Abilities(
+    def abilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Capabilities:
+        return Capabilities(
             watches_attention=False,
             steers=False,
             takes_weights=False,

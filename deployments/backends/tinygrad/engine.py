@@ -5,7 +5,15 @@ from pathlib import Path
 
 import torch
 
-from deployments.backends.base import EngineSpec, Fault, Generation, Sample, Scoring, Task, Token
+from deployments.backends.base import (
+    EngineSpec,
+    Generation,
+    Sample,
+    SampleError,
+    Scoring,
+    Task,
+    Token,
+)
 from deployments.backends.grammar import Grammars
 from deployments.backends.pytorch import sampler
 from deployments.backends.tinygrad import Options
@@ -13,7 +21,7 @@ from deployments.backends.tinygrad.model import CHUNK, Model
 from rollgraph.protocol.tensors import Array
 from weights.adapter import Adapter, VersionKey
 
-Steps = Iterator[list[Token | Fault]]
+Steps = Iterator[list[Token | SampleError]]
 
 
 class TinygradBackend:
@@ -51,9 +59,9 @@ class TinygradBackend:
     def abort(self, ids: set[int]) -> None:
         self._queue = {id: steps for id, steps in self._queue.items() if id not in ids}
 
-    def step(self) -> list[Token | Fault]:
+    def step(self) -> list[Token | SampleError]:
         results = next(next(iter(self._queue.values()))) if self._queue else []
-        self.abort({r.id for r in results if isinstance(r, Fault) or r.finish})
+        self.abort({r.id for r in results if isinstance(r, SampleError) or r.finish})
         return results
 
     def reset_prefix_cache(self) -> bool:

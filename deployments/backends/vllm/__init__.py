@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from deployments.backends.base import Backend, EngineSpec, require
-from deployments.backends.capabilities import Abilities
+from deployments.backends.capabilities import Capabilities
 from rollgraph.protocol.options import MAX_TOP_LOGPROBS
 from rollgraph.types import LogprobsMode
 
@@ -46,8 +46,8 @@ class Options(BaseModel):
         extra: dict[str, Any] = self.model_extra or {}
         return bool(extra.get("quantization")) or extra.get("kv_cache_dtype", "auto") != "auto"
 
-    def abilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Abilities:
-        return Abilities(
+    def abilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Capabilities:
+        return Capabilities(
             logprobs_modes=("raw",) if logprobs_mode == "raw" else ("processed",),
             max_top_logprobs=self.max_logprobs,
             temperatures=(0.01, 2),  # vLLM silently raises a lower one

@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from vllm import AsyncEngineArgs, SamplingParams
+from vllm import AsyncEngineArgs
+from vllm import SamplingParams as VllmSamplingParams
 from vllm.config import StructuredOutputsConfig
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
@@ -25,11 +26,11 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from deployments.backends.base import (
     NOT_FINITE,
     EngineSpec,
-    Fault,
     Generation,
-    Picture,
+    ImageInput,
     Sample,
-    Sampling,
+    SampleError,
+    SamplingParams,
     Scoring,
     Task,
     Token,
@@ -64,7 +65,7 @@ class VllmBackend:
         self._requests: dict[int, tuple[asyncio.Task[None], VersionKey]] = {}  # the loop's own
         self._live: set[int] = set()  # the calling thread's own
         self._cleanups: set[asyncio.Task[None]] = set()
-        self._results: queue.SimpleQueue[Token | Fault] = queue.SimpleQueue()
+        self._results: queue.SimpleQueue[Token | SampleError] = queue.SimpleQueue()
         self._max_logprobs = options.max_logprobs
         self._image_token_id = getattr(self._llm.model_config.hf_config, "image_token_id", -1)
         self._model, self._asleep = spec.model, False
@@ -107,14 +108,14 @@ class VllmBackend:
         self._live -= ids
         self._loop.call_soon_threadsafe(self._cancel, set(ids))
 
-    def step(self) -> list[Token | Fault]:
+    def step(self) -> list[Token | SampleError]:
         results = []
         with contextlib.suppress(queue.Empty):
             results.append(self._results.get(timeout=POLL_S))
             while True:
                 results.append(self._results.get_nowait())
         self.check()
-        self._live -= {r.id for r in results if isinstance(r, Fault) or r.finish}
+        self._live -= {r.id for r in results if isinstance(r, SampleError) or r.finish}
         return results
 
     def reset_prefix_cache(self) -> bool:
@@ -177,7 +178,7 @@ class VllmBackend:
     def _request_ended(self, id: int, task: asyncio.Task[None]) -> None:
         del self._requests[id]
         if not task.cancelled() and (error := task.exception()):
-            self._results.put(Fault(id, f"vLLM: {error.__cause__ or error}"))
+            self._results.put(SampleError(id, f"vLLM: {error.__cause__ or error}"))
 
     def _cancel(self, ids: set[int]) -> None:
         for id in ids & self._requests.keys():
@@ -186,7 +187,7 @@ class VllmBackend:
     async def _generate(self, task: Generation, sample: Sample, lora: LoRARequest | None) -> None:
         s, count = task.sampling, len(sample.token_ids)
         top = self._max_logprobs if s.mask and s.temperature else s.top_logprobs
-        params = SamplingParams(
+        params = VllmSamplingParams(
             max_tokens=s.max_tokens - count,
             min_tokens=max(0, s.min_tokens - count),
             ignore_eos=True,
@@ -222,7 +223,7 @@ class VllmBackend:
         raise RuntimeError("it ended the request early")
 
     def _describe_draw(
-        self, token: Token, s: Sampling, table: Mapping[int, Any], tempered: Any
+        self, token: Token, s: SamplingParams, table: Mapping[int, Any], tempered: Any
     ) -> None:
         token.temperature = s.divisor
         if not s.is_tempered:
@@ -232,7 +233,7 @@ class VllmBackend:
             token.mask = _mask(table) if s.temperature else [token.token_id]
 
     async def _score(self, task: Scoring, lora: LoRARequest | None) -> None:
-        params = SamplingParams(
+        params = VllmSamplingParams(
             max_tokens=1, temperature=0, prompt_logprobs=task.top_logprobs, detokenize=False
         )
         stream = self._outputs(task.id, task.token_ids, task, params, lora)
@@ -247,7 +248,7 @@ class VllmBackend:
         id: int,
         prompt: list[int],
         task: Task,
-        params: SamplingParams,
+        params: VllmSamplingParams,
         lora: LoRARequest | None,
     ) -> AsyncGenerator[Any, None]:
         """Closing this aborts the request."""
@@ -300,7 +301,9 @@ def _zero_adapter(config: Any) -> Adapter:
     return {f"{decoder}.layers.0.self_attn.o_proj": LoraLayer(a, b, 1.0)}
 
 
-def _with_images(prompt: list[int], pictures: tuple[Picture, ...], token_id: int) -> dict[str, Any]:
+def _with_images(
+    prompt: list[int], pictures: tuple[ImageInput, ...], token_id: int
+) -> dict[str, Any]:
     """vLLM wants one token for each image, and expands it itself."""
     short = list(prompt)
     for picture in reversed(pictures):
@@ -316,10 +319,10 @@ def _seed(stream: int, offset: int) -> int:
 
 def _token(
     id: int, token_id: int, table: Mapping[int, Any], top: int, finish: Any
-) -> Token | Fault:
+) -> Token | SampleError:
     logprob = table[token_id].logprob
     if not math.isfinite(logprob):
-        return Fault(id, NOT_FINITE)
+        return SampleError(id, NOT_FINITE)
     token = Token(id, token_id, logprob, finish=finish)
     if top:
         possible = [(t, entry.logprob) for t, entry in table.items() if entry.logprob > -math.inf]

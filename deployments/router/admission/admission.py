@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
-from deployments.backends.base import Picture, Sampling
-from deployments.backends.capabilities import Abilities
+from deployments.backends.base import ImageInput, SamplingParams
+from deployments.backends.capabilities import Capabilities
 from deployments.backends.grammar import Grammars
 from deployments.decoders import planning
 from deployments.router import response_cache
 from deployments.router.admission.images import Images
-from deployments.router.admission.prompt_tokenizer import Prompts
+from deployments.router.admission.prompt_tokenizer import PromptTokenizer
 from deployments.router.fleet.pools import Pool
-from deployments.router.request import Caller, Job
+from deployments.router.request import Caller, Request
 from deployments.router.sessions.sessions import Sessions
 from deployments.settings import GraphSettings
 from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable
@@ -42,7 +42,7 @@ class Admission:
         self, model: ModelInfo, settings: GraphSettings, pools: dict[str, Pool], sessions: Sessions
     ) -> None:
         self.model, self._sessions = model, sessions
-        self.prompts = Prompts(model, settings.chat_template, settings.chat_template_kwargs)
+        self.prompts = PromptTokenizer(model, settings.chat_template, settings.chat_template_kwargs)
         self._grammars = Grammars(model)
         self._images = Images(model, settings.images, self.prompts)
         self._planner = planning.Planner(model, self.prompts, settings.steering_datasets)
@@ -80,7 +80,7 @@ class Admission:
 
     def generation(
         self, request: GenerateRequest, caller: Caller
-    ) -> tuple[list[Job], dict[int, RollgraphError]]:
+    ) -> tuple[list[Request], dict[int, RollgraphError]]:
         """The jobs, and the refusals of prompts that count as calls of their own."""
         jobs, refusals = [], {}
         repeats: Counter[tuple[int, ...]] = Counter()
@@ -101,7 +101,7 @@ class Admission:
             jobs.append(job)
         return jobs, refusals
 
-    def scoring(self, request: ScoreRequest, caller: Caller) -> list[Job]:
+    def scoring(self, request: ScoreRequest, caller: Caller) -> list[Request]:
         options, most = self.selected(request.options), self.model.max_model_len
         images = self._images.read(options.images or [])
         fills_context = any(len(ids) == most for ids in request.sequences)
@@ -119,7 +119,7 @@ class Admission:
             jobs.append(job)
         return jobs
 
-    def _generation_job(self, request: PromptRequest, caller: Caller) -> Job:
+    def _generation_job(self, request: PromptRequest, caller: Caller) -> Request:
         options, most = self.selected(request.options), self.model.max_model_len
         if options.n > self._settings.limits.max_n:
             raise InvalidRequest(f"n is over max_n, {self._settings.limits.max_n}", "n")
@@ -139,7 +139,7 @@ class Admission:
             options, prompt, self._sampling(options, most - len(prompt))
         )
 
-        def check(abilities: Abilities) -> None:
+        def check(abilities: Capabilities) -> None:
             abilities.check_sampling(sampling)
             planning.check(plan, sampling, abilities)
             continued = (
@@ -170,7 +170,7 @@ class Admission:
 
     def _encode(
         self, given: Input, options: Options, must_fit: bool
-    ) -> tuple[list[int], str | None, Options, tuple[Picture, ...]]:
+    ) -> tuple[list[int], str | None, Options, tuple[ImageInput, ...]]:
         """The ids and their text. The images go into the options, for a continuation."""
         given, urls = self._images.gather(given, options.images)
         images, history = self._images.read(urls), self._sessions.history(options.session)
@@ -186,10 +186,10 @@ class Admission:
         index: int,
         prompt: list[int],
         options: Options | ScoreOptions,
-        targets: dict[str, Abilities],
-    ) -> Job:
+        targets: dict[str, Capabilities],
+    ) -> Request:
         tags, version = frozenset(targets), VersionKey(options.policy, UNRESOLVED)
-        return Job(
+        return Request(
             caller=caller,
             index=index,
             prompt=prompt,
@@ -199,7 +199,7 @@ class Admission:
             resume_targets=tags,
         )
 
-    def _add_units(self, job: Job, request: PromptRequest) -> None:
+    def _add_units(self, job: Request, request: PromptRequest) -> None:
         assert job.sampling is not None
         rollouts = request.rollouts or [Rollout() for _ in range(request.options.n)]
         for rollout in rollouts:
@@ -212,14 +212,14 @@ class Admission:
             if not job.caller.stream:  # its text was rounded off when it was cut: derive it anew
                 unit.held_text, unit.rollout.text = unit.rollout.text, ""
 
-    def _sampling(self, options: Options, room: int) -> Sampling:
+    def _sampling(self, options: Options, room: int) -> SamplingParams:
         stops = frozenset(self.prompts.check_ids(options.stop_token_ids, "stop_token_ids"))
         self.prompts.check_ids(options.logit_bias, "logit_bias")
         ends = stops | {
             token for token in self.model.end_token_ids if token < self.model.vocab_size
         }
         max_tokens = min(options.max_tokens or room, room)
-        return Sampling(
+        return SamplingParams(
             max_tokens=max_tokens,
             end_token_ids=stops if options.ignore_eos else ends,
             grammar=self._grammars.of(options),
@@ -240,13 +240,13 @@ class Admission:
         )
 
     def _targets(
-        self, options: Selection, check: Callable[[Abilities], None]
-    ) -> dict[str, Abilities]:
+        self, options: Selection, check: Callable[[Capabilities], None]
+    ) -> dict[str, Capabilities]:
         """The kinds of replica that can honour all of a request, by tag."""
         if options.pool not in (None, *self._pools):
             known = ", ".join(self._pools)
             raise InvalidRequest(f"there is no pool {options.pool!r} (there are: {known})", "pool")
-        targets: dict[str, Abilities] = {}
+        targets: dict[str, Capabilities] = {}
         refusal: RollgraphError | None = None
         for name, pool in self._pools.items():
             for tag, abilities in pool.kinds().items() if options.pool in (None, name) else ():

@@ -8,9 +8,9 @@ from typing import Any
 
 import httpx
 
-from deployments.backends.base import Picture
+from deployments.backends.base import ImageInput
 from deployments.router.admission.chat_template import IMAGE
-from deployments.router.admission.prompt_tokenizer import Prompts
+from deployments.router.admission.prompt_tokenizer import PromptTokenizer
 from deployments.settings import ImageSettings
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.limits import MAX_MESSAGES
@@ -34,7 +34,7 @@ class Image:
 
 
 class Images:
-    def __init__(self, model: ModelInfo, settings: ImageSettings, prompts: Prompts) -> None:
+    def __init__(self, model: ModelInfo, settings: ImageSettings, prompts: PromptTokenizer) -> None:
         self._model, self._settings, self._prompts = model, settings, prompts
 
     def gather(self, prompt: Input, given: list[str] | None) -> tuple[Input, list[str]]:
@@ -86,7 +86,7 @@ class Images:
                 raise InvalidRequest(f"images[{index}]: {error!s:.300}", "images") from None
         return images
 
-    def locate(self, images: list[Image], ids: list[int], name: str) -> tuple[Picture, ...]:
+    def locate(self, images: list[Image], ids: list[int], name: str) -> tuple[ImageInput, ...]:
         if (processor := self._prompts.processor) is None:
             return ()
         pictures, end, token = [], 0, processor.image_token_id
@@ -95,7 +95,7 @@ class Images:
             own = self._prompts.piece(image.spelling)
             if (start := text.find("".join(map(chr, own)), end)) < 0:
                 raise InvalidRequest(f"{name}: the tokens of images[{index}] are not there", name)
-            pictures.append(Picture(image.data, start, own))
+            pictures.append(ImageInput(image.data, start, own))
             end, rest = start + len(own), rest - own.count(token)
         if rest >= processor.image_seq_len:  # a few may have been sampled
             raise InvalidRequest(f"{name} has the tokens of an image that images lacks", "images")

@@ -15,7 +15,7 @@ from weights.model import vision
 from weights.model.info import ModelInfo
 
 
-class Prompts:
+class PromptTokenizer:
     def __init__(self, model: ModelInfo, template: str | None, defaults: dict[str, Any]) -> None:
         """`template` is Jinja or a file of it, and `defaults` are its variables."""
         self._model = model

@@ -7,12 +7,12 @@ from collections.abc import AsyncGenerator
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from deployments.protocol import Orders, ReplicaInfo, Report
+from deployments.protocol import Commands, ReplicaInfo, Report
 from deployments.router.fleet.meter import Meter
 from deployments.router.fleet.pools import Pool
-from deployments.router.fleet.weight_sync import Changeover
+from deployments.router.fleet.weight_sync import WeightSync
 from deployments.router.scheduling.queue import Lane
-from deployments.router.scheduling.scheduler import Scheduler, Seat
+from deployments.router.scheduling.scheduler import ReplicaState, Scheduler
 from deployments.router.scheduling.setbacks import Setbacks
 from deployments.router.scheduling.stragglers import Stragglers
 from deployments.settings import GraphSettings
@@ -30,7 +30,7 @@ logger = get_logger()
 
 @dataclass
 class _Link:
-    seat: Seat
+    seat: ReplicaState
     pool: Pool
     heard_at: float = field(default_factory=time.monotonic)
     news: asyncio.Event = field(default_factory=asyncio.Event)
@@ -43,7 +43,7 @@ class Fleet:
         self.fingerprint: str | None = None  # of the base weights, once the router knows it
         self.meter = Meter()
         self._settings, self._scheduler = settings, scheduler
-        self.changeover = Changeover(scheduler)
+        self.changeover = WeightSync(scheduler)
         self._stragglers = Stragglers(scheduler)
         self._setbacks = Setbacks(scheduler)
         self._links: dict[str, _Link] = {}
@@ -53,20 +53,22 @@ class Fleet:
         self._reviewed_at = time.monotonic()
         self._resets = itertools.count(time.time_ns())  # above an earlier router's
 
-    async def attach(self, session: str, info: ReplicaInfo) -> AsyncGenerator[Orders, None]:
+    async def attach(self, session: str, info: ReplicaInfo) -> AsyncGenerator[Commands, None]:
         if (pool := self.pools.get(info.pool)) is None:  # of the config before a redeployment
             return
         # Its goodbye may have been lost with its link, and work would wait on the old seat.
         for old in [s for s, link in self._links.items() if link.seat.replica == info.id]:
             self._detach(old, "it attached again")
-        seat = Seat(session, info.id, pool.settings.max_sequences, orders=Orders(self._catalog))
+        seat = ReplicaState(
+            session, info.id, pool.settings.max_sequences, orders=Commands(self._catalog)
+        )
         self._scheduler.seats[session] = seat
         self._links[session] = link = _Link(seat, pool)
         self.report(Report(session, info, []))
         try:
             while session in self._links:
                 link.news.clear()
-                orders, seat.orders = seat.orders, Orders()
+                orders, seat.orders = seat.orders, Commands()
                 yield orders
                 await link.news.wait()
         finally:
@@ -198,7 +200,7 @@ class Fleet:
             link.news.set()
             self.dispatch()
 
-    def _vacate(self, seat: Seat, cause: str | None) -> None:
+    def _vacate(self, seat: ReplicaState, cause: str | None) -> None:
         if cause and seat.tags:
             self.meter.retries += len(seat.units)
             logger.warning("lost %s, with %d rollouts: %s", seat.replica, len(seat.units), cause)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from deployments.protocol import Progress
-from deployments.router.scheduling.scheduler import Seat
+from deployments.router.scheduling.scheduler import ReplicaState
 
 FIRST_TOKEN_BOUNDS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
@@ -21,7 +21,7 @@ class Meter:
         self._first_tokens = [0] * (len(FIRST_TOKEN_BOUNDS_S) + 1)
         self._first_token_s = 0.0
 
-    def note(self, seat: Seat, reports: Iterable[Progress]) -> None:
+    def note(self, seat: ReplicaState, reports: Iterable[Progress]) -> None:
         """Before the scheduler hears of them, while their units are still on the seat."""
         now = time.monotonic()
         for progress in reports:

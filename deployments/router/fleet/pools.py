@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from deployments.backends.capabilities import Abilities
+from deployments.backends.capabilities import Capabilities
 from deployments.protocol import ReplicaInfo
 from deployments.settings import PoolSettings
 from rollgraph.errors import RollgraphError
@@ -29,8 +29,10 @@ class Pool:
     def __init__(self, settings: PoolSettings, runtime: Runtime) -> None:
         self.settings = settings
         self.replicas: dict[str, ReplicaInfo] = {}  # by session
-        self.reported: dict[str, Abilities] = {}  # by tag
-        self._chosen: dict[str, Abilities] = {}  # of the configured kinds, those that have attached
+        self.reported: dict[str, Capabilities] = {}  # by tag
+        self._chosen: dict[
+            str, Capabilities
+        ] = {}  # of the configured kinds, those that have attached
         self._configured = {self._tag(b): a for b, a in settings.abilities.items()}
         self._kinds = self._configured
         self.approximate = settings.approximate
@@ -75,7 +77,7 @@ class Pool:
             return self._tag(info.backend)
         return f"{self._tag(info.backend)}/{info.id}"
 
-    def kinds(self) -> dict[str, Abilities]:
+    def kinds(self) -> dict[str, Capabilities]:
         """By tag: what its replicas can do, and what those that Serve starts next might."""
         return self._kinds
 
@@ -169,7 +171,7 @@ class Pool:
         return " and ".join(needs) + (f" (for each of {shards} shards)" if shards > 1 else "")
 
 
-def first_refusal(kinds: list[Abilities], adapter: Adapter) -> str | None:
+def first_refusal(kinds: list[Capabilities], adapter: Adapter) -> str | None:
     return next(filter(None, (kind.adapter_refusal(adapter) for kind in kinds)), None)
 
 

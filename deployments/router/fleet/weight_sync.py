@@ -10,7 +10,7 @@ import itertools
 import time
 
 from deployments.protocol import ASLEEP, LENT, SPOILED, ReplicaInfo
-from deployments.router.scheduling.scheduler import Scheduler, Seat
+from deployments.router.scheduling.scheduler import ReplicaState, Scheduler
 from rollgraph.errors import RollgraphError, Unavailable, UnknownVersion
 from rollgraph.process.log import get_logger
 from weights.adapter import base_key
@@ -20,13 +20,13 @@ Need = tuple[int, frozenset[str]]  # of some work: its base, and the tags that c
 logger = get_logger()
 
 
-class Changeover:
+class WeightSync:
     def __init__(self, scheduler: Scheduler) -> None:
         self.latest = 0  # the base of new calls
         self._scheduler = scheduler
         self._numbers = itertools.count(time.time_ns())  # above an earlier router's
 
-    def note(self, seat: Seat, info: ReplicaInfo) -> None:
+    def note(self, seat: ReplicaState, info: ReplicaInfo) -> None:
         seat.base = ASLEEP if info.asleep and info.base not in (LENT, SPOILED) else info.base
         seat.shares = bool(info.bridge_file)
         number, error = info.last_rebase
@@ -50,7 +50,7 @@ class Changeover:
         parked = () if scheduler.asleep else scheduler.parked
         kept = {(job.base, job.targets) for job in parked if not job.awaits_version}
         free = [seat for seat in seats if not seat.changing and seat.base != LENT]
-        goals: dict[Seat, int] = {}
+        goals: dict[ReplicaState, int] = {}
         # Work that no replica has the weights for, as after a failover, gets one to itself.
         for base, tags in sorted(queued, key=lambda need: need[0]):
             if not any(_serves(seat, (base, tags)) for seat in seats):
@@ -75,7 +75,7 @@ class Changeover:
             if goal != seat.base and not seat.units:
                 self.order(seat, goal)
 
-    def order(self, seat: Seat, goal: int) -> None:
+    def order(self, seat: ReplicaState, goal: int) -> None:
         seat.changing = seat.orders.rebase = next(self._numbers), goal
 
     def settled(self) -> bool:
@@ -96,7 +96,7 @@ class Changeover:
                 self._scheduler.cut(job, "error", message)
 
 
-def _serves(seat: Seat, need: Need) -> bool:
+def _serves(seat: ReplicaState, need: Need) -> bool:
     return (seat.changing[1] if seat.changing else seat.base) == need[0] and bool(
         seat.tags & need[1]
     )

@@ -2,43 +2,43 @@
 
 from collections import OrderedDict
 
-from deployments.router.request import Job, Unit
+from deployments.router.request import Request, SampleState
 
 MAX_PROMPTS = 1 << 17
 MEMORY = 8  # rollouts, of a prompt's running mean
 OUTLIVING = 1.3  # lengths have a long tail: what is still going is taken to reach this multiple
 
 
-class Lengths:
+class LengthPredictor:
     """Siblings and earlier calls count alike, under any version."""
 
     def __init__(self) -> None:
         self._means: OrderedDict[int, tuple[float, int]] = OrderedDict()  # and their counts
         self._overall = 0.0, 0
 
-    def note(self, job: Job, length: int) -> None:
+    def note(self, job: Request, length: int) -> None:
         if job.can_end_early:
             self._means[job.key] = _averaged(self._means.pop(job.key, (0, 0)), length, MEMORY)
             self._overall = _averaged(self._overall, length, 1000)
             if len(self._means) > MAX_PROMPTS:
                 self._means.popitem(last=False)
 
-    def knows(self, job: Job) -> bool:
+    def knows(self, job: Request) -> bool:
         return job.key in self._means or not job.can_end_early
 
-    def at_worst(self, job: Job) -> float:
+    def at_worst(self, job: Request) -> float:
         """For ordering: a prompt of which nothing has ended may be as long as its budget."""
         most = job.sampling.max_tokens if job.sampling else 0
         return min(most, self._means.get(job.key, (most, 0))[0]) if job.can_end_early else most
 
-    def expected(self, job: Job) -> float:
+    def expected(self, job: Request) -> float:
         worst = self.at_worst(job)
         if self.knows(job):
             return worst
         scouted = len(job.units[0].rollout.token_ids)  # and it is still going
         return min(worst, (self._overall[0] or worst / 4) + scouted * OUTLIVING)
 
-    def left(self, unit: Unit, caution: float = 0) -> float:
+    def left(self, unit: SampleState, caution: float = 0) -> float:
         """The tokens that a unit may yet sample. `caution` widens the forecast."""
         job, done = unit.job, len(unit.rollout.token_ids)
         # The fewer of its siblings have ended, the further off the group's typical length is.

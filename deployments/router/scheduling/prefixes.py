@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from deployments.router.request import Job
+from deployments.router.request import Request
 
 MAX_PREFIXES = 1 << 16
 
@@ -18,18 +18,18 @@ class Prefix:
     uses: int = 0
 
 
-class Prefixes:
+class PrefixIndex:
     def __init__(self) -> None:
         self._known: OrderedDict[int, Prefix] = OrderedDict()  # oldest first
 
-    def note(self, job: Job, tokens: list[int], session: str) -> None:
+    def note(self, job: Request, tokens: list[int], session: str) -> None:
         for name in _names(job, tokens):
             self._known[name] = prefix = self._known.pop(name, None) or Prefix()
             prefix.sessions.add(session)
         while len(self._known) > MAX_PREFIXES:
             self._known.popitem(last=False)
 
-    def longest(self, job: Job) -> Prefix | None:
+    def longest(self, job: Request) -> Prefix | None:
         """The longest known start of the job's prompt. Asking counts as a use."""
         found = None
         for name in _names(job, job.prompt):
@@ -40,7 +40,7 @@ class Prefixes:
         return found
 
 
-def _names(job: Job, tokens: list[int]) -> Iterator[int]:
+def _names(job: Request, tokens: list[int]) -> Iterator[int]:
     """At marks that grow apart, so that a long prompt has few."""
     name, start, end = hash((job.version, job.salt)), 0, 16
     while end <= len(tokens):

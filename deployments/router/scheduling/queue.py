@@ -5,12 +5,12 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from deployments.router.request import Caller, Job
+from deployments.router.request import Caller, Request
 from weights.adapter import VersionKey
 
 SUSPECT_STRIKES = 2
 
-Rank = Callable[[Job], tuple[float, ...]]
+Rank = Callable[[Request], tuple[float, ...]]
 """Lower goes first, and no two jobs tie. A job's rank may rise while it waits."""
 
 
@@ -28,14 +28,14 @@ class _Line:
     """One call's jobs in one lane. The heap also has entries that are out of date."""
 
     def __init__(self) -> None:
-        self.ranks: dict[Job, tuple[float, ...]] = {}
-        self._heap: list[tuple[tuple[float, ...], Job]] = []
+        self.ranks: dict[Request, tuple[float, ...]] = {}
+        self._heap: list[tuple[tuple[float, ...], Request]] = []
 
-    def put(self, job: Job, rank: tuple[float, ...]) -> None:
+    def put(self, job: Request, rank: tuple[float, ...]) -> None:
         self.ranks[job] = rank
         heapq.heappush(self._heap, (rank, job))
 
-    def first(self, rank: Rank) -> Job:
+    def first(self, rank: Rank) -> Request:
         while True:
             then, job = self._heap[0]
             if self.ranks.get(job) == then == (now := rank(job)):
@@ -49,16 +49,16 @@ class FairQueue:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._lanes: OrderedDict[Lane, OrderedDict[Caller, _Line]] = OrderedDict()
-        self._places: dict[Job, tuple[Lane, int]] = {}
+        self._places: dict[Request, tuple[Lane, int]] = {}
         self.units: Counter[Lane] = Counter()
 
     def __len__(self) -> int:
         return len(self._places)
 
-    def __iter__(self) -> Iterator[Job]:
+    def __iter__(self) -> Iterator[Request]:
         return iter(list(self._places))
 
-    def put(self, job: Job) -> None:
+    def put(self, job: Request) -> None:
         """Add `job`, or take note that its waiting units, its lane or its rank have changed."""
         self.remove(job)
         suspect = job.strikes >= SUSPECT_STRIKES
@@ -68,7 +68,7 @@ class FairQueue:
         self._places[job] = lane, len(job.waiting)
         self.units[lane] += len(job.waiting)
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: Request) -> None:
         if job not in self._places:
             return
         lane, count = self._places.pop(job)
@@ -80,7 +80,7 @@ class FairQueue:
         if not calls:
             del self._lanes[lane], self.units[lane]
 
-    def pop(self, accepts: Callable[[Lane], bool], running: Counter[str]) -> Job | None:
+    def pop(self, accepts: Callable[[Lane], bool], running: Counter[str]) -> Request | None:
         """The next job in an accepted lane. `running` counts each policy's placed units."""
         lanes = [lane for lane in self._lanes if accepts(lane)]
         if not lanes:
@@ -92,5 +92,5 @@ class FairQueue:
         self.remove(job := line.first(self._rank))
         return job
 
-    def jobs_in(self, lane: Lane) -> list[Job]:
+    def jobs_in(self, lane: Lane) -> list[Request]:
         return [job for line in self._lanes[lane].values() for job in line.ranks]

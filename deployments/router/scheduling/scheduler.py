@@ -12,10 +12,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from deployments.protocol import Orders, Progress
-from deployments.router.request import Job, Unit
-from deployments.router.scheduling.lengths import Lengths
-from deployments.router.scheduling.prefixes import Prefixes
+from deployments.protocol import Commands, Progress
+from deployments.router.request import Request, SampleState
+from deployments.router.scheduling.lengths import LengthPredictor
+from deployments.router.scheduling.prefixes import PrefixIndex
 from deployments.router.scheduling.queue import SUSPECT_STRIKES, FairQueue, Lane
 from rollgraph.protocol.options import Options
 from rollgraph.protocol.rollouts import extend
@@ -30,15 +30,15 @@ PRIVATE_LEAD = 8  # sequences more, for a prefix that nobody else wants
 
 
 @dataclass(eq=False)
-class Seat:
+class ReplicaState:
     """A replica, for as long as one attachment lasts."""
 
     session: str
     replica: str
     capacity: int
     tags: frozenset[str] = frozenset()  # none until it is ready
-    units: dict[int, Unit] = field(default_factory=dict)  # by ticket
-    orders: Orders = field(default_factory=Orders)  # not yet sent
+    units: dict[int, SampleState] = field(default_factory=dict)  # by ticket
+    orders: Commands = field(default_factory=Commands)  # not yet sent
     base: int = 0  # see changeover.py, for these five
     changing: tuple[int, int] | None = None
     closed: bool = False
@@ -55,7 +55,7 @@ class Seat:
             return False
         return self.base == base and not self.tags.isdisjoint(targets)
 
-    def can_run(self, job: Job) -> bool:
+    def can_run(self, job: Request) -> bool:
         return self.suits(job.wanted, job.base, job.version)
 
     def accepts(self, lane: Lane) -> bool:
@@ -75,19 +75,21 @@ class Pause:
 class Scheduler:
     def __init__(self, names_versions: bool = True) -> None:
         self.names_versions = names_versions
-        self.seats: dict[str, Seat] = {}
-        self.lengths, self._prefixes = Lengths(), Prefixes()
+        self.seats: dict[str, ReplicaState] = {}
+        self.lengths, self._prefixes = LengthPredictor(), PrefixIndex()
         self.queue = FairQueue(self._rank)
         self._capacity = 0  # of the ready seats, as last counted
-        self.jobs: dict[Job, None] = {}
-        self.parked: dict[Job, None] = {}  # waiting for `resume`
+        self.jobs: dict[Request, None] = {}
+        self.parked: dict[Request, None] = {}  # waiting for `resume`
         self.pauses: dict[str | None, Pause] = {}  # None is the whole graph
-        self.holds: Callable[[Job], bool] = lambda job: False  # like a pause, for a trainer's step
+        self.holds: Callable[[Request], bool] = lambda job: (
+            False
+        )  # like a pause, for a trainer's step
         self.unfinished = self.moves = 0
         self._running: Counter[str] = Counter()
         self._counter = itertools.count(time.time_ns())  # distinct from an earlier router's
 
-    def submit(self, job: Job, known: list[Rollout] | None = None) -> None:
+    def submit(self, job: Request, known: list[Rollout] | None = None) -> None:
         """With `known` rollouts, the job ends with them at once."""
         job.order = next(self._counter)
         self.jobs[job] = None
@@ -134,15 +136,15 @@ class Scheduler:
             if seat.fill < 1:
                 heapq.heappush(heap, (seat.fill, place))
 
-    def move(self, unit: Unit, seat: Seat) -> None:
+    def move(self, unit: SampleState, seat: ReplicaState) -> None:
         """Take a running unit back, to go on at `seat`."""
         assert unit.ticket is not None
         unit.bound_for, unit.moved_at = seat.session, len(unit.rollout.token_ids)
         self.seats[unit.session].orders.recall.append(unit.ticket)
         self.moves += 1
 
-    def report(self, seat: Seat, reports: Iterable[Progress]) -> None:
-        touched: dict[Job, None] = {}
+    def report(self, seat: ReplicaState, reports: Iterable[Progress]) -> None:
+        touched: dict[Request, None] = {}
         for progress in reports:
             if (unit := seat.units.get(progress.id)) is None:
                 continue
@@ -168,7 +170,7 @@ class Scheduler:
                 self.end(job, "abort")
             self._enqueue(job)
 
-    def vacate(self, seat: Seat, cause: str | None = None) -> None:
+    def vacate(self, seat: ReplicaState, cause: str | None = None) -> None:
         """Take all of a seat's work back. With a `cause`, that work may have killed it."""
         seat.tags, seat.orders.work = frozenset(), []
         for job in self.jobs:
@@ -187,12 +189,12 @@ class Scheduler:
                 )
             self._enqueue(job)
 
-    def end(self, job: Job, reason: FinishReason) -> None:
+    def end(self, job: Request, reason: FinishReason) -> None:
         """End a job early, once its replicas have handed back their last tokens."""
         self._recall(job, reason)
         self._end_waiting(job, reason, None)
 
-    def cut(self, job: Job, reason: FinishReason, error: str | None = None) -> None:
+    def cut(self, job: Request, reason: FinishReason, error: str | None = None) -> None:
         """End a job now, with the tokens that have been reported."""
         self._recall(job, reason)
         for unit in job.units:
@@ -201,13 +203,13 @@ class Scheduler:
                 self._finish(unit, unit.ending or reason, error)
         self._end_waiting(job, reason, error)
 
-    def switch(self, job: Job, version: VersionKey, base: int = 0) -> None:
+    def switch(self, job: Request, version: VersionKey, base: int = 0) -> None:
         job.version, job.base = version, base
         job.awaits_version = False
         self._recall(job, None)
         self._enqueue(job)
 
-    def pause(self, policy: str | None, mode: PauseMode, sleep: bool = False) -> list[Job]:
+    def pause(self, policy: str | None, mode: PauseMode, sleep: bool = False) -> list[Request]:
         """Returns the jobs that it affects."""
         self.pauses[policy] = Pause(
             mode, next(self._counter), sleep or (self.asleep and not policy)
@@ -232,7 +234,7 @@ class Scheduler:
         for job in list(self.parked):
             self._enqueue(job)
 
-    def is_paused(self, job: Job) -> bool:
+    def is_paused(self, job: Request) -> bool:
         pauses = (self.pauses.get(None), self.pauses.get(job.version.policy))
         paused = any(p and (p.mode != "wait" or job.order > p.order) for p in pauses)
         return paused or job.awaits_version or self.holds(job)
@@ -240,24 +242,24 @@ class Scheduler:
     def has_pause(self, policy: str) -> bool:
         return None in self.pauses or policy in self.pauses
 
-    def reconsider(self, job: Job) -> None:
+    def reconsider(self, job: Request) -> None:
         """After a change to `holds`."""
         if self.is_paused(job):
             self._recall(job, None)
         self._enqueue(job)
 
-    def _count_ready(self) -> list[Seat]:
+    def _count_ready(self) -> list[ReplicaState]:
         ready = [seat for seat in self.seats.values() if seat.tags]
         self._capacity = sum(seat.capacity for seat in ready)
         return ready
 
-    def _rank(self, job: Job) -> tuple[float, ...]:
+    def _rank(self, job: Request) -> tuple[float, ...]:
         """What has begun goes on, then come scouts, then the groups that are likely to run long."""
         if job.begun:
             return 0, 0, job.order
         return 1 if job.needs_scout else 2, -self.lengths.at_worst(job), job.order
 
-    def _worth_a_scout(self, job: Job) -> bool:
+    def _worth_a_scout(self, job: Request) -> bool:
         options, size = job.options, len(job.waiting)
         if not (job.sampling and isinstance(options, Options)) or size < 4 or job.continued:
             return False
@@ -269,7 +271,9 @@ class Scheduler:
             self._count_ready()
         return self._capacity < self.unfinished <= min(size, SCOUTED_WAVES) * self._capacity
 
-    def _home(self, job: Job, emptiest: Seat, ready: list[Seat], by_prefix: bool) -> Seat | None:
+    def _home(
+        self, job: Request, emptiest: ReplicaState, ready: list[ReplicaState], by_prefix: bool
+    ) -> ReplicaState | None:
         """A seat that has the job's cache, if it has room too."""
         if job.strikes or len(ready) == 1:
             return None
@@ -284,18 +288,18 @@ class Scheduler:
         homes = [seat for seat in homes if seat.fill < 1 and seat.can_run(job)]
         return min(homes, key=lambda seat: (seat.fill, seat.session), default=None)
 
-    def _welcomes(self, host: Seat, job: Job) -> bool:
+    def _welcomes(self, host: ReplicaState, job: Request) -> bool:
         """Whether a move can still be made, now that its unit is back."""
         suited = host.can_run(job) and len(host.units) + 1 <= 1.5 * host.capacity
         return suited and not (job.strikes or self.is_paused(job))
 
-    def _learn(self, unit: Unit, last: Rollout) -> None:
+    def _learn(self, unit: SampleState, last: Rollout) -> None:
         job, before = unit.job, unit.rollout.token_ids
         self.lengths.note(job, len(before) + len(last.token_ids))
         if job.sampling and len(job.units) == 1 and len(self.seats) > 1:  # it may be a turn
             self._prefixes.note(job, job.prompt + before + last.token_ids, unit.session)
 
-    def _enqueue(self, job: Job) -> None:
+    def _enqueue(self, job: Request) -> None:
         self.parked.pop(job, None)
         if job.waiting and not self.is_paused(job):
             self.queue.put(job)
@@ -304,7 +308,7 @@ class Scheduler:
         if job.waiting:
             self.parked[job] = None
 
-    def _place(self, job: Job, chosen: list[Unit], seat: Seat) -> None:
+    def _place(self, job: Request, chosen: list[SampleState], seat: ReplicaState) -> None:
         units = {next(self._counter): unit for unit in chosen}
         for ticket, unit in units.items():
             unit.ticket, unit.session, unit.version = ticket, seat.session, job.version.number
@@ -316,7 +320,7 @@ class Scheduler:
             self._prefixes.note(job, job.prompt, seat.session)
         self._enqueue(job)
 
-    def _unplace(self, unit: Unit) -> None:
+    def _unplace(self, unit: SampleState) -> None:
         assert unit.ticket is not None
         del self.seats[unit.session].units[unit.ticket]
         unit.ticket = unit.bound_for = unit.heard_at = None
@@ -325,13 +329,13 @@ class Scheduler:
         if not self._running[policy]:
             del self._running[policy]
 
-    def _recall(self, job: Job, ending: FinishReason | None) -> None:
+    def _recall(self, job: Request, ending: FinishReason | None) -> None:
         for unit in job.units:
             if unit.ticket is not None and not unit.ending:
                 unit.ending = ending
                 self.seats[unit.session].orders.recall.append(unit.ticket)
 
-    def _take_back(self, unit: Unit) -> None:
+    def _take_back(self, unit: SampleState) -> None:
         if unit.ending:
             self._finish(unit, unit.ending, None)
         else:
@@ -339,7 +343,7 @@ class Scheduler:
             unit.job.begun = True
             self._prepare_to_continue(unit)
 
-    def _prepare_to_continue(self, unit: Unit) -> None:
+    def _prepare_to_continue(self, unit: SampleState) -> None:
         job = unit.job
         if not unit.rollout.token_ids:
             return
@@ -351,17 +355,17 @@ class Scheduler:
         else:  # nobody has seen its tokens, so it can start again
             unit.rollout, unit.held_text = Rollout(), ""
 
-    def _end_waiting(self, job: Job, reason: FinishReason, error: str | None) -> None:
+    def _end_waiting(self, job: Request, reason: FinishReason, error: str | None) -> None:
         waiting, job.waiting = job.waiting, []
         self._enqueue(job)
         for unit in waiting:
             self._finish(unit, reason, error)
 
-    def _finish(self, unit: Unit, reason: FinishReason, error: str | None) -> None:
+    def _finish(self, unit: SampleState, reason: FinishReason, error: str | None) -> None:
         error = error if reason == "error" else None
         self._gain(unit, Rollout(text=unit.held_text, finish_reason=reason, error=error))
 
-    def _gain(self, unit: Unit, gained: Rollout) -> None:
+    def _gain(self, unit: SampleState, gained: Rollout) -> None:
         job = unit.job
         extend(unit.rollout, gained)
         job.caller.gained(unit, gained)
@@ -372,6 +376,6 @@ class Scheduler:
             if not job.unfinished:
                 self._close(job)
 
-    def _close(self, job: Job) -> None:
+    def _close(self, job: Request) -> None:
         del self.jobs[job]
         job.caller.finished(job)

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 from deployments.protocol import Progress
-from deployments.router.request import Unit
+from deployments.router.request import SampleState
 from deployments.router.scheduling.queue import Lane
-from deployments.router.scheduling.scheduler import Scheduler, Seat
+from deployments.router.scheduling.scheduler import ReplicaState, Scheduler
 from rollgraph.errors import Unavailable
 from rollgraph.process.log import get_logger
 
@@ -25,9 +25,9 @@ class Setbacks:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._logged_at: WeakKeyDictionary[Seat, float] = WeakKeyDictionary()
+        self._logged_at: WeakKeyDictionary[ReplicaState, float] = WeakKeyDictionary()
 
-    def note(self, seat: Seat, reports: Iterable[Progress], now: float) -> None:
+    def note(self, seat: ReplicaState, reports: Iterable[Progress], now: float) -> None:
         """Before the scheduler hears of them. A fault that has no remedy becomes an error."""
         for progress in reports:
             if not progress.fault or (unit := seat.units.get(progress.id)) is None:
@@ -73,12 +73,12 @@ class Setbacks:
             for seat in seats:
                 seat.unloadable.pop(lane.version, None)
 
-    def _candidates(self, lane: Lane) -> list[Seat]:
+    def _candidates(self, lane: Lane) -> list[ReplicaState]:
         """Those that could run the lane's work, now or once they have changed their weights."""
         seats = self._scheduler.seats.values()
         return [s for s in seats if s.tags & lane.targets and (s.changing or s.base <= lane.base)]
 
-    def _detour(self, seat: Seat, unit: Unit, progress: Progress) -> bool:
+    def _detour(self, seat: ReplicaState, unit: SampleState, progress: Progress) -> bool:
         """Sends the unit's job to the replicas that have not failed it, if there are any."""
         job = unit.job
         has_tokens = unit.rollout.token_ids or progress.gained.token_ids

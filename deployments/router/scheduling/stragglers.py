@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from deployments.protocol import Progress
-from deployments.router.request import Unit
-from deployments.router.scheduling.scheduler import Scheduler, Seat
+from deployments.router.request import SampleState
+from deployments.router.scheduling.scheduler import ReplicaState, Scheduler
 
 # Forecasts are rough, and a move costs a prefill. It must save this share of the time, and:
 MIN_SHARE_SAVED, MIN_SAVED_S = 0.2, 1.0
@@ -58,7 +58,7 @@ class _Timings:
 class _Outlook:
     """A seat as it will be after the moves so far."""
 
-    seat: Seat
+    seat: ReplicaState
     pace: Pace
     load: int
     longest: float  # the most tokens that any of its rollouts may have left
@@ -77,9 +77,9 @@ class Stragglers:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._timings: WeakKeyDictionary[Seat, _Timings] = WeakKeyDictionary()
+        self._timings: WeakKeyDictionary[ReplicaState, _Timings] = WeakKeyDictionary()
 
-    def note(self, seat: Seat, reports: Iterable[Progress], now: float) -> None:
+    def note(self, seat: ReplicaState, reports: Iterable[Progress], now: float) -> None:
         """Before the scheduler hears of them. A unit's first report has its wait in it."""
         tokens, seconds = 0, 0.0
         for progress in reports:
@@ -134,7 +134,7 @@ class Stragglers:
                 host.longest = max(host.longest, left[unit])
                 heapq.heapreplace(heap, (host.step_s(1), host.seat.session))
 
-    def _paces(self) -> dict[Seat, Pace]:
+    def _paces(self) -> dict[ReplicaState, Pace]:
         """A replica that has not been timed is taken to be a middling one."""
         ready = [seat for seat in self._scheduler.seats.values() if seat.tags]
         timed = {
@@ -149,7 +149,7 @@ class Stragglers:
         return {seat: timed.get(seat, usual) for seat in ready}
 
 
-def _may_move(unit: Unit) -> bool:
+def _may_move(unit: SampleState) -> bool:
     """At most once each time that its length doubles, which bounds what is computed twice."""
     settled = unit.job.sampling and not (unit.ending or unit.bound_for or unit.job.strikes)
     return bool(settled) and not unit.job.detour and len(unit.rollout.token_ids) > 2 * unit.moved_at
