@@ -31,7 +31,7 @@ class ReplicaInfo:
     dtype: str | None = None
     approximate: bool = False
     fingerprint: str | None = None  # of the graph's model, as it was told
-    abilities: Capabilities | None = None
+    capabilities: Capabilities | None = None
     versions: list[str] = field(default_factory=list)
     digests: dict[str, str] = field(default_factory=dict)  # of what it loaded, by version
     stats: dict[str, int] = field(default_factory=dict)

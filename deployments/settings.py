@@ -44,7 +44,7 @@ class PoolSettings:
     model: str | None = None  # its own copy
     approximate: bool | None = False  # None until a replica has seen its copy
     engine: dict[str, Any] = field(default_factory=dict)
-    abilities: dict[str, Capabilities]  # by backend: an `auto` pool may turn out to be any
+    capabilities: dict[str, Capabilities]  # by backend: an `auto` pool may turn out to be any
     max_sequences: int
     min_replicas: int
     max_replicas: int

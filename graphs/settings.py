@@ -118,7 +118,7 @@ def _weights_settings(config: GraphConfig, settings: GraphSettings, base: Path) 
         unversioned=settings.sharing == "unannounced",
         collective=CollectiveSettings(**config.collective.model_dump()),
         refusals={
-            pool.name: pool.abilities[pool.backend].adapter_refusal
+            pool.name: pool.capabilities[pool.backend].adapter_refusal
             for pool in settings.pools
             if pool.backend != "auto"  # the router tells of those, once their replicas have chosen
         },
@@ -142,7 +142,7 @@ def _pool_settings(
         model=pool.model and _path_or_hub_id(base, pool.model),
         approximate=pool.approximate,
         engine=pool.engine,
-        abilities={name: o.abilities(mode, gpus) for name, o in pool.candidates().items()},
+        capabilities={name: o.capabilities(mode, gpus) for name, o in pool.candidates().items()},
         max_sequences=pool.max_sequences or _SEQUENCES.get(pool.backend, 256 if gpus else 64),
         min_replicas=pool.bounds[0],
         max_replicas=pool.bounds[1],

@@ -89,7 +89,7 @@ class Worker:
             top_p=options.top_p,
             seeded=options.seed is not None,
         )
-        self._options.abilities("processed", self._spec.gpus).check_sampling(sampling)
+        self._options.capabilities("processed", self._spec.gpus).check_sampling(sampling)
         stream = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         samples = [Sample(next(self._ids), stream)]
         task = Generation(VersionKey(DEFAULT_POLICY, 0), prompt, sampling, samples)

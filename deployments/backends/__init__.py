@@ -1,4 +1,4 @@
-"""The engines. Each package declares its `engine` options and abilities, and loads lazily."""
+"""The engines. Each package declares its `engine` options and capabilities, and loads lazily."""
 
 import platform
 from importlib.util import find_spec

@@ -120,7 +120,7 @@ class SamplingParams:
 @dataclass(frozen=True)
 class Sample:
     id: int
-    stream: int  # 64 bits that fix its random draws
+    seed: int  # 64 bits that fix its random draws
     token_ids: list[int] = field(default_factory=list)  # sampled so far, if it is a continuation
 
 
@@ -151,7 +151,7 @@ class Generation:
     sampling: SamplingParams
     samples: list[Sample]
     salt: str = ""  # only tasks with equal salts share cached prefixes: it must cover the next two
-    pictures: tuple[ImageInput, ...] = ()
+    image_inputs: tuple[ImageInput, ...] = ()
     steering: Steering | None = None
 
     @property
@@ -170,7 +170,7 @@ class Scoring:
     temperature: float = 1.0
     top_logprobs: int = 0
     salt: str = ""
-    pictures: tuple[ImageInput, ...] = ()
+    image_inputs: tuple[ImageInput, ...] = ()
 
     @property
     def ids(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""Turns a prompt's pictures into the embeddings of their tokens."""
+"""Turns a prompt's images into the embeddings of their tokens."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -29,17 +29,18 @@ class VisionEncoderCache(Generic[T]):
         self._embeddings = embeddings
 
     def within(
-        self, pictures: tuple[ImageInput, ...], start: int, end: int
+        self, image_inputs: tuple[ImageInput, ...], start: int, end: int
     ) -> Iterator[tuple[list[int], T]]:
         """For the positions from `start` to `end`: which of them, and their embeddings."""
-        for picture in pictures:
-            if picture.start < end and start < picture.start + len(picture.token_ids):
+        for image_input in image_inputs:
+            if image_input.start < end and start < image_input.start + len(image_input.token_ids):
                 places = (
-                    np.flatnonzero(np.array(picture.token_ids) == self._token_id) + picture.start
+                    np.flatnonzero(np.array(image_input.token_ids) == self._token_id)
+                    + image_input.start
                 )
                 low, high = map(int, np.searchsorted(places, (start, end)))
                 if low < high:
                     yield (
                         (places[low:high] - start).tolist(),
-                        self._embeddings(picture.data)[low:high],
+                        self._embeddings(image_input.data)[low:high],
                     )

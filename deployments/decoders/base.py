@@ -29,7 +29,7 @@ class DecoderState:
     cancel: Callable[[set[int]], None]
     new_id: Callable[[], int]
     deliver: Callable[[Token], None]
-    legs: set[int] = field(default_factory=set)
+    branches: set[int] = field(default_factory=set)
 
     def go_on(
         self,
@@ -38,7 +38,7 @@ class DecoderState:
         steering: Steering | None = None,
     ) -> list[int]:
         """Replace the legs with one for each stream and output so far. Returns their ids."""
-        self.cancel(set(self.legs))
+        self.cancel(set(self.branches))
         samples = [Sample(self.new_id(), stream, list(tokens)) for stream, tokens in starts]
         task = replace(self.task, samples=samples, sampling=sampling, steering=steering)
         if steering:
@@ -50,7 +50,7 @@ class DecoderState:
 
     def score(self, output: list[int], count: int) -> None:
         """Replace the legs with one that scores the last `count` tokens, with no steering."""
-        self.cancel(set(self.legs))
+        self.cancel(set(self.branches))
         task = self.task
         token_ids = task.prompt + output
         scoring = Scoring(
@@ -60,7 +60,7 @@ class DecoderState:
             start=len(token_ids) - count,
             temperature=task.sampling.temperature,
             salt=task.salt,
-            pictures=task.pictures,
+            image_inputs=task.image_inputs,
         )
         self.launch(self, scoring)
 
@@ -84,5 +84,5 @@ Feed = Callable[[Token], None]
 
 
 class Plan(Protocol):
-    def begin(self, course: DecoderState) -> Feed:
+    def begin(self, state: DecoderState) -> Feed:
         """Start, or go on from the sample's tokens: they are all the state that there is."""

@@ -32,9 +32,9 @@ class Paths:
     def follow(self, sampling: SamplingParams) -> SamplingParams:
         return replace(sampling, top_logprobs=max(2, sampling.top_logprobs))
 
-    def begin(self, course: DecoderState) -> Feed:
+    def begin(self, state: DecoderState) -> Feed:
         """Nothing is delivered before the end, so a sample that is moved starts again."""
-        return _Search(self, course).feed
+        return _Search(self, state).feed
 
 
 @dataclass
@@ -56,11 +56,11 @@ class _Path:
 
 
 class _Search:
-    def __init__(self, plan: Paths, course: DecoderState) -> None:
-        self._plan, self._course, self._sampling = plan, course, course.task.sampling
+    def __init__(self, plan: Paths, state: DecoderState) -> None:
+        self._plan, self._state, self._sampling = plan, state, state.task.sampling
         self._paths: list[_Path] = []
         self._by_leg: dict[int, _Path] = {}
-        course.go_on([(course.sample.stream, [])], plan.probe(self._sampling))
+        state.go_on([(state.sample.seed, [])], plan.probe(self._sampling))
 
     def feed(self, token: Token) -> None:
         if not self._paths:
@@ -68,21 +68,21 @@ class _Search:
         else:
             (path := self._by_leg[token.id]).add(token, self._sampling.min_tokens)
             if path.ended:
-                self._course.cancel({token.id})
-        if not self._course.legs:
+                self._state.cancel({token.id})
+        if not self._state.branches:
             self._choose()
 
     def _branch(self, firsts: list[int]) -> None:
-        course, streams = self._course, random.Random(self._course.sample.stream)
+        state, streams = self._state, random.Random(self._state.sample.seed)
         for token_id in firsts:
             self._paths.append(
-                _Path(Detokenizer(course.tokenizer, course.task.prompt, self._plan.rules))
+                _Path(Detokenizer(state.tokenizer, state.task.prompt, self._plan.rules))
             )
-            self._paths[-1].add(course.forced(token_id, 1), self._sampling.min_tokens)
+            self._paths[-1].add(state.forced(token_id, 1), self._sampling.min_tokens)
         going = [path for path in self._paths if not path.ended]
         starts = [(streams.getrandbits(64), [path.tokens[0].token_id]) for path in going]
-        legs = course.go_on(starts, self._plan.follow(self._sampling))
-        self._by_leg = dict(zip(legs, going, strict=True))
+        branches = state.go_on(starts, self._plan.follow(self._sampling))
+        self._by_leg = dict(zip(branches, going, strict=True))
 
     def _choose(self) -> None:
         alike: dict[object, list[_Path]] = defaultdict(list)
@@ -96,4 +96,4 @@ class _Search:
                 del token.top_token_ids[top:], token.top_logprobs[top:]
             else:
                 token.top_token_ids = token.top_logprobs = token.rank = None
-            self._course.emit(token)
+            self._state.emit(token)

@@ -14,8 +14,8 @@ class Driver:
 
     def __init__(self, backend: Backend, tokenizer: Tokenizer, max_sequences: int) -> None:
         self._backend, self._tokenizer, self._max_sequences = backend, tokenizer, max_sequences
-        self._courses: dict[int, tuple[DecoderState, Feed]] = {}  # by sample
-        self._legs: dict[int, DecoderState] = {}
+        self._states: dict[int, tuple[DecoderState, Feed]] = {}  # by sample
+        self._branches: dict[int, DecoderState] = {}
         self._ids = itertools.count(-1, -1)  # no sample has one, and a late token finds nothing
         self._results: list[Token | SampleError] = []
 
@@ -25,34 +25,34 @@ class Driver:
             return
         means = self._launch, self._cancel, self._ids.__next__, self._results.append
         for sample in task.samples:
-            course = DecoderState(task, sample, self._tokenizer, *means)
-            self._courses[sample.id] = course, plan.begin(course)
+            state = DecoderState(task, sample, self._tokenizer, *means)
+            self._states[sample.id] = state, plan.begin(state)
 
     def abort(self, ids: set[int]) -> None:
-        for id in ids & self._courses.keys():
-            self._cancel(set(self._courses.pop(id)[0].legs))
+        for id in ids & self._states.keys():
+            self._cancel(set(self._states.pop(id)[0].branches))
         self._results[:] = [result for result in self._results if result.id not in ids]
         self._backend.abort(ids)
 
     def step(self) -> list[Token | SampleError]:
-        if not self._courses:
+        if not self._states:
             return self._backend.step()
         for result in [] if self._results else self._backend.step():  # it may have no task
             if result.id >= 0:
                 self._results.append(result)
-            elif (course := self._legs.get(result.id)) is None:
+            elif (state := self._branches.get(result.id)) is None:
                 continue
             elif isinstance(result, SampleError):
-                self._cancel(set(course.legs))
-                self._results.append(SampleError(course.sample.id, result.message))
+                self._cancel(set(state.branches))
+                self._results.append(SampleError(state.sample.id, result.message))
             else:
-                self._courses[course.sample.id][1](result)
+                self._states[state.sample.id][1](result)
         results, self._results[:] = list(self._results), []
         return results
 
-    def _launch(self, course: DecoderState, task: Task) -> None:
-        course.legs.update(task.ids)
-        self._legs |= dict.fromkeys(task.ids, course)
+    def _launch(self, state: DecoderState, task: Task) -> None:
+        state.branches.update(task.ids)
+        self._branches |= dict.fromkeys(task.ids, state)
         if not isinstance(task, Generation):
             self._backend.add(task)
             return
@@ -61,8 +61,8 @@ class Driver:
                 replace(task, samples=task.samples[start : start + self._max_sequences])
             )
 
-    def _cancel(self, legs: set[int]) -> None:
-        for id in legs:
-            self._legs.pop(id).legs.remove(id)
-        if legs:
-            self._backend.abort(legs)
+    def _cancel(self, branches: set[int]) -> None:
+        for id in branches:
+            self._branches.pop(id).branches.remove(id)
+        if branches:
+            self._backend.abort(branches)

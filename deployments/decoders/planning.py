@@ -124,12 +124,12 @@ class Planner:
             ) from None
 
 
-def check(plan: Plan | None, sampling: SamplingParams, abilities: Capabilities) -> None:
+def check(plan: Plan | None, sampling: SamplingParams, capabilities: Capabilities) -> None:
     """Refuse a backend that lacks what the plan will ask of it."""
     if isinstance(plan, Paths):
-        if plan.k > abilities.max_top_logprobs:
-            raise InvalidRequest(f"k is limited to {abilities.max_top_logprobs}", "k")
-        abilities.check_sampling(plan.probe(sampling))
-        abilities.check_sampling(plan.follow(sampling))
-    if isinstance(plan, Thinking) and plan.steerer and not abilities.steers:
+        if plan.k > capabilities.max_top_logprobs:
+            raise InvalidRequest(f"k is limited to {capabilities.max_top_logprobs}", "k")
+        capabilities.check_sampling(plan.probe(sampling))
+        capabilities.check_sampling(plan.follow(sampling))
+    if isinstance(plan, Thinking) and plan.steerer and not capabilities.steers:
         raise InvalidRequest("it cannot apply a steering_dataset", "steering_dataset")

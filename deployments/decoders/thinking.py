@@ -23,13 +23,13 @@ class Thinking:
     max_thoughts: int
     steerer: Steerer | None = None
 
-    def begin(self, course: DecoderState) -> Feed:
-        return _Thinker(self, course).feed
+    def begin(self, state: DecoderState) -> Feed:
+        return _Thinker(self, state).feed
 
 
 class _Thinker:
-    def __init__(self, plan: Thinking, course: DecoderState) -> None:
-        self._plan, self._course = plan, course
+    def __init__(self, plan: Thinking, state: DecoderState) -> None:
+        self._plan, self._state = plan, state
         self._output: list[int] = []
         self._unsent: list[Token] = []  # the output's end, which may yet prove an early closing
         self._held: deque[Token] = deque()  # certain, and before the unsent ones
@@ -38,7 +38,7 @@ class _Thinker:
         self._steering: Steering | None = None
         if not plan.opening:
             self._look_for_steering()
-        for token_id in course.sample.token_ids:
+        for token_id in state.sample.token_ids:
             self._note(token_id)
         self._force(plan.opening[len(self._output) :])
         self._settle(changed=True)
@@ -67,7 +67,7 @@ class _Thinker:
 
     def _settle(self, changed: bool) -> None:
         """Close a thought that is long enough, deliver what is certain, and redirect the engine."""
-        plan, course = self._plan, self._course
+        plan, state = self._plan, self._state
         if self._thinking and (
             self._length >= plan.max_tokens or self._thoughts >= plan.max_thoughts
         ):
@@ -77,28 +77,28 @@ class _Thinker:
         self._held += self._unsent[:certain]
         del self._unsent[:certain]
         while self._held and not self._steering:
-            course.emit(self._held.popleft())
+            state.emit(self._held.popleft())
         if self._held and (self._ended or len(self._held) >= SCORED_TOGETHER):
             self._scoring = True
-            course.score(self._output[: len(self._output) - len(self._unsent)], len(self._held))
+            state.score(self._output[: len(self._output) - len(self._unsent)], len(self._held))
         elif self._ended or changed:
             self._redirect()
 
     def _take_score(self, logprob: float) -> None:
         token = self._held.popleft()
         token.note_tempered(logprob, certain=not token.temperature)
-        self._course.emit(token)
+        self._state.emit(token)
         if not self._held:
             self._scoring = False
             self._redirect()
 
     def _redirect(self) -> None:
-        course = self._course
+        state = self._state
         if self._ended:
-            course.cancel(set(course.legs))
+            state.cancel(set(state.branches))
         else:
-            starts = [(course.sample.stream, self._output)]
-            course.go_on(starts, course.task.sampling, self._steering)
+            starts = [(state.sample.seed, self._output)]
+            state.go_on(starts, state.task.sampling, self._steering)
 
     def _doubtful(self) -> int:
         if self._ended or not self._thinking:
@@ -109,17 +109,17 @@ class _Thinker:
 
     def _take_back(self, count: int) -> None:
         del self._output[len(self._output) - count :], self._unsent[len(self._unsent) - count :]
-        if self._steering and self._steering.start >= len(self._course.task.prompt + self._output):
+        if self._steering and self._steering.start >= len(self._state.task.prompt + self._output):
             self._steering = None
 
     def _phrase(self) -> list[int]:
-        noise = random.Random(f"{self._course.sample.stream} {len(self._output)}")
+        noise = random.Random(f"{self._state.sample.seed} {len(self._output)}")
         return noise.choice(self._plan.phrases)
 
     def _force(self, token_ids: list[int]) -> None:
         for token_id in token_ids:
             if not self._ended:
-                self._add(self._course.forced(token_id, len(self._output) + 1))
+                self._add(self._state.forced(token_id, len(self._output) + 1))
 
     def _add(self, token: Token) -> None:
         self._unsent.append(token)
@@ -139,5 +139,5 @@ class _Thinker:
 
     def _look_for_steering(self) -> None:
         if self._plan.steerer and not self._steering:
-            history = self._course.task.prompt + self._output
-            self._steering = self._plan.steerer.match(history, self._course.tokenizer)
+            history = self._state.task.prompt + self._output
+            self._steering = self._plan.steerer.match(history, self._state.tokenizer)

@@ -53,12 +53,12 @@ class Replica:
         self._weights = runtime.remote(wire.WEIGHTS + pool.suffix)
         self._loop = asyncio.get_running_loop()
         self._wake = asyncio.Event()
-        self._runner: EngineLoop | None = None
+        self._engine_loop: EngineLoop | None = None
         self._started = asyncio.Event()
         self._replaceable = True
         self._pool_keeps_failing = asyncio.Event()
         self._digests: dict[str, str] = {}
-        self._bases = WeightFiles(self._weights)
+        self._weight_files = WeightFiles(self._weights)
         self._info = ReplicaInfo(
             id=f"{pool.name}-{runtime.replica_id}",
             pool=pool.name,
@@ -94,16 +94,16 @@ class Replica:
         """Serve calls this before it stops the replica: hand the work back, token for token."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(3):
-                if self._runner and self._current_info().state == "ready":
-                    await asyncio.wrap_future(self._runner.recall_all())
+                if self._engine_loop and self._current_info().state == "ready":
+                    await asyncio.wrap_future(self._engine_loop.recall_all())
                     self._info = replace(self._info, state="draining")
                     self._wake.set()
                     await self._link
         self._link.cancel()
         self._loading.cancel()
-        if self._runner:
-            await asyncio.to_thread(self._runner.stop, 5)
-        self._bases.close()
+        if self._engine_loop:
+            await asyncio.to_thread(self._engine_loop.stop, 5)
+        self._weight_files.close()
 
     def wrap_backend(self, backend: Backend) -> Backend:
         """For subclasses that inject faults. Runs on the engine's thread."""
@@ -128,7 +128,9 @@ class Replica:
         gpus = pool.resources.get("GPU", 0)
         name = best_for_this_node(gpus, pool.dtype) if pool.backend == "auto" else pool.backend
         options = BACKENDS[name].model_validate(pool.engine)
-        self._info = replace(self._info, backend=name, abilities=options.abilities(mode, gpus))
+        self._info = replace(
+            self._info, backend=name, capabilities=options.capabilities(mode, gpus)
+        )
         shards = RayShards(pool) if pool.shards > 1 else None
         create = await asyncio.to_thread(imports.for_good()(options.engine))
         shared, _ = await describe_model(self._weights)
@@ -140,20 +142,22 @@ class Replica:
         spec = EngineSpec(model, pool.dtype, mode, pool.max_sequences, cpus, gpus, shards, sharing)
         if shards:
             self._info = replace(self._info, shards=await shards.describe(model))
-        runner = EngineLoop(
+        engine_loop = EngineLoop(
             lambda: self.wrap_backend(create(spec)),
             Tokenizer.from_str(shared.tokenizer_json),
             pool.max_sequences,
             lambda version: asyncio.run_coroutine_threadsafe(self._load(version), self._loop),
             self._notify,
         )
-        self._backend = await asyncio.wrap_future(runner.backend)
+        self._backend = await asyncio.wrap_future(engine_loop.backend)
         bridge_file = None
         if pool.sharing:
             facts = cast(SharingBackend, self._backend).describe_weights()
             facts |= {"model": shared.name, "replica": self._info.id}
             bridge_file = write_bridge_file(pool.sharing, facts)
-        self._rebaser = WeightLoader(runner, self._bases, shards, bridge_file, self._wake.set)
+        self._weight_loader = WeightLoader(
+            engine_loop, self._weight_files, shards, bridge_file, self._wake.set
+        )
         self._info = replace(
             self._info,
             bridge_file=bridge_file,
@@ -161,7 +165,7 @@ class Replica:
             approximate=inexact,
             fingerprint=shared.fingerprint,
         )
-        self._runner = runner
+        self._engine_loop = engine_loop
         self._started.set()
 
     async def _load(self, version: VersionKey) -> None:
@@ -172,8 +176,8 @@ class Replica:
             except ObjectLostError as error:  # with its owner or its node
                 await self._weights.call("forget_object", version)
                 raise wire.Disconnected(f"the object of {version} was lost") from error
-            async with self._rebaser.changed:
-                await self._rebaser.changed.wait_for(lambda: not self._rebaser.asleep)
+            async with self._weight_loader.changed:
+                await self._weight_loader.changed.wait_for(lambda: not self._weight_loader.asleep)
                 self._digests[str(version)], _ = await asyncio.gather(
                     asyncio.to_thread(lambda: hashlib.sha256(buffer).hexdigest()),
                     asyncio.to_thread(self._backend.load_adapter, version, from_buffer(buffer)),
@@ -195,8 +199,8 @@ class Replica:
             finally:
                 for task in tasks:
                     task.cancel()
-            if self._runner:  # the router has given this work to others by now
-                self._runner.recall_all()
+            if self._engine_loop:  # the router has given this work to others by now
+                self._engine_loop.recall_all()
             await asyncio.sleep(0.2)
 
     async def _follow_orders(self, session: str, attached: asyncio.Event) -> None:
@@ -205,17 +209,17 @@ class Replica:
             async for orders in stream:
                 attached.set()
                 await self._started.wait()
-                assert self._runner is not None
-                self._runner.obey(orders)
+                assert self._engine_loop is not None
+                self._engine_loop.obey(orders)
                 if orders.rebase:
-                    self._rebaser.obey(*orders.rebase)
+                    self._weight_loader.obey(*orders.rebase)
 
     async def _report(self, session: str, attached: asyncio.Event) -> None:
         await attached.wait()
         while True:
             self._wake.clear()
             began, info = time.monotonic(), self._current_info()
-            progress = self._runner.take_progress() if self._runner else []
+            progress = self._engine_loop.take_progress() if self._engine_loop else []
             if await self._router.call("report", Report(session, info, progress)):
                 self._pool_keeps_failing.set()
             if info.state == "draining":
@@ -225,7 +229,7 @@ class Replica:
             while time.monotonic() - began < idle_s:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._wake.wait(), min(idle_s, BUSY_REPORT_S))
-                if self._wake.is_set() or (self._runner and self._runner.busy):
+                if self._wake.is_set() or (self._engine_loop and self._engine_loop.busy):
                     break
 
     def _notify(self) -> None:
@@ -233,18 +237,20 @@ class Replica:
             self._loop.call_soon_threadsafe(self._wake.set)
 
     def _current_info(self) -> ReplicaInfo:
-        if runner := self._runner:
-            if self._info.state == "starting" and runner.warm:
+        if engine_loop := self._engine_loop:
+            if self._info.state == "starting" and engine_loop.warm:
                 self._info = replace(self._info, state="ready")
             if self._info.state in ("starting", "ready") and (
-                death := runner.death(self._graph.hang_timeout_s)
+                death := engine_loop.death(self._graph.hang_timeout_s)
             ):
                 self._info = replace(self._info, state="dead", error=death)
-            versions = [str(version) for version in runner.versions]
+            versions = [str(version) for version in engine_loop.versions]
             digests = {version: self._digests[version] for version in versions}
-            digests |= {str(base_key(n)): digest for n, digest in self._bases.digests.items()}
-            info = replace(self._info, stats=runner.stats, last_reset=runner.last_reset)
-            return replace(info, versions=versions, digests=digests, **self._rebaser.facts())
+            digests |= {
+                str(base_key(n)): digest for n, digest in self._weight_files.digests.items()
+            }
+            info = replace(self._info, stats=engine_loop.stats, last_reset=engine_loop.last_reset)
+            return replace(info, versions=versions, digests=digests, **self._weight_loader.facts())
         return self._info
 
     def _share_of_cpus(self) -> int:

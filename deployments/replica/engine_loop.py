@@ -45,7 +45,7 @@ class EngineLoop:
         self.base = self.newest_base = 0  # the one that it has, and the highest announced
         self._load, self._notify = load, notify
         self._drive = partial(Driver, tokenizer=tokenizer, max_sequences=max_sequences)
-        self._ledger, self._lock = OutputProcessor(tokenizer), threading.Lock()
+        self._outputs, self._lock = OutputProcessor(tokenizer), threading.Lock()
         self._loading: dict[VersionKey, list[Assignment]] = {}  # and the work that waits for each
         self._faults: dict[int, tuple[str, VersionKey | None]] = {}  # unsent, by id
         self._catalog: Catalog | None = None
@@ -57,7 +57,7 @@ class EngineLoop:
 
     @property
     def busy(self) -> bool:
-        return bool(self._ledger)
+        return bool(self._outputs)
 
     def death(self, hang_timeout_s: float) -> str | None:
         """Why the engine is of no more use, if it is not."""
@@ -75,7 +75,7 @@ class EngineLoop:
     def recall_all(self) -> Future[None]:
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
-        self._inbox.put(lambda: self._recall(self._ledger.live_ids))
+        self._inbox.put(lambda: self._recall(self._outputs.live_ids))
         self._inbox.put(partial(done.set_result, None))
         return done
 
@@ -89,7 +89,7 @@ class EngineLoop:
 
     def take_progress(self) -> list[Progress]:
         with self._lock:
-            reports = self._ledger.take()
+            reports = self._outputs.take()
             for progress in reports:
                 if progress.id in self._faults:
                     progress.fault, progress.unloadable = self._faults.pop(progress.id)
@@ -138,7 +138,7 @@ class EngineLoop:
             elif result.id not in faults:
                 tokens.append(result)
         with self._lock:
-            ended = self._ledger.record(tokens)
+            ended = self._outputs.record(tokens)
         self._drop(ended)
         if faults:
             self._give_up(faults)
@@ -157,7 +157,7 @@ class EngineLoop:
                     self._ready(VersionKey(policy, number))
         for work in orders.work:
             with self._lock:
-                self._ledger.open(work)
+                self._outputs.open(work)
             if work.base != self.base:  # placed by a router that had not heard of a change
                 self._recall(set(work.task.ids))
             elif self._ready(work.task.version):
@@ -170,7 +170,7 @@ class EngineLoop:
             self._notify()
 
     def _rebase(self, base: int, change: Callable[[], object]) -> None:
-        self._recall(self._ledger.live_ids)
+        self._recall(self._outputs.live_ids)
         change()
         self.base = base
 
@@ -186,7 +186,7 @@ class EngineLoop:
         return version not in self._loading
 
     def _loaded(self, version: VersionKey, done: Future[None]) -> None:
-        waiting, live = self._loading.pop(version), self._ledger.live_ids
+        waiting, live = self._loading.pop(version), self._outputs.live_ids
         if error := done.exception():
             message = f"version {version} could not be loaded: {error}"
             if not waiting:  # else the router logs it
@@ -207,13 +207,13 @@ class EngineLoop:
 
     def _recall(self, ids: set[int]) -> None:
         with self._lock:
-            ids = self._ledger.hand_back(ids)
+            ids = self._outputs.hand_back(ids)
         self._drop(ids)
 
     def _give_up(self, faults: dict[int, str], unloadable: VersionKey | None = None) -> None:
         """Hand work back with the cause. The router knows whether another replica can do it."""
         with self._lock:
-            ids = self._ledger.hand_back(set(faults))
+            ids = self._outputs.hand_back(set(faults))
             self._faults |= {id: (faults[id], unloadable) for id in ids}
         self._drop(ids)
 
@@ -229,11 +229,11 @@ class EngineLoop:
             if not self.warm and not self._loading:
                 self.warm = True
                 self._notify()
-        if self._ledger.urgent:
+        if self._outputs.urgent:
             self._notify()
 
     def _unload_unused(self, catalog: Catalog) -> None:
-        used = self._ledger.versions()
+        used = self._outputs.versions()
         idle = [version for version in self.versions if version not in used]
         worth = [version for version in idle if version in catalog.stored]
         worth.sort(key=lambda version: catalog.latest.get(version.policy) == version.number)

@@ -82,7 +82,7 @@ class RayShards:
 
 class _Shard:
     def __init__(self, app: str, suffix: str) -> None:
-        self._bases = WeightFiles(ServeRuntime(app).remote(wire.WEIGHTS + suffix))
+        self._weight_files = WeightFiles(ServeRuntime(app).remote(wire.WEIGHTS + suffix))
         self._fetched: tuple[int, Path | None] = 0, None
         self._thread = ThreadPoolExecutor(1)  # an engine belongs to one thread
 
@@ -97,11 +97,11 @@ class _Shard:
         return await asyncio.wrap_future(self._thread.submit(getattr(self._part, method), *args))
 
     async def fetch(self, base: int) -> None:
-        self._fetched = base, await self._bases.fetch(base)
+        self._fetched = base, await self._weight_files.fetch(base)
 
     async def load_weights(self) -> None:
         await self.call("load", self._fetched[1])
-        self._bases.keep_only(self._fetched[0])
+        self._weight_files.keep_only(self._fetched[0])
 
     async def ping(self) -> None:
         pass

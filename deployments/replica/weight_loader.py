@@ -17,8 +17,8 @@ from rollgraph.errors import RollgraphError
 class WeightLoader:
     def __init__(
         self,
-        runner: EngineLoop,
-        bases: WeightFiles,
+        engine_loop: EngineLoop,
+        weight_files: WeightFiles,
         shards: RayShards | None,
         bridge_file: str | None,
         notify: Callable[[], None],
@@ -26,8 +26,8 @@ class WeightLoader:
         self.base, self.asleep = 0, False
         self.changed = asyncio.Condition()  # held while the engine's weights change
         self._last: tuple[int, str | None] = 0, None
-        self._runner, self._bases, self._shards = runner, bases, shards
-        self._engine: Backend = runner.backend.result()
+        self._engine_loop, self._weight_files, self._shards = engine_loop, weight_files, shards
+        self._engine: Backend = engine_loop.backend.result()
         self._bridge_file, self._notify = bridge_file, notify
         self._tasks: set[asyncio.Task[None]] = set()
         self._in_turn = asyncio.Lock()
@@ -58,26 +58,26 @@ class WeightLoader:
 
     async def _load(self, base: int) -> str | None:
         try:
-            folder = await self._bases.fetch(base)
+            folder = await self._weight_files.fetch(base)
             if self._shards:
                 await self._shards.fetch(base)
         except (RollgraphError, OSError) as error:  # the engine has not been touched
             return str(error)
         await self._change(partial(self._engine.load_weights, folder), base, asleep=False)
-        self._bases.keep_only(base)
+        self._weight_files.keep_only(base)
         return None
 
     async def _take_back(self) -> None:
         assert self._bridge_file
         made = await asyncio.to_thread(await_step, self._bridge_file)
         # A router that has not heard of the version yet would order the one before.
-        while made and self._runner.newest_base < made:
+        while made and self._engine_loop.newest_base < made:
             await asyncio.sleep(0.002)
         await self._change(lambda: None, made or SPOILED, self.asleep)
         self._notify()
 
     async def _change(self, change: Callable[[], object], base: int, asleep: bool) -> None:
         async with self.changed:
-            await asyncio.wrap_future(self._runner.rebase(ASLEEP if asleep else base, change))
+            await asyncio.wrap_future(self._engine_loop.rebase(ASLEEP if asleep else base, change))
             self.base, self.asleep = base, asleep
             self.changed.notify_all()

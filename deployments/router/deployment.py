@@ -88,7 +88,7 @@ class Router(Streaming):
     @endpoint
     async def lend(self, request: wire.LendRequest) -> wire.Loan:
         await self._ready()
-        return await self._lending.lend(request)
+        return await self._shared_step.lend(request)
 
     @endpoint
     async def verify(self, request: wire.VerifyRequest) -> list[Verification]:
@@ -248,7 +248,7 @@ class Router(Streaming):
             rollouts = RolloutService(
                 admission, settings.limits, self._scheduler, fleet, self._leases, sessions
             )
-            self._lending = SharedStep(settings, self._scheduler, fleet, rollouts)
+            self._shared_step = SharedStep(settings, self._scheduler, fleet, rollouts)
             self._rollouts, fleet.fingerprint = rollouts, model.fingerprint
         except (RollgraphError, SetupError) as error:
             self._failure = str(error)

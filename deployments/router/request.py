@@ -31,7 +31,7 @@ class SampleState:
     held_text: str = ""
     given: bool = False  # the caller brought some of its tokens
     # While it is on a replica. Each placement has a new ticket, so a late report finds nothing.
-    ticket: int | None = None
+    attempt_id: int | None = None
     session: str = ""
     version: int = 0
     ending: FinishReason | None = None  # it has been recalled, to end for this reason
@@ -55,7 +55,7 @@ class Request:
     detour: frozenset[str] = frozenset()  # after a fault: the replicas that have not failed it
     sampling: SamplingParams | None = None  # None for a scoring
     plan: Plan | None = None  # of a decoder
-    pictures: tuple[ImageInput, ...] = ()
+    image_inputs: tuple[ImageInput, ...] = ()
     reply_key: bytes | None = None  # of the request, if its reply may be cached
     start: int = 1  # of a scoring
     repeat: int = 0
@@ -63,7 +63,7 @@ class Request:
     continued: bool = False  # the caller brought rollouts
     text: str | None = None  # of the prompt, in a session
     prefers: str | None = None  # the replica that has its session's cache
-    needs_scout: bool = False  # one sample runs ahead, to show how long the others will be
+    needs_length_probe: bool = False  # one sample runs ahead, to show how long the others will be
     begun: bool = False  # more than a scout has been placed
     accepted_at: float | None = None  # until its first token
     units: list[SampleState] = field(default_factory=list)
@@ -71,7 +71,7 @@ class Request:
     unfinished: int = 0
     completed: int = 0  # ended with `stop` or `length`
     order: int = 0  # of acceptance
-    strikes: int = 0  # replicas lost while they ran it
+    crash_count: int = 0  # replicas lost while they ran it
     failure: RollgraphError | None = None  # no replica could be found for it
 
     @cached_property
@@ -81,7 +81,9 @@ class Request:
     @cached_property
     def salt(self) -> str:
         """Keeps apart the caches of equal ids that stand for different images."""
-        digests = [hashlib.sha256(picture.data).hexdigest() for picture in self.pictures]
+        digests = [
+            hashlib.sha256(image_input.data).hexdigest() for image_input in self.image_inputs
+        ]
         return repr([self.options.cache_salt, *digests]) if digests else self.options.cache_salt
 
     @property
@@ -114,20 +116,24 @@ class Request:
         # To an engine, the full weights that it has are version 0.
         version = base_key(0) if self.version == base_key(self.base) else self.version
         if self.sampling is None or not isinstance(options, Options):
-            [(ticket, unit)] = units.items()
+            [(attempt_id, unit)] = units.items()
             start = self.start + len(unit.rollout.token_ids)
             temperature, top = options.temperature, options.top_logprobs
             task = Scoring(
-                version, self.prompt, ticket, start, temperature, top, salt, self.pictures
+                version, self.prompt, attempt_id, start, temperature, top, salt, self.image_inputs
             )
             return Assignment(task, base=self.base)
         samples = self._samples(units, options.seed)
         # Every backend must keep to the streams, so that a rollout which starts again is the same.
         sampling = replace(self.sampling, seeded=True)
         return Assignment(
-            Generation(version, self.prompt, sampling, samples, salt, self.pictures),
+            Generation(version, self.prompt, sampling, samples, salt, self.image_inputs),
             TextRules(options.stop, options.skip_special_tokens),
-            {ticket: len(unit.rollout.text) for ticket, unit in units.items() if unit.rollout.text},
+            {
+                attempt_id: len(unit.rollout.text)
+                for attempt_id, unit in units.items()
+                if unit.rollout.text
+            },
             self.caller.stream,
             options.first and options.first - self.completed,
             self.base,
@@ -139,9 +145,9 @@ class Request:
         family = hashlib.blake2b(array("i", self.prompt), digest_size=8)
         family.update(f"{len(self.prompt)} {entropy} {self.repeat} ".encode())
         samples = []
-        for ticket, unit in units.items():
+        for attempt_id, unit in units.items():
             member = family.copy()
             member.update(str(unit.number).encode())
             stream = int.from_bytes(member.digest())
-            samples.append(Sample(ticket, stream, list(unit.rollout.token_ids)))
+            samples.append(Sample(attempt_id, stream, list(unit.rollout.token_ids)))
         return samples

@@ -123,7 +123,7 @@ class RolloutService:
         await retrying(self._leases.sync)  # a restarted router learns of it from there
 
         def is_active(job: Request) -> bool:
-            placed = any(unit.ticket is not None for unit in job.units)
+            placed = any(unit.attempt_id is not None for unit in job.units)
             return placed or bool(job.waiting and not scheduler.is_paused(job))
 
         for job in jobs:
@@ -142,7 +142,7 @@ class RolloutService:
             await self.pause(None, mode, sleep=True)
         elif self._scheduler.asleep:
             await self.resume(None, alone=True)
-        while not self._fleet.changeover.settled():
+        while not self._fleet.weight_sync.settled():
             await asyncio.sleep(0.01)
 
     @contextlib.asynccontextmanager
@@ -354,7 +354,7 @@ class RolloutService:
                 text=job.text,
                 rollouts=[unit.rollout for unit in job.units],
                 line=(job.version.policy, job.sampling.logprobs_mode),
-                images=[hash(picture.data) for picture in job.pictures],
+                images=[hash(image_input.data) for image_input in job.image_inputs],
                 vocabulary=self.admission.prompts.vocabulary,
                 continued=job.continued,
             )

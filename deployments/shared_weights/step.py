@@ -62,11 +62,11 @@ class SharedStep:
         return bool(self._step and not self._step.done())
 
     async def _settled(self, seat: ReplicaState, may_be_lent: bool) -> None:
-        changeover = self._fleet.changeover
+        weight_sync = self._fleet.weight_sync
         while seat.tags and (
-            self._in_step or seat.changing or seat.base not in (changeover.latest, ASLEEP)
+            self._in_step or seat.changing or seat.base not in (weight_sync.latest, ASLEEP)
         ):
-            if seat.failed_base == changeover.latest:
+            if seat.failed_base == weight_sync.latest:
                 raise Unavailable(f"{seat.replica} could not load the latest version")
             if seat.base == LENT and not may_be_lent:  # it waits for the lock that the caller has
                 raise Unavailable("an earlier step was interrupted, and is being undone: try again")
@@ -79,7 +79,7 @@ class SharedStep:
                 seat.units or seat.changing or not all(map(scheduler.is_paused, scheduler.jobs))
             ):
                 await asyncio.sleep(POLL_S)
-            self._fleet.changeover.order(seat, LENT)
+            self._fleet.weight_sync.order(seat, LENT)
             self._fleet.dispatch()
             while seat.tags and (seat.changing or seat.base == LENT):
                 await asyncio.sleep(POLL_S)

@@ -66,7 +66,7 @@ class Remote(ABC):
         """Read an async generator method of a `Streaming` deployment. Closing this cancels it."""
         id = uuid.uuid4().hex
         ended = broken = False
-        opening: Opening | None = Opening(method, args, self._pulse)
+        opening: Opening | None = Opening(method, args, self._liveness_ref)
         try:
             while not ended:
                 (items, ended), opening = await self._poller.next(id, opening), None
@@ -82,7 +82,7 @@ class Remote(ABC):
                 self.tell("hang_up", id, broken)
 
     @functools.cached_property
-    def _pulse(self) -> Awaitable[None]:
+    def _liveness_ref(self) -> Awaitable[None]:
         return self._runtime.put(None)
 
 

@@ -20,7 +20,7 @@ from ray.exceptions import RayError
 from rollgraph.errors import RollgraphError
 from rollgraph.protocol.wire import Disconnected
 
-PULSE_S = 1.0
+LIVENESS_CHECK_S = 1.0
 MAX_ASKS = 256  # in one poll
 GATHER_S, MAX_GATHER_S = 0.0005, 0.02  # before a poll, for each stream that is waiting
 
@@ -32,16 +32,16 @@ PollResult = tuple[list[Any], bool]
 
 @dataclass(frozen=True)
 class Opening:
-    """`pulse` is an object of the reader's. It dies with its owner, and so tells us."""
+    """`liveness_ref` is an object of the reader's. It dies with its owner, and so tells us."""
 
     method: str
     args: tuple[Any, ...]
-    pulse: Awaitable[None]
+    liveness_ref: Awaitable[None]
 
 
 @dataclass
 class _Stream:
-    pulse: Awaitable[None]
+    liveness_ref: Awaitable[None]
     unread: asyncio.Queue[Any] = field(default_factory=lambda: asyncio.Queue(1))
     pump: asyncio.Task[None] = field(init=False)
     stirred: asyncio.Event = field(default_factory=asyncio.Event)  # that of its latest poll
@@ -60,9 +60,9 @@ def link_broke() -> bool:
 async def reader_died() -> bool:
     """For a generator that has ended: whether its reader is dead, so that items may be lost."""
     if stream := _current.get():
-        await asyncio.sleep(2 * PULSE_S)  # for the news of a death to arrive
+        await asyncio.sleep(2 * LIVENESS_CHECK_S)  # for the news of a death to arrive
         try:
-            await stream.pulse
+            await stream.liveness_ref
         except RayError:
             return True
     return False
@@ -105,22 +105,26 @@ class Streaming:
         return (items, ended) if items or ended else None
 
     def _open_stream(self, id: str, opening: Opening) -> None:
-        self._streams[id] = stream = _Stream(opening.pulse)
+        self._streams[id] = stream = _Stream(opening.liveness_ref)
         items = getattr(self, opening.method)(*opening.args)
         stream.pump = asyncio.create_task(_pump(items, stream), context=Context())
         stream.pump.add_done_callback(lambda _: stream.stirred.set())
-        if opening.pulse not in self._watchers:
-            self._watchers[opening.pulse] = asyncio.create_task(self._watch(opening.pulse))
+        if opening.liveness_ref not in self._watchers:
+            self._watchers[opening.liveness_ref] = asyncio.create_task(
+                self._watch(opening.liveness_ref)
+            )
 
-    async def _watch(self, pulse: Awaitable[None]) -> None:
+    async def _watch(self, liveness_ref: Awaitable[None]) -> None:
         def its_streams() -> list[str]:
-            return [id for id, stream in self._streams.items() if stream.pulse == pulse]
+            return [
+                id for id, stream in self._streams.items() if stream.liveness_ref == liveness_ref
+            ]
 
         with contextlib.suppress(RayError):
             while its_streams():
-                await asyncio.sleep(PULSE_S)
-                await pulse
-        del self._watchers[pulse]
+                await asyncio.sleep(LIVENESS_CHECK_S)
+                await liveness_ref
+        del self._watchers[liveness_ref]
         for id in its_streams():
             await self.hang_up(id)
 

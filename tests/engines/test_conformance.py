@@ -47,7 +47,7 @@ def the_engine_survives(pool):
 @pytest.fixture
 def load(pool):
     """Gives an adapter's version."""
-    if not pool.abilities.takes_weights:
+    if not pool.capabilities.takes_weights:
         pytest.skip("it declares that it takes no weights")
     return pool.load
 
@@ -104,7 +104,7 @@ def test_all_options_and_lengths_share_a_batch(pool, tiny):
 @pytest.mark.parametrize(("mode", "temperature"), [("raw", 1.0), ("temperature", 0.5)])
 def test_other_logprob_modes_leave_the_draw_alone(pool, tiny, mode, temperature):
     options = {"temperature": 0.5, "top_k": 5, "logit_bias": {100: 3.0}, "max_tokens": 6, "seed": 3}
-    with refused_unless(mode in pool.abilities.logprobs_modes, "logprobs_mode"):
+    with refused_unless(mode in pool.capabilities.logprobs_modes, "logprobs_mode"):
         [group] = pool.generate([ids(8)], logprobs_mode=mode, **options)
         assert group.logprobs_mode == mode
         assert group.rollouts[0].token_ids == pool.one(ids(8), **options).token_ids
@@ -117,7 +117,7 @@ def test_other_logprob_modes_leave_the_draw_alone(pool, tiny, mode, temperature)
 
 
 def test_raw_logprobs_at_another_temperature_give_a_ratio_of_1(pool, tiny):
-    with refused_unless("raw" in pool.abilities.logprobs_modes, "logprobs_mode"):
+    with refused_unless("raw" in pool.capabilities.logprobs_modes, "logprobs_mode"):
         groups = pool.generate([ids(8)], logprobs_mode="raw", temperature=0.5, max_tokens=4)
         assert_ratio_is_1(tiny.base, groups)
 
@@ -161,7 +161,7 @@ def test_top_logprobs(pool, tiny):
 
 @pytest.mark.parametrize("options", [{"top_k": 9, "top_p": 0.8}, {"min_p": 0.3}])
 def test_a_sampling_mask_is_the_support_of_the_draw(pool, tiny, options):
-    with refused_unless("top_k" in options or not pool.abilities.max_mask_top_k, "top_k"):
+    with refused_unless("top_k" in options or not pool.capabilities.max_mask_top_k, "top_k"):
         rollout = pool.one(ids(8), sampling_mask=True, max_tokens=4, seed=0, **options)
         rows = models.logits(tiny.base, ids(8), rollout.token_ids)
         tables = [models.distribution(row, [], [], **options) for row in rows]
@@ -200,7 +200,7 @@ def test_constrained_logprobs_are_over_the_allowed_tokens(pool, tiny):
     tables = (models.logits(tiny.base, ids(6), output)[:, digits] / 0.7).log_softmax(-1)
     expected = [float(table[digits.index(t)]) for table, t in zip(tables, output, strict=True)]
     assert (end, gap(rollout.logprobs, [*expected, 0]) < TOLERANCE) == (EOS, True)
-    with refused_unless("raw" in pool.abilities.logprobs_modes, "logprobs_mode"):
+    with refused_unless("raw" in pool.capabilities.logprobs_modes, "logprobs_mode"):
         [group] = pool.generate([ids(6)], regex="[0-9]{3}", logprobs_mode="raw")
         assert_true_to(tiny.base, group)
         assert_ratio_is_1(tiny.base, [group])
@@ -210,7 +210,7 @@ def test_a_constraint_holds_across_a_continuation(pool):
     options = {"regex": "[0-9]{3}-[0-9]{3}", "seed": 0}
     [group] = pool.generate([ids(6)], max_tokens=4, **options)
     group.rollouts[0].finish_reason = "abort"
-    with refused_unless(pool.abilities.continues_constraints, "regex"):
+    with refused_unless(pool.capabilities.continues_constraints, "regex"):
         [whole] = pool.continue_rollouts([group], max_tokens=20)
         assert whole.rollouts[0].token_ids == pool.one(ids(6), **options).token_ids
 
@@ -231,7 +231,7 @@ def test_stop_strings_min_tokens_and_penalties_hold_across_the_seam(pool, tiny):
     assert len(same_when_interrupted(3, min_tokens=5, logit_bias={EOS: 100}).token_ids) == 6
     same_when_interrupted(2, repetition_penalty=1.3, logit_bias={100: 14})
     with refused_unless(
-        pool.abilities.continues_penalties, "frequency_penalty across a continuation"
+        pool.capabilities.continues_penalties, "frequency_penalty across a continuation"
     ):
         same_when_interrupted(2, frequency_penalty=2, logit_bias={100: 14})
 
@@ -354,7 +354,7 @@ def test_base_and_adapters_share_a_batch(pool, load, tiny):
 
 def test_scoring(pool, tiny):
     weights = {0: tiny.base}
-    if pool.abilities.takes_weights:
+    if pool.capabilities.takes_weights:
         weights[pool.load(tiny.adapter(1))] = tiny.adapter(1)
     sequences, starts = [ids(70), ids(70), ids(9, 1), ids(2)], [40, 1, 6, 1]
     for version, model in weights.items():
@@ -372,13 +372,13 @@ def test_scoring(pool, tiny):
 
 def test_scoring_the_whole_context(pool, tiny):
     head, tail = ids(CONTEXT - 4), ids(4)
-    with refused_unless(pool.abilities.scores_whole_context, "max_model_len"):
+    with refused_unless(pool.capabilities.scores_whole_context, "max_model_len"):
         [score] = pool.score([head + tail], start=len(head))
         assert gap(score.logprobs, models.logprobs(tiny.base, head, tail)) < TOLERANCE
 
 
 def test_scoring_at_a_temperature(pool, tiny):
-    with refused_unless(pool.abilities.scores_at_temperature, "temperature"):
+    with refused_unless(pool.capabilities.scores_at_temperature, "temperature"):
         [score] = pool.score([ids(9)], temperature=0.6)
         expected = models.logprobs(tiny.base, ids(9)[:1], ids(9)[1:], 0.6)
         assert gap(score.logprobs, expected) < TOLERANCE
@@ -391,7 +391,7 @@ def test_more_versions_at_once_than_a_batch_takes(pool, load, tiny):
 
 
 def test_aborting_running_and_queued_work_then_unloading(pool, tiny):
-    version = pool.load(tiny.adapter(1)) if pool.abilities.takes_weights else 0
+    version = pool.load(tiny.adapter(1)) if pool.capabilities.takes_weights else 0
     groups = pool.start([ids(5, i) for i in range(8)], n=4, version=version, **ENDLESS)
     while not groups[0].rollouts[0].token_ids:
         pool.step()
@@ -438,7 +438,7 @@ def test_the_ratio_is_1_under_a_decoder(pool, tiny, options):
 
 
 def test_entropy_decoding_needs_attention(pool, tiny):
-    with refused_unless(pool.abilities.watches_attention, "entropy_decoding"):
+    with refused_unless(pool.capabilities.watches_attention, "entropy_decoding"):
         [group] = pool.generate([ids(8)], decoding="entropy_decoding", max_tokens=4, seed=0)
         assert group.rollouts[0].forced == [False] * 4
         assert len(set(group.rollouts[0].temperatures)) > 1

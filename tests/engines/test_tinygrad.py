@@ -29,7 +29,7 @@ def file(tiny, tmp_path_factory):
 
 
 def test_a_pool_with_a_file_of_its_own_refuses_adapters():
-    assert "no adapters" in BACKENDS["tinygrad"]().abilities("processed", 0).adapter_refusal({})
+    assert "no adapters" in BACKENDS["tinygrad"]().capabilities("processed", 0).adapter_refusal({})
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The router goes by the abilities of the replicas that are attached to it."""
+"""The router goes by the capabilities of the replicas that are attached to it."""
 
 import asyncio
 import contextlib
@@ -28,8 +28,8 @@ def graph(tiny):
 @contextlib.contextmanager
 def attached(graph, id, pool, backend, logprobs_mode="processed", **engine):
     """Yields a function that waits for the next work which this replica is given."""
-    abilities = BACKENDS[backend](**engine).abilities(logprobs_mode, 0)
-    facts = {"pool": pool, "backend": backend, "state": "ready", "abilities": abilities}
+    capabilities = BACKENDS[backend](**engine).capabilities(logprobs_mode, 0)
+    facts = {"pool": pool, "backend": backend, "state": "ready", "capabilities": capabilities}
     info = ReplicaInfo(id=id, node="", pid=0, **facts)
     orders = memory.Runtime(graph).remote("router").stream("attach", id, info)
 

@@ -76,7 +76,7 @@ class Engine:
             self.info, dtype, logprobs_mode, max_sequences, cpus=1, shards=shards, sharing=sharing
         )
         self.name, self.max_sequences, self.logprobs_mode = backend, max_sequences, logprobs_mode
-        self.abilities = BACKENDS[backend](**options).abilities(logprobs_mode, gpus=0)
+        self.capabilities = BACKENDS[backend](**options).capabilities(logprobs_mode, gpus=0)
         self.backend = BACKENDS[backend](**options).engine()(spec)
         self._ids, self._numbers = itertools.count(), itertools.count(1)
         self._rollouts = defaultdict(Rollout)
@@ -89,14 +89,26 @@ class Engine:
         return number
 
     def add(
-        self, prompt, n=1, version=0, stream=0, so_far=(), pictures=(), steering=None, **sampling
+        self,
+        prompt,
+        n=1,
+        version=0,
+        stream=0,
+        so_far=(),
+        image_inputs=(),
+        steering=None,
+        **sampling,
     ):
         """Returns a group, which `run` fills."""
         samples = [Sample(next(self._ids), stream + i, list(so_far)) for i in range(n)]
         sampling = SamplingParams(**{"max_tokens": 8, **sampling})
-        salt = str(hash(tuple(picture.data for picture in pictures))) if pictures else ""
+        salt = (
+            str(hash(tuple(image_input.data for image_input in image_inputs)))
+            if image_inputs
+            else ""
+        )
         key = VersionKey("default", version)
-        self.backend.add(Generation(key, prompt, sampling, samples, salt, pictures, steering))
+        self.backend.add(Generation(key, prompt, sampling, samples, salt, image_inputs, steering))
         rollouts = [self._rollouts[sample.id] for sample in samples]
         return Group(
             index=0,
@@ -148,15 +160,15 @@ class Pool:
 
     def __init__(self, engine, **config):
         self.engine, self.backend, self.load = engine, engine.backend, engine.load
-        self.name, self.abilities = engine.name, engine.abilities
+        self.name, self.capabilities = engine.name, engine.capabilities
         config |= {"model": "m", "logprobs_mode": engine.logprobs_mode}
         settings = resolve(load(config), Path.cwd(), cluster_has_gpus=False)[1][0].graph
-        pool = SimpleNamespace(kinds=lambda: {self.name: self.abilities}, failure=None)
+        pool = SimpleNamespace(kinds=lambda: {self.name: self.capabilities}, failure=None)
         sessions = Sessions(settings.limits, lambda *_: None)
         self.admission = Admission(engine.info, settings, {self.name: pool}, sessions)
         tokenizer = Tokenizer.from_str(engine.info.tokenizer_json)
         self._driver = Driver(engine.backend, tokenizer, engine.max_sequences)
-        self._ledger = OutputProcessor(tokenizer)
+        self._outputs = OutputProcessor(tokenizer)
         self._caller = SimpleNamespace(stream=False)
         self._tickets = itertools.count(1 << 20)  # The engine's own ids stay below these.
         self._rollouts = {}
@@ -186,22 +198,22 @@ class Pool:
         return scores
 
     def step(self):
-        if ended := self._ledger.record(self._driver.step()):
+        if ended := self._outputs.record(self._driver.step()):
             self._driver.abort(ended)
-        for progress in self._ledger.take():
+        for progress in self._outputs.take():
             extend(self._rollouts[progress.id], progress.gained)
 
     def run(self):
-        while self._ledger:
+        while self._outputs:
             self.step()
 
     def abort(self):
         """End all the work."""
-        unfinished = self._ledger.hand_back(self._ledger.live_ids)
+        unfinished = self._outputs.hand_back(self._outputs.live_ids)
         self._driver.abort(unfinished)
-        self._ledger.take()
-        for ticket in unfinished:
-            self._rollouts[ticket].finish_reason = "abort"
+        self._outputs.take()
+        for attempt_id in unfinished:
+            self._rollouts[attempt_id].finish_reason = "abort"
 
     def _admit(self, requests):
         jobs, _ = self.admission.generation(GenerateRequest("", requests), self._caller)
@@ -221,9 +233,9 @@ class Pool:
     def _add(self, job):
         job.version = VersionKey("default", job.options.version or 0)
         if units := {next(self._tickets): unit for unit in job.waiting}:
-            self._rollouts |= {ticket: unit.rollout for ticket, unit in units.items()}
+            self._rollouts |= {attempt_id: unit.rollout for attempt_id, unit in units.items()}
             work = replace(job.work(units), stream=True)  # The ledger then holds nothing back.
-            self._ledger.open(work)
+            self._outputs.open(work)
             self._driver.add(work.task, work.plan)
         return [unit.rollout for unit in job.units]
 

@@ -199,9 +199,9 @@ class Process(Runtime):
         # What the system would take back from a process that has died.
         if shelf := getattr(instance, "_shelf", None):
             shelf.store.close()
-        if runner := getattr(instance, "_runner", None):
+        if runner := getattr(instance, "_engine_loop", None):
             runner.stop(5)
-            instance._bases.close()
+            instance._weight_files.close()
 
     async def _serve(self, instance):
         if inspect.isawaitable(starting := instance.__init__(self, *self.args)):

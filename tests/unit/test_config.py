@@ -109,7 +109,7 @@ def test_the_docs_table_of_abilities_is_what_the_backends_declare():
 
     text = (ROOT / "docs" / "reference" / "backends.md").read_text().partition("## Abilities")[2]
     rows = re.findall(r"^\| `(\w+)`[^|]*\| (.+?) \| (.+?) \| (.+?) \| (.+?) \|$", text, re.M)
-    declared = [vars(BACKENDS[name]().abilities("processed", gpus=1)) for name in BACKENDS]
+    declared = [vars(BACKENDS[name]().capabilities("processed", gpus=1)) for name in BACKENDS]
     assert {row[0]: list(row[1:]) for row in rows} == {
-        key: [cell(abilities[key]) for abilities in declared] for key in declared[0]
+        key: [cell(capabilities[key]) for capabilities in declared] for key in declared[0]
     }

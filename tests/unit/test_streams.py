@@ -16,7 +16,7 @@ class Source(Streaming):
         self.polls += 1
         return await super().poll(asks)
 
-    async def _watch(self, pulse):
+    async def _watch(self, liveness_ref):
         """No reader dies here."""
 
     async def count(self, end, then=None):

@@ -27,7 +27,7 @@ class Options(Strict):
     def approximate(self) -> bool:
         return self.max_kv_size is not None
 
-    def abilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Capabilities:
+    def capabilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Capabilities:
         return Capabilities(watches_attention=False, steers=False, adapts_any_linear=False)
 
     def engine(self) -> Callable[[EngineSpec], Backend]:

@@ -171,7 +171,7 @@ class MlxBackend:
         count, grammar = len(sample.token_ids), task.sampling.grammar
         return Row(
             id=sample.id,
-            stream=sample.stream,
+            stream=sample.seed,
             sampling=task.sampling,
             salt=task.salt,
             prompt_length=len(task.prompt),

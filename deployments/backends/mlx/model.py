@@ -54,7 +54,7 @@ class Model:
             self.dtype = "bfloat16" if mx.metal.is_available() else "float32"
         os.environ.setdefault("MLX_ENABLE_TF32", "0")  # float32 must mean float32
         self._info = spec.model
-        self.sight: VisionEncoderCache[mx.array] | None = None
+        self.vision_cache: VisionEncoderCache[mx.array] | None = None
         self._config = config = _config(self._original)
         # mlx-lm runs Mistral as a Llama, with no window; a rotating cache gives it one.
         window = config["sliding_window"] if config["model_type"] == "mistral" else None
@@ -83,17 +83,19 @@ class Model:
         mx.eval(self._model.parameters())  # only now are the files read
 
     def release(self) -> None:
-        self._model = self._tied_head = self.sight = None
+        self._model = self._tied_head = self.vision_cache = None
         self.use({})
         gc.collect()
         mx.clear_cache()
 
     def chunk(self, task: Task, tokens: list[int], start: int, cache: list[Any]) -> mx.array:
         """The logits of one sequence's `tokens`, which are at `start` and may stand for images."""
-        if not (self.sight and task.pictures):
+        if not (self.vision_cache and task.image_inputs):
             return self(mx.array([tokens]), cache)[0]
         embedded = self._model.model.embed_tokens(mx.array(tokens))
-        for places, values in self.sight.within(task.pictures, start, start + len(tokens)):
+        for places, values in self.vision_cache.within(
+            task.image_inputs, start, start + len(tokens)
+        ):
             embedded[mx.array(places)] = values.astype(embedded.dtype)
         return self._head(self._model.model(None, cache, input_embeddings=embedded[None]))[0]
 
@@ -144,7 +146,9 @@ class Model:
         require("mlx_vlm", extra="mlx-vision")
         from deployments.backends.mlx import vision
 
-        self.sight = VisionEncoderCache(self._info, vision.encoder(folder, getattr(mx, self.dtype)))
+        self.vision_cache = VisionEncoderCache(
+            self._info, vision.encoder(folder, getattr(mx, self.dtype))
+        )
         return {"get_model_classes": vision.text_classes}
 
     def _select(self, model: Any) -> None:

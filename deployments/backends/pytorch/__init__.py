@@ -41,7 +41,7 @@ class Options(Strict):
     def approximate(self) -> bool:
         return self.quantization is not None
 
-    def abilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Capabilities:
+    def capabilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Capabilities:
         return Capabilities()
 
     def engine(self) -> Callable[[EngineSpec], Backend]:

@@ -64,7 +64,7 @@ class Model:
         native = options.kernels and device.type == "cpu" and dtype != torch.float16
         self._kernels = library.for_this_cpu() if native else None
         self._fused: Layers | None = None
-        self._sight: VisionEncoderCache[Tensor] | None = None
+        self._vision_cache: VisionEncoderCache[Tensor] | None = None
         self.shared: SharedParameters | None = None
         self.load(None)
 
@@ -74,7 +74,7 @@ class Model:
             return
         self._model = model = self._read(folder)
         if self._info.vision:
-            self._sight = VisionEncoderCache(self._info, partial(_encode_tiles, model))
+            self._vision_cache = VisionEncoderCache(self._info, partial(_encode_tiles, model))
         self._projections = replace_linears(model, self._routing, self._projection)
         text = self._config.get_text_config()
         if self._kernels and suits(self._kernels, text, self.head_width):
@@ -87,7 +87,7 @@ class Model:
 
     def release(self) -> None:
         if not self.shared:
-            self._model = self._fused = self._sight = None
+            self._model = self._fused = self._vision_cache = None
             for projection in self._projections:
                 projection.release()
 
@@ -109,17 +109,17 @@ class Model:
 
     def _embed(self, step: Step) -> Tensor:
         embedded: Tensor = self._model.get_input_embeddings()(step.tokens)
-        if sight := self._sight:
+        if vision_cache := self._vision_cache:
             for chunk, rows in zip(step.chunks, step.rows, strict=True):
-                pictures = chunk.sequence.task.pictures
-                for places, values in sight.within(pictures, chunk.start, chunk.end):
+                image_inputs = chunk.sequence.task.image_inputs
+                for places, values in vision_cache.within(image_inputs, chunk.start, chunk.end):
                     embedded[rows][places] = values
         return embedded
 
     def _stock(self, step: Step, embedded: Tensor, cache: Tensor) -> tuple[Tensor, Queries]:
         plan = attention.Plan(step, self._heads, cache)
         with contextlib.ExitStack() as hooks:
-            for layer in step.nudges:
+            for layer in step.steering_vectors:
                 decoder = self._model.get_decoder()
                 block = (decoder.h if hasattr(decoder, "h") else decoder.layers)[layer]
                 hooks.enter_context(block.register_forward_hook(partial(_nudge, step, layer)))
@@ -173,7 +173,7 @@ def _encode_tiles(model: Any, tiles: Array) -> Tensor:
 
 
 def _nudge(step: Step, layer: int, _block: Any, _inputs: Any, output: Any) -> None:
-    step.nudge(layer, (output[0] if isinstance(output, tuple) else output)[0])
+    step.steer(layer, (output[0] if isinstance(output, tuple) else output)[0])
 
 
 def _check_supported(whole: Any) -> None:

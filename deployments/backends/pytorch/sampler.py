@@ -212,7 +212,7 @@ def _nucleus_floor(ordered: Tensor, total: Tensor, top_p: Tensor) -> tuple[Tenso
 
 def _race(probs: Tensor, draws: list[Draw]) -> Tensor:
     count, vocab = probs.shape
-    times = race_times([d.sample.stream for d in draws], [d.sampled for d in draws], vocab)
+    times = race_times([d.sample.seed for d in draws], [d.sampled for d in draws], vocab)
     between, within = (torch.from_numpy(t).to(probs.device) for t in times)
     if vocab % BLOCK:
         probs = functional.pad(probs, (0, -vocab % BLOCK))

@@ -28,7 +28,7 @@ class Step:
         self.chunks = chunks
         self.rows: list[slice] = []  # of each chunk
         self.runs: list[tuple[VersionKey, slice, slice]] = []  # a version's rows, and kept rows
-        self.nudges: dict[int, list[tuple[slice, Tensor]]] = defaultdict(list)  # by layer
+        self.steering_vectors: dict[int, list[tuple[slice, Tensor]]] = defaultdict(list)  # by layer
         tokens, positions, keep = list[int](), list[int](), list[int]()
         pairs = zip(chunks, wanted, strict=True)
         for version, run in itertools.groupby(pairs, lambda pair: pair[0].sequence.task.version):
@@ -42,7 +42,7 @@ class Step:
                 if isinstance(task, Generation) and (steering := task.steering):
                     rows = slice(max(chunk.start, steering.start) + shift, len(tokens))
                     vector = torch.tensor(steering.vector, device=device)
-                    self.nudges[steering.layer].append((rows, vector))
+                    self.steering_vectors[steering.layer].append((rows, vector))
             self.runs.append(
                 (version, slice(first_token, len(tokens)), slice(first_kept, len(keep)))
             )
@@ -54,7 +54,7 @@ class Step:
     def new_slots(self) -> Slots:
         return np.concatenate([chunk.sequence.slots[chunk.start :] for chunk in self.chunks])
 
-    def nudge(self, layer: int, hidden: Tensor) -> None:
+    def steer(self, layer: int, hidden: Tensor) -> None:
         """Add the steering vectors to a layer's output, which is [rows, width]."""
-        for rows, vector in self.nudges[layer]:
+        for rows, vector in self.steering_vectors[layer]:
             hidden[rows] += vector

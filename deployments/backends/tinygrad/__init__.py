@@ -25,7 +25,7 @@ class Options(Strict):
     def approximate(self) -> bool:
         return False
 
-    def abilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Capabilities:
+    def capabilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Capabilities:
         return Capabilities(
             watches_attention=False,
             steers=False,

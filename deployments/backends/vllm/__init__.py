@@ -46,7 +46,7 @@ class Options(BaseModel):
         extra: dict[str, Any] = self.model_extra or {}
         return bool(extra.get("quantization")) or extra.get("kv_cache_dtype", "auto") != "auto"
 
-    def abilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Capabilities:
+    def capabilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Capabilities:
         return Capabilities(
             logprobs_modes=("raw",) if logprobs_mode == "raw" else ("processed",),
             max_top_logprobs=self.max_logprobs,

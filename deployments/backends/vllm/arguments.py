@@ -11,7 +11,7 @@ from weights.model.info import SetupError
 
 def engine_arguments(spec: EngineSpec, options: Options) -> dict[str, Any]:
     spec.model.refuse_gguf("vllm")
-    abilities = options.abilities(spec.logprobs_mode, spec.gpus)
+    capabilities = options.capabilities(spec.logprobs_mode, spec.gpus)
     # With torchvision, which vLLM installs, the processor would give other pixels than Pillow's.
     image_options = {**spec.model.image_options, "backend": "pil"}
     arguments: dict[str, Any] = {
@@ -22,7 +22,7 @@ def engine_arguments(spec: EngineSpec, options: Options) -> dict[str, Any]:
         "hf_overrides": _float32_head(spec, options),
         "max_model_len": spec.model.max_model_len,
         "max_num_seqs": spec.max_sequences,
-        "logprobs_mode": f"{abilities.logprobs_modes[0]}_logprobs",
+        "logprobs_mode": f"{capabilities.logprobs_modes[0]}_logprobs",
         "generation_config": "vllm",  # neutral, whatever the checkpoint suggests
         "seed": secrets.randbits(31),  # by default every replica would draw the same samples
         "enable_lora": True,
@@ -37,7 +37,7 @@ def engine_arguments(spec: EngineSpec, options: Options) -> dict[str, Any]:
         **(_for_gpu(spec) if spec.gpus else _for_cpu(spec)),
         **({"mm_processor_kwargs": image_options} if spec.model.vision else {}),
         **options.model_dump(),
-        "max_lora_rank": abilities.max_rank,
+        "max_lora_rank": capabilities.max_rank,
         "worker_extension_cls": "deployments.backends.vllm.worker.Extension",
         "max_logprobs": options.max_logprobs + 1,  # The extension takes one entry.
     }

@@ -200,7 +200,7 @@ class VllmBackend:
             min_p=s.min_p,
             top_k=s.top_k,
             top_p=s.top_p,
-            seed=_seed(sample.stream, count) if s.seeded else None,
+            seed=_seed(sample.seed, count) if s.seeded else None,
             structured_outputs=StructuredOutputsParams(grammar=s.grammar) if s.grammar else None,
             logprobs=top + 1 if top or not s.is_tempered else 0,  # See worker.py.
             detokenize=False,
@@ -254,12 +254,12 @@ class VllmBackend:
         """Closing this aborts the request."""
         plain = hashlib.sha256(ascii(task.salt).encode()).hexdigest() if task.salt else None
         given: dict[str, Any] = {"prompt_token_ids": prompt, "cache_salt": plain}
-        if task.pictures:
+        if task.image_inputs:
             given |= await asyncio.to_thread(
-                _with_images, prompt, task.pictures, self._image_token_id
+                _with_images, prompt, task.image_inputs, self._image_token_id
             )
         [rendered] = await self._llm.renderer.render_cmpl_async([given])
-        if task.pictures and rendered["prompt_token_ids"] != prompt:
+        if task.image_inputs and rendered["prompt_token_ids"] != prompt:
             raise RuntimeError("it lays the images out in other tokens than the prompt's")
         outputs = self._llm.generate(rendered, params, str(id), lora_request=lora)
         async with contextlib.aclosing(outputs):
@@ -302,13 +302,13 @@ def _zero_adapter(config: Any) -> Adapter:
 
 
 def _with_images(
-    prompt: list[int], pictures: tuple[ImageInput, ...], token_id: int
+    prompt: list[int], image_inputs: tuple[ImageInput, ...], token_id: int
 ) -> dict[str, Any]:
     """vLLM wants one token for each image, and expands it itself."""
     short = list(prompt)
-    for picture in reversed(pictures):
-        short[picture.start : picture.start + len(picture.token_ids)] = [token_id]
-    images = [vision.decode(picture.data)[0] for picture in pictures]
+    for image_input in reversed(image_inputs):
+        short[image_input.start : image_input.start + len(image_input.token_ids)] = [token_id]
+    images = [vision.decode(image_input.data)[0] for image_input in image_inputs]
     return {"prompt_token_ids": short, "multi_modal_data": {"image": images}}
 
 

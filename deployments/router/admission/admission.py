@@ -114,7 +114,7 @@ class Admission:
             if not 1 <= start <= len(ids):
                 raise InvalidRequest(f"{name}: start is {start}, not 1 to {len(ids)}", "start")
             job = self._job(caller, index, self.prompts.check_ids(ids, name), options, targets)
-            job.start, job.pictures = start, self._images.locate(images, ids, "sequences")
+            job.start, job.image_inputs = start, self._images.locate(images, ids, "sequences")
             job.add_units([Rollout(finish_reason="length" if start == len(ids) else None)])
             jobs.append(job)
         return jobs
@@ -125,7 +125,7 @@ class Admission:
             raise InvalidRequest(f"n is over max_n, {self._settings.limits.max_n}", "n")
         if options.on_update == "switch" and options.version is not None:
             raise InvalidRequest("on_update='switch' cannot keep to a named version", "on_update")
-        prompt, text, options, pictures = self._encode(request.input, options, must_fit=True)
+        prompt, text, options, image_inputs = self._encode(request.input, options, must_fit=True)
         chat = any(isinstance(part, dict) for part in request.input[:1])
         if not prompt or not request.input:
             raise InvalidRequest("the prompt is empty", "prompt")
@@ -139,13 +139,13 @@ class Admission:
             options, prompt, self._sampling(options, most - len(prompt))
         )
 
-        def check(abilities: Capabilities) -> None:
-            abilities.check_sampling(sampling)
-            planning.check(plan, sampling, abilities)
+        def check(capabilities: Capabilities) -> None:
+            capabilities.check_sampling(sampling)
+            planning.check(plan, sampling, capabilities)
             continued = (
                 plan or options.on_update == "switch" or (request.rollouts and not caller.stream)
             )
-            if continued and not abilities.continues(sampling):
+            if continued and not capabilities.continues(sampling):
                 name = "presence_penalty" if sampling.presence_penalty else "frequency_penalty"
                 name = options.constraint or name
                 raise InvalidRequest(f"it cannot carry {name} across a continuation", name)
@@ -153,7 +153,7 @@ class Admission:
         targets = self._targets(options, check)
         job = self._job(caller, request.index, prompt, options, targets)
         job.sampling, job.text = sampling, text if options.session else None
-        job.plan, job.pictures = plan, pictures
+        job.plan, job.image_inputs = plan, image_inputs
         if self._settings.limits.reply_cache and not (request.rollouts or request.replica):
             job.reply_key = response_cache.key(prompt, options)
         history = self._sessions.history(options.session)
@@ -249,16 +249,16 @@ class Admission:
         targets: dict[str, Capabilities] = {}
         refusal: RollgraphError | None = None
         for name, pool in self._pools.items():
-            for tag, abilities in pool.kinds().items() if options.pool in (None, name) else ():
+            for tag, capabilities in pool.kinds().items() if options.pool in (None, name) else ():
                 try:
-                    check(abilities)
+                    check(capabilities)
                 except InvalidRequest as error:
                     refusal = refusal or InvalidRequest(f"pool {name!r}: {error}", error.param)
                     continue
                 if pool.failure:
                     refusal = Unavailable(pool.failure)
                 else:
-                    targets[tag] = abilities
+                    targets[tag] = capabilities
         if refusal and not targets:
             raise refusal
         return targets

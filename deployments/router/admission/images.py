@@ -89,17 +89,17 @@ class Images:
     def locate(self, images: list[Image], ids: list[int], name: str) -> tuple[ImageInput, ...]:
         if (processor := self._prompts.processor) is None:
             return ()
-        pictures, end, token = [], 0, processor.image_token_id
+        image_inputs, end, token = [], 0, processor.image_token_id
         rest, text = ids.count(token), "".join(map(chr, ids))
         for index, image in enumerate(images):
             own = self._prompts.piece(image.spelling)
             if (start := text.find("".join(map(chr, own)), end)) < 0:
                 raise InvalidRequest(f"{name}: the tokens of images[{index}] are not there", name)
-            pictures.append(ImageInput(image.data, start, own))
+            image_inputs.append(ImageInput(image.data, start, own))
             end, rest = start + len(own), rest - own.count(token)
         if rest >= processor.image_seq_len:  # a few may have been sampled
             raise InvalidRequest(f"{name} has the tokens of an image that images lacks", "images")
-        return tuple(pictures)
+        return tuple(image_inputs)
 
     def _checked(self, data: bytes) -> Image:
         self._check_size(len(data))

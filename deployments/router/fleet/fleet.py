@@ -23,7 +23,7 @@ from rollgraph.transport.runtime import Runtime
 from weights.store.registry import Catalog
 
 STALL_S = 5.0  # between two reviews
-INTERNAL = ("abilities", "fingerprint", "last_reset", "last_rebase")  # not shown in the status
+INTERNAL = ("capabilities", "fingerprint", "last_reset", "last_rebase")  # not shown in the status
 
 logger = get_logger()
 
@@ -43,7 +43,7 @@ class Fleet:
         self.fingerprint: str | None = None  # of the base weights, once the router knows it
         self.meter = Meter()
         self._settings, self._scheduler = settings, scheduler
-        self.changeover = WeightSync(scheduler)
+        self.weight_sync = WeightSync(scheduler)
         self._stragglers = Stragglers(scheduler)
         self._setbacks = Setbacks(scheduler)
         self._links: dict[str, _Link] = {}
@@ -87,7 +87,7 @@ class Fleet:
         self.meter.note(seat, report.progress)
         self._stragglers.note(seat, report.progress, link.heard_at)
         self._scheduler.report(seat, report.progress)
-        self.changeover.note(seat, info)
+        self.weight_sync.note(seat, info)
         if info.state == "ready":
             seat.tags = frozenset((link.pool.tag_of(info), info.id))
         elif seat.tags:
@@ -100,7 +100,7 @@ class Fleet:
         return self._catalog.latest if self._catalog else {}
 
     def announce(self, catalog: Catalog) -> None:
-        self._catalog, self.changeover.latest = catalog, catalog.base
+        self._catalog, self.weight_sync.latest = catalog, catalog.base
         for link in self._links.values():
             link.seat.orders.catalog = catalog
         self.dispatch()
@@ -186,7 +186,7 @@ class Fleet:
         self._dispatch_due = False
         self._setbacks.fail_unloadable()
         if self._catalog:
-            self.changeover.plan()
+            self.weight_sync.plan()
         self._scheduler.assign()
         for link in self._links.values():
             if link.seat.orders:

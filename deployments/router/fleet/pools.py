@@ -33,7 +33,7 @@ class Pool:
         self._chosen: dict[
             str, Capabilities
         ] = {}  # of the configured kinds, those that have attached
-        self._configured = {self._tag(b): a for b, a in settings.abilities.items()}
+        self._configured = {self._tag(b): a for b, a in settings.capabilities.items()}
         self._kinds = self._configured
         self.approximate = settings.approximate
         self._remote = runtime.remote(settings.deployment)
@@ -49,7 +49,7 @@ class Pool:
     def note(self, session: str, info: ReplicaInfo) -> None:
         before = self.replicas.get(session)
         self.replicas = {**self.replicas, session: info}  # replaced whole: other threads read it
-        if before is None or before.abilities != info.abilities:
+        if before is None or before.capabilities != info.capabilities:
             self._note_kinds()
         if info.dtype:  # its engine has loaded
             self.approximate = info.approximate
@@ -73,7 +73,7 @@ class Pool:
 
     def tag_of(self, info: ReplicaInfo) -> str:
         """During a redeployment, a replica of another config is a kind of its own."""
-        if info.abilities in (None, self.settings.abilities.get(info.backend)):
+        if info.capabilities in (None, self.settings.capabilities.get(info.backend)):
             return self._tag(info.backend)
         return f"{self._tag(info.backend)}/{info.id}"
 
@@ -146,7 +146,7 @@ class Pool:
 
     def _note_kinds(self) -> None:
         infos = self.replicas.values()
-        attached = {self.tag_of(info): info.abilities for info in infos if info.abilities}
+        attached = {self.tag_of(info): info.capabilities for info in infos if info.capabilities}
         self._chosen |= {tag: self._configured[tag] for tag in attached.keys() & self._configured}
         self.reported = self._chosen | attached
         self._kinds = (self._chosen or self._configured) | attached

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from deployments.router.request import Caller, Request
 from weights.adapter import VersionKey
 
-SUSPECT_STRIKES = 2
+SUSPECT_CRASHES = 2
 
 Rank = Callable[[Request], tuple[float, ...]]
 """Lower goes first, and no two jobs tie. A job's rank may rise while it waits."""
@@ -61,7 +61,7 @@ class FairQueue:
     def put(self, job: Request) -> None:
         """Add `job`, or take note that its waiting units, its lane or its rank have changed."""
         self.remove(job)
-        suspect = job.strikes >= SUSPECT_STRIKES
+        suspect = job.crash_count >= SUSPECT_CRASHES
         lane = Lane(job.options.priority, job.version, job.wanted, suspect, job.base)
         calls = self._lanes.setdefault(lane, OrderedDict())
         calls.setdefault(job.caller, _Line()).put(job, self._rank(job))

@@ -16,15 +16,15 @@ from deployments.protocol import Commands, Progress
 from deployments.router.request import Request, SampleState
 from deployments.router.scheduling.lengths import LengthPredictor
 from deployments.router.scheduling.prefixes import PrefixIndex
-from deployments.router.scheduling.queue import SUSPECT_STRIKES, FairQueue, Lane
+from deployments.router.scheduling.queue import SUSPECT_CRASHES, FairQueue, Lane
 from rollgraph.protocol.options import Options
 from rollgraph.protocol.rollouts import extend
 from rollgraph.types import FinishReason, PauseMode, Rollout, Span
 from weights.adapter import VersionKey
 
-MAX_STRIKES = 4
-SCOUTED_WAVES = 8  # enough known groups to end a step with short ones
-SCOUTED_TOKENS = 256  # under this budget, order saves less than a scout's second prefill costs
+MAX_CRASHES = 4
+PROBED_WAVES = 8  # enough known groups to end a step with short ones
+PROBED_TOKENS = 256  # under this budget, order saves less than a scout's second prefill costs
 LEAD = 1.25  # times its fair share: how full a replica may get for the sake of its cache
 PRIVATE_LEAD = 8  # sequences more, for a prefix that nobody else wants
 
@@ -61,7 +61,7 @@ class ReplicaState:
     def accepts(self, lane: Lane) -> bool:
         # Suspects never share a replica, so the next crash shows which one is guilty.
         return self.suits(lane.targets, lane.base, lane.version) and not (
-            lane.suspect and any(u.job.strikes >= SUSPECT_STRIKES for u in self.units.values())
+            lane.suspect and any(u.job.crash_count >= SUSPECT_CRASHES for u in self.units.values())
         )
 
 
@@ -94,7 +94,7 @@ class Scheduler:
         job.order = next(self._counter)
         self.jobs[job] = None
         self.unfinished += job.unfinished
-        job.needs_scout = self._worth_a_scout(job)
+        job.needs_length_probe = self._worth_a_length_probe(job)
         if not job.unfinished:
             self._close(job)
         if known:
@@ -122,7 +122,7 @@ class Scheduler:
             if fill == seat.fill:  # else it has been given work for the sake of its cache
                 if (job := self.queue.pop(seat.accepts, self._running)) is None:
                     continue
-                size = whole = 1 if job.needs_scout else len(job.waiting)
+                size = whole = 1 if job.needs_length_probe else len(job.waiting)
                 if not seat.units and groups < len(ready):  # split rather than let others idle
                     idle = sum(not s.units and s.can_run(job) for s in ready)
                     size = math.ceil(size / math.ceil(idle / groups))
@@ -130,7 +130,7 @@ class Scheduler:
                     split.add(job)
                 if home := self._home(job, seat, ready, by_prefix=job not in split):
                     size = whole
-                job.begun, job.needs_scout = job.begun or not job.needs_scout, False
+                job.begun, job.needs_length_probe = job.begun or not job.needs_length_probe, False
                 units = job.waiting[: min(size, (home or seat).capacity)]
                 self._place(job, units, home or seat)
             if seat.fill < 1:
@@ -138,9 +138,9 @@ class Scheduler:
 
     def move(self, unit: SampleState, seat: ReplicaState) -> None:
         """Take a running unit back, to go on at `seat`."""
-        assert unit.ticket is not None
+        assert unit.attempt_id is not None
         unit.bound_for, unit.moved_at = seat.session, len(unit.rollout.token_ids)
-        self.seats[unit.session].orders.recall.append(unit.ticket)
+        self.seats[unit.session].orders.recall.append(unit.attempt_id)
         self.moves += 1
 
     def report(self, seat: ReplicaState, reports: Iterable[Progress]) -> None:
@@ -182,10 +182,10 @@ class Scheduler:
             self._unplace(unit)
             self._take_back(unit)
         for job in dict.fromkeys(unit.job for unit in units):
-            job.strikes += cause is not None
-            if job.strikes >= MAX_STRIKES:
+            job.crash_count += cause is not None
+            if job.crash_count >= MAX_CRASHES:
                 self.cut(
-                    job, "error", f"{job.strikes} replicas were lost running it; last: {cause}"
+                    job, "error", f"{job.crash_count} replicas were lost running it; last: {cause}"
                 )
             self._enqueue(job)
 
@@ -198,7 +198,7 @@ class Scheduler:
         """End a job now, with the tokens that have been reported."""
         self._recall(job, reason)
         for unit in job.units:
-            if unit.ticket is not None:
+            if unit.attempt_id is not None:
                 self._unplace(unit)
                 self._finish(unit, unit.ending or reason, error)
         self._end_waiting(job, reason, error)
@@ -257,25 +257,25 @@ class Scheduler:
         """What has begun goes on, then come scouts, then the groups that are likely to run long."""
         if job.begun:
             return 0, 0, job.order
-        return 1 if job.needs_scout else 2, -self.lengths.at_worst(job), job.order
+        return 1 if job.needs_length_probe else 2, -self.lengths.at_worst(job), job.order
 
-    def _worth_a_scout(self, job: Request) -> bool:
+    def _worth_a_length_probe(self, job: Request) -> bool:
         options, size = job.options, len(job.waiting)
         if not (job.sampling and isinstance(options, Options)) or size < 4 or job.continued:
             return False
-        if job.sampling.max_tokens < max(SCOUTED_TOKENS, len(job.prompt)):
+        if job.sampling.max_tokens < max(PROBED_TOKENS, len(job.prompt)):
             return False
         if self.lengths.knows(job) or options.first or options.deadline_s:
             return False
         if not self.queue:
             self._count_ready()
-        return self._capacity < self.unfinished <= min(size, SCOUTED_WAVES) * self._capacity
+        return self._capacity < self.unfinished <= min(size, PROBED_WAVES) * self._capacity
 
     def _home(
         self, job: Request, emptiest: ReplicaState, ready: list[ReplicaState], by_prefix: bool
     ) -> ReplicaState | None:
         """A seat that has the job's cache, if it has room too."""
-        if job.strikes or len(ready) == 1:
+        if job.crash_count or len(ready) == 1:
             return None
         homes = [seat for seat in ready if seat.replica == job.prefers] if job.prefers else []
         if not homes and by_prefix and (prefix := self._prefixes.longest(job)):
@@ -291,7 +291,7 @@ class Scheduler:
     def _welcomes(self, host: ReplicaState, job: Request) -> bool:
         """Whether a move can still be made, now that its unit is back."""
         suited = host.can_run(job) and len(host.units) + 1 <= 1.5 * host.capacity
-        return suited and not (job.strikes or self.is_paused(job))
+        return suited and not (job.crash_count or self.is_paused(job))
 
     def _learn(self, unit: SampleState, last: Rollout) -> None:
         job, before = unit.job, unit.rollout.token_ids
@@ -310,9 +310,13 @@ class Scheduler:
 
     def _place(self, job: Request, chosen: list[SampleState], seat: ReplicaState) -> None:
         units = {next(self._counter): unit for unit in chosen}
-        for ticket, unit in units.items():
-            unit.ticket, unit.session, unit.version = ticket, seat.session, job.version.number
-        job.waiting = [unit for unit in job.waiting if unit.ticket is None]
+        for attempt_id, unit in units.items():
+            unit.attempt_id, unit.session, unit.version = (
+                attempt_id,
+                seat.session,
+                job.version.number,
+            )
+        job.waiting = [unit for unit in job.waiting if unit.attempt_id is None]
         seat.units.update(units)
         seat.orders.work.append(job.work(units))
         self._running[job.version.policy] += len(units)
@@ -321,9 +325,9 @@ class Scheduler:
         self._enqueue(job)
 
     def _unplace(self, unit: SampleState) -> None:
-        assert unit.ticket is not None
-        del self.seats[unit.session].units[unit.ticket]
-        unit.ticket = unit.bound_for = unit.heard_at = None
+        assert unit.attempt_id is not None
+        del self.seats[unit.session].units[unit.attempt_id]
+        unit.attempt_id = unit.bound_for = unit.heard_at = None
         policy = unit.job.version.policy
         self._running[policy] -= 1
         if not self._running[policy]:
@@ -331,9 +335,9 @@ class Scheduler:
 
     def _recall(self, job: Request, ending: FinishReason | None) -> None:
         for unit in job.units:
-            if unit.ticket is not None and not unit.ending:
+            if unit.attempt_id is not None and not unit.ending:
                 unit.ending = ending
-                self.seats[unit.session].orders.recall.append(unit.ticket)
+                self.seats[unit.session].orders.recall.append(unit.attempt_id)
 
     def _take_back(self, unit: SampleState) -> None:
         if unit.ending:

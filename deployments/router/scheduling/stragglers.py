@@ -151,5 +151,5 @@ class Stragglers:
 
 def _may_move(unit: SampleState) -> bool:
     """At most once each time that its length doubles, which bounds what is computed twice."""
-    settled = unit.job.sampling and not (unit.ending or unit.bound_for or unit.job.strikes)
+    settled = unit.job.sampling and not (unit.ending or unit.bound_for or unit.job.crash_count)
     return bool(settled) and not unit.job.detour and len(unit.rollout.token_ids) > 2 * unit.moved_at

@@ -106,7 +106,7 @@ class Layers:
             y = gate_up(add_and_norm(out(mixed), norms[1]))
             kernels.gate(y.data_ptr(), gated.data_ptr(), rows, inner, *how)
             change = down(gated)
-            if index in step.nudges:
-                step.nudge(index, stream)
+            if index in step.steering_vectors:
+                step.steer(index, stream)
         hidden = add_and_norm(change, self._decoder.norm.weight)
         return self._head(hidden[step.keep]), Queries(queries, 1.0, window)
