@@ -145,20 +145,20 @@ class Graph:
             ReplicaState(str(i), str(i), CAPACITY, TAGS): Engine(speed)
             for i, speed in enumerate(speeds)
         }
-        self.scheduler.seats = {seat.session: seat for seat in self._engines}
+        self.scheduler.replicas = {replica.connection_id: replica for replica in self._engines}
 
-    def gained(self, unit: SampleState, gained: Rollout) -> None:
+    def gained(self, sample: SampleState, gained: Rollout) -> None:
         if gained.finish_reason:
-            assert len(unit.rollout.token_ids) == self._step[unit.job.index][unit.number]
+            assert len(sample.rollout.token_ids) == self._step[sample.request.index][sample.number]
 
-    def finished(self, job: Request) -> None:
-        job.units = []
+    def finished(self, request: Request) -> None:
+        request.samples = []
 
     def run(self, step: Step) -> float:
         self._step, began = step, self._ticks
         self._version += 1
         for index in range(len(step)):
-            job = Request(
+            request = Request(
                 caller=self,
                 index=index,
                 prompt=[index] * PROMPT_TOKENS,
@@ -168,31 +168,35 @@ class Graph:
                 resume_targets=TAGS,
                 sampling=SamplingParams(max_tokens=MAX_TOKENS, end_token_ids=frozenset({0})),
             )
-            job.add_units([Rollout() for _ in range(N)])
-            self.scheduler.submit(job)
-        while self.scheduler.jobs:
+            request.add_samples([Rollout() for _ in range(N)])
+            self.scheduler.submit(request)
+        while self.scheduler.requests:
             self._ticks += 1
             if self._ticks % REVIEW_TICKS == 0:
                 self._stragglers.review()
             self.scheduler.assign()
-            for place, (seat, engine) in enumerate(self._engines.items()):
-                if news := self._tick(seat, engine, (self._ticks + place) % REPORT_TICKS == 0):
-                    self._stragglers.note(seat, news, self._ticks * TICK_S)
-                    self.scheduler.report(seat, news)
+            for place, (replica, engine) in enumerate(self._engines.items()):
+                if news := self._tick(replica, engine, (self._ticks + place) % REPORT_TICKS == 0):
+                    self._stragglers.note(replica, news, self._ticks * TICK_S)
+                    self.scheduler.report(replica, news)
         return (self._ticks - began) * TICK_S
 
-    def _tick(self, seat: ReplicaState, engine: Engine, report_all: bool) -> list[Progress]:
+    def _tick(self, replica: ReplicaState, engine: Engine, report_all: bool) -> list[Progress]:
         def gained(count: int, ended: bool = False) -> Rollout:
             return Rollout(token_ids=[1] * count, finish_reason="stop" if ended else None)
 
         news = []
-        if orders := seat.orders:
-            seat.orders = Commands()
-            for work in orders.work:
-                units = [seat.units[id] for id in work.task.ids]
-                lengths = [self._step[unit.job.index][unit.number] for unit in units]
-                engine.add_group(work.task.ids, lengths, [len(u.rollout.token_ids) for u in units])
-            news += [Progress(id, gained(engine.drop(id)), returned=True) for id in orders.recall]
+        if commands := replica.commands:
+            replica.commands = Commands()
+            for work in commands.work:
+                samples = [replica.samples[id] for id in work.task.ids]
+                lengths = [self._step[sample.request.index][sample.number] for sample in samples]
+                engine.add_group(
+                    work.task.ids, lengths, [len(u.rollout.token_ids) for u in samples]
+                )
+            news += [
+                Progress(id, gained(engine.drop(id)), returned=True) for id in commands.preempt
+            ]
         news += [Progress(id, gained(count, ended=True)) for id, count in engine.tick()]
         if report_all:
             news += [Progress(id, gained(n)) for id in engine.running if (n := engine.news(id))]

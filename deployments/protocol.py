@@ -66,12 +66,12 @@ class Commands:
 
     catalog: Catalog | None = None
     work: list[Assignment] = field(default_factory=list)
-    recall: list[int] = field(default_factory=list)  # stop these, and hand them back
+    preempt: list[int] = field(default_factory=list)  # stop these, and hand them back
     reset: int = 0  # if not 0, empty the prefix cache and report this number
     rebase: tuple[int, int] | None = None  # a number to report, and the base to load, or ASLEEP
 
     def __bool__(self) -> bool:
-        return bool(self.catalog or self.work or self.recall or self.reset or self.rebase)
+        return bool(self.catalog or self.work or self.preempt or self.reset or self.rebase)
 
 
 @dataclass
@@ -89,6 +89,6 @@ class Progress:
 
 @dataclass(frozen=True)
 class Report:
-    session: str
+    connection_id: str
     info: ReplicaInfo
     progress: list[Progress]

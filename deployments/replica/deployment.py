@@ -1,4 +1,4 @@
-"""The replica deployment. It pulls: one stream of orders from the router, and reports back.
+"""The replica deployment. It pulls: one stream of commands from the router, and reports back.
 
 Serve cannot address one replica, and this way the router never has to. A replica that loses its
 router drops its work and attaches afresh.
@@ -95,7 +95,7 @@ class Replica:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(3):
                 if self._engine_loop and self._current_info().state == "ready":
-                    await asyncio.wrap_future(self._engine_loop.recall_all())
+                    await asyncio.wrap_future(self._engine_loop.preempt_all())
                     self._info = replace(self._info, state="draining")
                     self._wake.set()
                     await self._link
@@ -187,10 +187,10 @@ class Replica:
 
     async def _stay_attached(self) -> None:
         while self._info.state != "draining":
-            session, attached = uuid.uuid4().hex, asyncio.Event()
+            connection_id, attached = uuid.uuid4().hex, asyncio.Event()
             tasks = [
-                asyncio.create_task(self._follow_orders(session, attached)),
-                asyncio.create_task(self._report(session, attached)),
+                asyncio.create_task(self._follow_commands(connection_id, attached)),
+                asyncio.create_task(self._report(connection_id, attached)),
             ]
             try:
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -200,27 +200,27 @@ class Replica:
                 for task in tasks:
                     task.cancel()
             if self._engine_loop:  # the router has given this work to others by now
-                self._engine_loop.recall_all()
+                self._engine_loop.preempt_all()
             await asyncio.sleep(0.2)
 
-    async def _follow_orders(self, session: str, attached: asyncio.Event) -> None:
-        stream = self._router.stream("attach", session, self._current_info())
+    async def _follow_commands(self, connection_id: str, attached: asyncio.Event) -> None:
+        stream = self._router.stream("attach", connection_id, self._current_info())
         async with contextlib.aclosing(stream):
-            async for orders in stream:
+            async for commands in stream:
                 attached.set()
                 await self._started.wait()
                 assert self._engine_loop is not None
-                self._engine_loop.obey(orders)
-                if orders.rebase:
-                    self._weight_loader.obey(*orders.rebase)
+                self._engine_loop.obey(commands)
+                if commands.rebase:
+                    self._weight_loader.obey(*commands.rebase)
 
-    async def _report(self, session: str, attached: asyncio.Event) -> None:
+    async def _report(self, connection_id: str, attached: asyncio.Event) -> None:
         await attached.wait()
         while True:
             self._wake.clear()
             began, info = time.monotonic(), self._current_info()
             progress = self._engine_loop.take_progress() if self._engine_loop else []
-            if await self._router.call("report", Report(session, info, progress)):
+            if await self._router.call("report", Report(connection_id, info, progress)):
                 self._pool_keeps_failing.set()
             if info.state == "draining":
                 return

@@ -1,4 +1,4 @@
-"""The thread that owns an engine. It obeys orders between steps."""
+"""The thread that owns an engine. It obeys commands between steps."""
 
 import queue
 import threading
@@ -69,13 +69,13 @@ class EngineLoop:
             return self._error or f"its engine made no progress for {hang_timeout_s:g} s"
         return self._error
 
-    def obey(self, orders: Commands) -> None:
-        self._inbox.put(partial(self._obey, orders))
+    def obey(self, commands: Commands) -> None:
+        self._inbox.put(partial(self._obey, commands))
 
-    def recall_all(self) -> Future[None]:
+    def preempt_all(self) -> Future[None]:
         done: Future[None] = Future()
         done.set_running_or_notify_cancel()
-        self._inbox.put(lambda: self._recall(self._outputs.live_ids))
+        self._inbox.put(lambda: self._preempt(self._outputs.live_ids))
         self._inbox.put(partial(done.set_result, None))
         return done
 
@@ -146,31 +146,31 @@ class EngineLoop:
         if results or self.stats != before:
             self._advanced_at = time.monotonic()
 
-    def _obey(self, orders: Commands) -> None:
-        if orders.catalog:
+    def _obey(self, commands: Commands) -> None:
+        if commands.catalog:
             known = self._catalog.latest if self._catalog else {}
-            self._catalog = orders.catalog
-            self.newest_base = max(self.newest_base, orders.catalog.base)
-            fresh = [(p, n) for p, n in orders.catalog.latest.items() if n and known.get(p) != n]
+            self._catalog = commands.catalog
+            self.newest_base = max(self.newest_base, commands.catalog.base)
+            fresh = [(p, n) for p, n in commands.catalog.latest.items() if n and known.get(p) != n]
             for policy, number in fresh[-IDLE_VERSIONS:]:
-                if (policy, number) != base_key(orders.catalog.base):
+                if (policy, number) != base_key(commands.catalog.base):
                     self._ready(VersionKey(policy, number))
-        for work in orders.work:
+        for work in commands.work:
             with self._lock:
                 self._outputs.open(work)
             if work.base != self.base:  # placed by a router that had not heard of a change
-                self._recall(set(work.task.ids))
+                self._preempt(set(work.task.ids))
             elif self._ready(work.task.version):
                 self._start(work)
             else:
                 self._loading[work.task.version].append(work)
-        self._recall(set(orders.recall))
-        if orders.reset:
-            self.last_reset = orders.reset, self._engine.reset_prefix_cache()
+        self._preempt(set(commands.preempt))
+        if commands.reset:
+            self.last_reset = commands.reset, self._engine.reset_prefix_cache()
             self._notify()
 
     def _rebase(self, base: int, change: Callable[[], object]) -> None:
-        self._recall(self._outputs.live_ids)
+        self._preempt(self._outputs.live_ids)
         change()
         self.base = base
 
@@ -195,7 +195,7 @@ class EngineLoop:
             return
         self.versions = [*self.versions, version]
         self._notify()
-        for work in waiting:  # some may have been recalled meanwhile
+        for work in waiting:  # some may have been preempted meanwhile
             if isinstance(task := work.task, Generation):
                 task = replace(task, samples=[s for s in task.samples if s.id in live])
             if live.intersection(task.ids):
@@ -205,7 +205,7 @@ class EngineLoop:
         self._in_engine.update(work.task.ids)
         self._driver.add(work.task, work.plan)
 
-    def _recall(self, ids: set[int]) -> None:
+    def _preempt(self, ids: set[int]) -> None:
         with self._lock:
             ids = self._outputs.hand_back(ids)
         self._drop(ids)

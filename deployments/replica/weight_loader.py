@@ -1,4 +1,4 @@
-"""Obeys the router's orders about full weights: load others, sleep, or lend them to a trainer."""
+"""Obeys the router's commands about full weights: load others, sleep, or lend them to a trainer."""
 
 import asyncio
 from collections.abc import Callable

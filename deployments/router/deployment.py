@@ -142,7 +142,7 @@ class Router(Streaming):
                 weights = await asyncio.wait_for(self._weights.call("status"), 3)
         scheduler = self._scheduler
         hits = self._rollouts.replies.hits if self._rollouts else 0
-        running = sum(len(seat.units) for seat in scheduler.seats.values())
+        running = sum(len(replica.samples) for replica in scheduler.replicas.values())
         return {
             **await self.health(),
             **weights,
@@ -178,8 +178,8 @@ class Router(Streaming):
     async def reset_prefix_caches(self) -> bool:
         return await self._fleet.reset_prefix_caches()
 
-    def attach(self, session: str, info: ReplicaInfo) -> AsyncIterator[Commands]:
-        return self._fleet.attach(session, info)
+    def attach(self, connection_id: str, info: ReplicaInfo) -> AsyncIterator[Commands]:
+        return self._fleet.attach(connection_id, info)
 
     @endpoint
     async def report(self, report: Report) -> bool:

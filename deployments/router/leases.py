@@ -18,7 +18,7 @@ from weights.store.registry import LEASE_S, Catalog
 RENEW_S = 10.0
 RELEASE_GAP_S = 0.25
 
-Holder = TypeVar("Holder", bound=Hashable)  # a job, as a rule
+Holder = TypeVar("Holder", bound=Hashable)  # a request, as a rule
 Want = VersionKey | Wanted
 Wants = tuple[Want, ...]
 Answers = list[VersionKey | RollgraphError]
@@ -50,42 +50,42 @@ class Leases:
         wants: dict[Holder, Want],
         takes: Callable[[Holder, VersionKey], bool] = lambda *_: True,
     ) -> dict[Holder, VersionKey | RollgraphError]:
-        """Find each job's version. One that `takes` it holds it, and no other, until `release`."""
+        """Find each holder's version. One that `takes` it holds that alone, until `release`."""
         if not wants:
             return {}
         distinct = tuple(dict.fromkeys(wants.values()))
         if distinct not in self._unsent:
             lease = Lease()
             self._unsent[distinct] = lease, asyncio.create_task(self._request(lease, distinct))
-        lease, request = self._unsent[distinct]
+        lease, sending = self._unsent[distinct]
         lease.holders += 1
         try:
-            answers = await asyncio.shield(request)
+            answers = await asyncio.shield(sending)
             found = dict(zip(distinct, answers, strict=True))
-            result = {job: found[want] for job, want in wants.items()}
-            for job, answer in result.items():
-                if isinstance(answer, VersionKey) and takes(job, answer):
-                    self.release(job)
-                    self._by_job[job] = lease
+            result = {request: found[want] for request, want in wants.items()}
+            for request, answer in result.items():
+                if isinstance(answer, VersionKey) and takes(request, answer):
+                    self.release(request)
+                    self._by_job[request] = lease
                     lease.holders += 1
             return result
         finally:  # even if the caller has left, and only once the actor has the lease
-            request.add_done_callback(lambda _: self._let_go(lease))
+            sending.add_done_callback(lambda _: self._let_go(lease))
 
     async def adopt(self, policies: set[str]) -> dict[str, RollgraphError]:
         """See that these policies of the config's `adapters` exist. Returns the failures."""
         return dict(await retrying(lambda: self._weights.call("adopt", policies)))
 
-    def base_of(self, job: Hashable, version: VersionKey) -> int:
-        return self._by_job[job].bases[version]
+    def base_of(self, request: Hashable, version: VersionKey) -> int:
+        return self._by_job[request].bases[version]
 
-    def release(self, job: Hashable) -> None:
-        if lease := self._by_job.pop(job, None):
+    def release(self, request: Hashable) -> None:
+        if lease := self._by_job.pop(request, None):
             self._let_go(lease)
 
-    def share(self, job: Hashable, holder: Hashable) -> None:
-        """Let `holder` hold a job's version too, until its own `release`."""
-        if lease := self._by_job.get(job):
+    def share(self, request: Hashable, holder: Hashable) -> None:
+        """Let `holder` hold a request's version too, until its own `release`."""
+        if lease := self._by_job.get(request):
             lease.holders += 1
             self._by_job[holder] = lease
 
@@ -101,13 +101,13 @@ class Leases:
         if any(self._sessions.values()):
             await retrying(self.sync)
 
-    def keep_for_return(self, call: Hashable, jobs: Iterable[Hashable]) -> None:
-        """Hold the versions of `jobs` until `call_ended`, even once the jobs have finished.
+    def keep_for_return(self, call: Hashable, requests: Iterable[Hashable]) -> None:
+        """Hold the versions of `requests` until `call_ended`, even once the requests have finished.
 
-        If a link breaks, the caller comes back with every job whose end it has not heard of.
+        If a link breaks, the caller comes back with every request whose end it has not heard of.
         """
         kept = self._by_call.setdefault(call, set())
-        for lease in {self._by_job[job] for job in jobs} - kept:
+        for lease in {self._by_job[request] for request in requests} - kept:
             kept.add(lease)
             lease.holders += 1
 

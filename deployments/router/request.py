@@ -1,4 +1,4 @@
-"""The router's record of work: a call has a job per prompt, and a job has a unit per sample."""
+"""The router's record of work: a call has a request per prompt, and a request has n samples."""
 
 import hashlib
 from array import array
@@ -18,24 +18,24 @@ from weights.adapter import VersionKey, base_key
 class Caller(Protocol):
     stream: bool
 
-    def gained(self, unit: "SampleState", gained: Rollout) -> None: ...
+    def gained(self, sample: "SampleState", gained: Rollout) -> None: ...
 
-    def finished(self, job: "Request") -> None: ...
+    def finished(self, request: "Request") -> None: ...
 
 
 @dataclass(eq=False, slots=True)
 class SampleState:
-    job: "Request"
+    request: "Request"
     number: int
     rollout: Rollout
     held_text: str = ""
     given: bool = False  # the caller brought some of its tokens
     # While it is on a replica. Each placement has a new ticket, so a late report finds nothing.
     attempt_id: int | None = None
-    session: str = ""
+    connection_id: str = ""
     version: int = 0
-    ending: FinishReason | None = None  # it has been recalled, to end for this reason
-    bound_for: str | None = None  # it has been recalled, to go on at the seat of this session
+    ending: FinishReason | None = None  # it has been preempted, to end for this reason
+    bound_for: str | None = None  # it has been preempted, to go on at the replica of this session
     heard_at: float | None = None
     moved_at: int = -1  # its length when it was last moved as a straggler
     detours: int = 0  # how often it went to other replicas after a fault
@@ -66,7 +66,7 @@ class Request:
     needs_length_probe: bool = False  # one sample runs ahead, to show how long the others will be
     begun: bool = False  # more than a scout has been placed
     accepted_at: float | None = None  # until its first token
-    units: list[SampleState] = field(default_factory=list)
+    samples: list[SampleState] = field(default_factory=list)
     waiting: list[SampleState] = field(default_factory=list)
     unfinished: int = 0
     completed: int = 0  # ended with `stop` or `length`
@@ -101,38 +101,38 @@ class Request:
         first = self.options.first if isinstance(self.options, Options) else None
         return first is not None and self.completed >= first
 
-    def add_units(self, rollouts: list[Rollout]) -> None:
+    def add_samples(self, rollouts: list[Rollout]) -> None:
         for number, rollout in enumerate(rollouts):
-            unit = SampleState(self, number, rollout)
-            self.units.append(unit)
+            sample = SampleState(self, number, rollout)
+            self.samples.append(sample)
             if rollout.finish_reason is None:
-                self.waiting.append(unit)
+                self.waiting.append(sample)
                 self.unfinished += 1
             self.completed += rollout.finish_reason in ("stop", "length")
 
-    def work(self, units: dict[int, SampleState]) -> Assignment:
-        """What to send a replica for `units`, by ticket. Each goes on from its last token."""
+    def work(self, samples: dict[int, SampleState]) -> Assignment:
+        """What to send a replica for `samples`, by ticket. Each goes on from its last token."""
         options, salt = self.options, self.salt
         # To an engine, the full weights that it has are version 0.
         version = base_key(0) if self.version == base_key(self.base) else self.version
         if self.sampling is None or not isinstance(options, Options):
-            [(attempt_id, unit)] = units.items()
-            start = self.start + len(unit.rollout.token_ids)
+            [(attempt_id, sample)] = samples.items()
+            start = self.start + len(sample.rollout.token_ids)
             temperature, top = options.temperature, options.top_logprobs
             task = Scoring(
                 version, self.prompt, attempt_id, start, temperature, top, salt, self.image_inputs
             )
             return Assignment(task, base=self.base)
-        samples = self._samples(units, options.seed)
+        started = self._samples(samples, options.seed)
         # Every backend must keep to the streams, so that a rollout which starts again is the same.
         sampling = replace(self.sampling, seeded=True)
         return Assignment(
-            Generation(version, self.prompt, sampling, samples, salt, self.image_inputs),
+            Generation(version, self.prompt, sampling, started, salt, self.image_inputs),
             TextRules(options.stop, options.skip_special_tokens),
             {
-                attempt_id: len(unit.rollout.text)
-                for attempt_id, unit in units.items()
-                if unit.rollout.text
+                attempt_id: len(sample.rollout.text)
+                for attempt_id, sample in samples.items()
+                if sample.rollout.text
             },
             self.caller.stream,
             options.first and options.first - self.completed,
@@ -140,14 +140,14 @@ class Request:
             self.plan,
         )
 
-    def _samples(self, units: dict[int, SampleState], seed: int | None) -> list[Sample]:
+    def _samples(self, samples: dict[int, SampleState], seed: int | None) -> list[Sample]:
         entropy = self.entropy if seed is None else seed
         family = hashlib.blake2b(array("i", self.prompt), digest_size=8)
         family.update(f"{len(self.prompt)} {entropy} {self.repeat} ".encode())
-        samples = []
-        for attempt_id, unit in units.items():
+        started = []
+        for attempt_id, sample in samples.items():
             member = family.copy()
-            member.update(str(unit.number).encode())
+            member.update(str(sample.number).encode())
             stream = int.from_bytes(member.digest())
-            samples.append(Sample(attempt_id, stream, list(unit.rollout.token_ids)))
-        return samples
+            started.append(Sample(attempt_id, stream, list(sample.rollout.token_ids)))
+        return started

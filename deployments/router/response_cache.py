@@ -25,16 +25,20 @@ class ResponseCache:
         self._capacity = capacity
         self._kept: OrderedDict[Key, list[Rollout]] = OrderedDict()  # least recently used first
 
-    def find(self, job: Request) -> list[Rollout] | None:
-        found = self._kept.get((job.reply_key, job.repeat, job.version)) if job.reply_key else None
+    def find(self, request: Request) -> list[Rollout] | None:
+        found = (
+            self._kept.get((request.reply_key, request.repeat, request.version))
+            if request.reply_key
+            else None
+        )
         self.hits += found is not None
         return found
 
-    def keep(self, job: Request) -> None:
-        """`job` has ended."""
-        if job.reply_key and job.completed == len(job.units):
-            self._kept[name := (job.reply_key, job.repeat, job.version)] = [
-                u.rollout for u in job.units
+    def keep(self, request: Request) -> None:
+        """`request` has ended."""
+        if request.reply_key and request.completed == len(request.samples):
+            self._kept[name := (request.reply_key, request.repeat, request.version)] = [
+                u.rollout for u in request.samples
             ]
             self._kept.move_to_end(name)
             if len(self._kept) > self._capacity:

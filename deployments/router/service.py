@@ -28,7 +28,7 @@ from rollgraph.types import FinishReason, PauseMode, Score
 from weights.adapter import VersionKey
 from weights.api import Wanted
 
-RECALL_S = 2.0  # how long an ended job waits for its last tokens
+PREEMPT_S = 2.0  # how long an ended request waits for its last tokens
 
 Refusals = dict[int, RollgraphError]
 
@@ -56,26 +56,26 @@ class RolloutService:
         self._open = asyncio.Event()  # to calls that need a version
         self._open.set()
 
-    async def generate(self, request: wire.GenerateRequest) -> AsyncGenerator[wire.Update, None]:
-        call = WaitingCall(self._job_finished, request.stream, request.independent)
-        call.relayed, call.names = request.relayed, request.names
-        call.run, call.restricted = request.run, request.restricted
-        for prompt in request.prompts:
-            self._sessions.check_access(prompt.options.session, request.restricted)
+    async def generate(self, message: wire.GenerateRequest) -> AsyncGenerator[wire.Update, None]:
+        call = WaitingCall(self._request_finished, message.stream, message.independent)
+        call.relayed, call.names = message.relayed, message.names
+        call.run, call.restricted = message.run, message.restricted
+        for prompt in message.prompts:
+            self._sessions.check_access(prompt.options.session, message.restricted)
         most = self._limits.max_n  # a larger n is refused by name, later
-        sizes = [p.options.n if p.options.n <= most else 0 for p in request.prompts]
-        earlier = self._calls.get(request.call_id)
+        sizes = [p.options.n if p.options.n <= most else 0 for p in message.prompts]
+        earlier = self._calls.get(message.call_id)
 
         async def admit() -> tuple[list[Request], Refusals]:
             try:
-                return await self._admit(request, call)
+                return await self._admit(message, call)
             finally:
                 # Only now, since the first send has been holding the versions for this one.
                 if earlier:
                     self._drop(earlier)
 
         updates = self._run(call, sizes, admit)
-        self._calls[request.call_id] = call
+        self._calls[message.call_id] = call
         try:
             async with contextlib.aclosing(updates):
                 async for update in updates:
@@ -84,50 +84,50 @@ class RolloutService:
                         await self._leases.store_sessions()
                     yield update
         finally:
-            if self._calls.get(request.call_id) is call:
-                del self._calls[request.call_id]
+            if self._calls.get(message.call_id) is call:
+                del self._calls[message.call_id]
 
-    async def score(self, request: wire.ScoreRequest) -> list[Score]:
-        call = WaitingCall(self._job_finished, stream=False, independent=False)
-        call.run = request.run
+    async def score(self, message: wire.ScoreRequest) -> list[Score]:
+        call = WaitingCall(self._request_finished, stream=False, independent=False)
+        call.run = message.run
 
         async def admit() -> tuple[list[Request], Refusals]:
-            jobs = await asyncio.to_thread(self.admission.scoring, request, call)
+            requests = await asyncio.to_thread(self.admission.scoring, message, call)
             wants: dict[Request, Want] = {
-                j: Wanted(j.options.policy, j.options.version, request.run) for j in jobs
+                j: Wanted(j.options.policy, j.options.version, message.run) for j in requests
             }
             return await self._lease(wants, independent=False)
 
-        async for _ in self._run(call, [1] * len(request.sequences), admit):
+        async for _ in self._run(call, [1] * len(message.sequences), admit):
             pass
         scores = [score for _, score in sorted(call.scores.items())]
         named = self._scheduler.names_versions
         return scores if named else [replace(score, version=None) for score in scores]
 
-    def abort(self, request: wire.AbortRequest) -> None:
-        if call := self._calls.get(request.call_id):
-            self._end([call.jobs[i] for i in request.indices if i in call.jobs], "abort")
+    def abort(self, message: wire.AbortRequest) -> None:
+        if call := self._calls.get(message.call_id):
+            self._end([call.requests[i] for i in message.indices if i in call.requests], "abort")
 
     def abort_named(self, names: list[str] | None) -> int:
         """End the calls with any of `names`, or all. Returns how many there were."""
         wanted = set(names or ())
-        calls = [call for call in self._calls.values() if call.jobs]
+        calls = [call for call in self._calls.values() if call.requests]
         calls = [call for call in calls if names is None or wanted.intersection(call.names)]
-        self._end([job for call in calls for job in call.jobs.values()], "abort")
+        self._end([request for call in calls for request in call.requests.values()], "abort")
         return len(calls)
 
     async def pause(self, policy: str | None, mode: PauseMode, sleep: bool = False) -> None:
         scheduler = self._scheduler
-        jobs = scheduler.pause(policy, mode, sleep)
+        requests = scheduler.pause(policy, mode, sleep)
         self._fleet.dispatch()
         await retrying(self._leases.sync)  # a restarted router learns of it from there
 
-        def is_active(job: Request) -> bool:
-            placed = any(unit.attempt_id is not None for unit in job.units)
-            return placed or bool(job.waiting and not scheduler.is_paused(job))
+        def is_active(request: Request) -> bool:
+            placed = any(sample.attempt_id is not None for sample in request.samples)
+            return placed or bool(request.waiting and not scheduler.is_paused(request))
 
-        for job in jobs:
-            while is_active(job) and policy in scheduler.pauses:
+        for request in requests:
+            while is_active(request) and policy in scheduler.pauses:
                 await asyncio.sleep(0.01)
 
     async def resume(self, policy: str | None, *, alone: bool = False) -> None:
@@ -151,26 +151,29 @@ class RolloutService:
         scheduler = self._scheduler
         self._open.clear()
         scheduler.holds = self._following.__contains__
-        for job in list(scheduler.jobs):
-            scheduler.reconsider(job)
+        for request in list(scheduler.requests):
+            scheduler.reconsider(request)
         if abort:
             self._end(
-                [j for j in scheduler.jobs if j.sampling and j not in self._following], "abort"
+                [j for j in scheduler.requests if j.sampling and j not in self._following], "abort"
             )
         self._fleet.dispatch()
         try:
             yield
         finally:
             await self._follow_latest()
-            scheduler.holds = lambda job: False
-            for job in list(scheduler.parked):
-                scheduler.reconsider(job)
+            scheduler.holds = lambda request: False
+            for request in list(scheduler.parked):
+                scheduler.reconsider(request)
             self._open.set()
             await self._let_in()
 
     def notice_updates(self) -> None:
         latest = self._fleet.latest
-        if any(latest.get(job.version.policy, 0) > job.version.number for job in self._following):
+        if any(
+            latest.get(request.version.policy, 0) > request.version.number
+            for request in self._following
+        ):
             self._maybe_behind.set()
 
     async def keep_following(self) -> None:
@@ -189,28 +192,28 @@ class RolloutService:
         self._check_room(sizes, call.independent)
         self._admitting += sum(sizes)
         try:
-            jobs, refusals = await admit()
+            requests, refusals = await admit()
         finally:
             self._admitting -= sum(sizes)
-        call.accept(jobs, refusals)
+        call.accept(requests, refusals)
         timers = []
         if call.relayed:  # its caller survives the ingress, which may die with a group in hand
-            self._leases.keep_for_return(call, filter(_keeps_version, jobs))
+            self._leases.keep_for_return(call, filter(_keeps_version, requests))
         try:
             deadlines: dict[float, list[Request]] = defaultdict(list)
-            for job in jobs:
-                if isinstance(job.options, Options) and job.options.deadline_s:
-                    deadlines[began + job.options.deadline_s].append(job)
-                if job.awaits_version:
-                    self._waiting[job] = call
-                    self._leases.release(job)  # it only showed that the request is valid
-                elif _follows(job):
-                    self._following.add(job)
-                if isinstance(job.options, Options) and job.options.session:
-                    self._join_session(job, job.options.session, call.restricted)
-                job.accepted_at = began if job.sampling else None
+            for request in requests:
+                if isinstance(request.options, Options) and request.options.deadline_s:
+                    deadlines[began + request.options.deadline_s].append(request)
+                if request.awaits_version:
+                    self._waiting[request] = call
+                    self._leases.release(request)  # it only showed that the request is valid
+                elif _follows(request):
+                    self._following.add(request)
+                if isinstance(request.options, Options) and request.options.session:
+                    self._join_session(request, request.options.session, call.restricted)
+                request.accepted_at = began if request.sampling else None
                 paused = self._scheduler.pauses  # a pause holds every call, cached or not
-                self._scheduler.submit(job, None if paused else self.replies.find(job))
+                self._scheduler.submit(request, None if paused else self.replies.find(request))
             timers = [asyncio.create_task(self._expire(*due)) for due in deadlines.items()]
             self.notice_updates()
             if call.gone:  # a second send replaced it while it was being admitted
@@ -220,7 +223,7 @@ class RolloutService:
                 yield update
         finally:
             if link_broke():
-                self._leases.keep_for_return(call, filter(_keeps_version, call.jobs.values()))
+                self._leases.keep_for_return(call, filter(_keeps_version, call.requests.values()))
             self._leases.call_ended(call)
             for timer in timers:
                 timer.cancel()
@@ -228,8 +231,8 @@ class RolloutService:
 
     def _drop(self, call: WaitingCall) -> None:
         call.gone = True
-        for job in list(call.jobs.values()):
-            self._scheduler.cut(job, "abort")
+        for request in list(call.requests.values()):
+            self._scheduler.cut(request, "abort")
         self._fleet.dispatch()
 
     def _check_room(self, sizes: list[int], independent: bool) -> None:
@@ -247,143 +250,144 @@ class RolloutService:
             raise Overloaded(f"{ahead} rollouts are unfinished; max_queued is {limits.max_queued}")
 
     async def _admit(
-        self, request: wire.GenerateRequest, call: WaitingCall
+        self, message: wire.GenerateRequest, call: WaitingCall
     ) -> tuple[list[Request], Refusals]:
-        jobs, refusals = await asyncio.to_thread(self.admission.generation, request, call)
-        prompts = {prompt.index: prompt for prompt in request.prompts}
+        requests, refusals = await asyncio.to_thread(self.admission.generation, message, call)
+        prompts = {prompt.index: prompt for prompt in message.prompts}
         wants: dict[Request, Want] = {}
-        for job in jobs:
-            job.entropy = f"{request.entropy} {job.index}"
-            before, options = prompts[job.index].accepted_version, job.options
-            if before is None or _follows(job):
-                wants[job] = Wanted(options.policy, options.version, request.run)
+        for request in requests:
+            request.entropy = f"{message.entropy} {request.index}"
+            before, options = prompts[request.index].accepted_version, request.options
+            if before is None or _follows(request):
+                wants[request] = Wanted(options.policy, options.version, message.run)
             else:
-                wants[job] = VersionKey(options.policy, before)
-        jobs, unknown = await self._lease(wants, request.independent)
-        return jobs, refusals | unknown
+                wants[request] = VersionKey(options.policy, before)
+        requests, unknown = await self._lease(wants, message.independent)
+        return requests, refusals | unknown
 
     async def _lease(
         self, wants: dict[Request, Want], independent: bool
     ) -> tuple[list[Request], Refusals]:
-        named = {job.options.policy for job in wants} & self.admission.adapter_policies
+        named = {request.options.policy for request in wants} & self.admission.adapter_policies
         failed = await self._leases.adopt(named) if named else {}
-        jobs, refusals = [], {}
+        requests, refusals = [], {}
         while True:
             await self._open.wait()
             answers = await self._leases.resolve(wants)
             if self._open.is_set():
                 break
-            for job in wants:  # a trainer's step began meanwhile
-                self._leases.release(job)
-        for job, answer in answers.items():
-            if job.options.policy in failed:
-                self._leases.release(job)
-                refusals[job.index] = failed[job.options.policy]
+            for request in wants:  # a trainer's step began meanwhile
+                self._leases.release(request)
+        for request, answer in answers.items():
+            if request.options.policy in failed:
+                self._leases.release(request)
+                refusals[request.index] = failed[request.options.policy]
             elif isinstance(answer, VersionKey):
-                job.version, job.base = answer, self._leases.base_of(job, answer)
-                wants_latest = wants[job][1] is None
-                job.awaits_version = wants_latest and self._scheduler.has_pause(answer.policy)
-                jobs.append(job)
+                request.version, request.base = answer, self._leases.base_of(request, answer)
+                wants_latest = wants[request][1] is None
+                request.awaits_version = wants_latest and self._scheduler.has_pause(answer.policy)
+                requests.append(request)
             else:
-                refusals[job.index] = answer
+                refusals[request.index] = answer
         if refusals and not independent:
-            for job in jobs:
-                self._leases.release(job)
+            for request in requests:
+                self._leases.release(request)
             index, error = next(iter(refusals.items()))
-            raise type(error)(f"prompts[{index}]: {error}", error.param) if jobs else error
-        return jobs, refusals
+            raise type(error)(f"prompts[{index}]: {error}", error.param) if requests else error
+        return requests, refusals
 
     async def _let_in(self) -> None:
-        """Give the latest version to each job whose pause has ended. The others go on waiting."""
+        """Give the latest version to each request whose pause has ended. The others wait on."""
 
-        def may_enter(job: Request, *_: object) -> bool:
-            paused = self._scheduler.has_pause(job.version.policy)
-            return job in self._waiting and self._open.is_set() and not paused
+        def may_enter(request: Request, *_: object) -> bool:
+            paused = self._scheduler.has_pause(request.version.policy)
+            return request in self._waiting and self._open.is_set() and not paused
 
         async with self._switching:
-            jobs = [job for job in self._waiting if may_enter(job)]
+            requests = [request for request in self._waiting if may_enter(request)]
             wants: dict[Request, Want] = {
-                job: Wanted(job.version.policy, None, self._waiting[job].run) for job in jobs
+                request: Wanted(request.version.policy, None, self._waiting[request].run)
+                for request in requests
             }
             try:
                 answers = await self._leases.resolve(wants, may_enter)
             except RollgraphError as error:
-                answers = dict.fromkeys(jobs, error)
-            for job in filter(may_enter, jobs):
-                call, answer = self._waiting.pop(job), answers[job]
+                answers = dict.fromkeys(requests, error)
+            for request in filter(may_enter, requests):
+                call, answer = self._waiting.pop(request), answers[request]
                 if isinstance(answer, RollgraphError):
-                    job.failure = answer
-                    self._scheduler.cut(job, "error", str(answer))
+                    request.failure = answer
+                    self._scheduler.cut(request, "error", str(answer))
                     continue
-                self._scheduler.switch(job, answer, self._leases.base_of(job, answer))
-                call.note_version(job)
-                if _follows(job):
-                    self._following.add(job)
+                self._scheduler.switch(request, answer, self._leases.base_of(request, answer))
+                call.note_version(request)
+                if _follows(request):
+                    self._following.add(request)
                 elif call.relayed:
-                    self._leases.keep_for_return(call, [job])
+                    self._leases.keep_for_return(call, [request])
         self.notice_updates()
         self._fleet.dispatch()
 
-    async def _expire(self, at: float, jobs: list[Request]) -> None:
+    async def _expire(self, at: float, requests: list[Request]) -> None:
         await asyncio.sleep(at - time.monotonic())
-        self._end(jobs, "deadline")
+        self._end(requests, "deadline")
 
-    def _end(self, jobs: list[Request], reason: FinishReason) -> None:
+    def _end(self, requests: list[Request], reason: FinishReason) -> None:
         def cut() -> None:  # a slow or hung replica must not hold the caller up
-            for job in jobs:
-                self._scheduler.cut(job, reason)
+            for request in requests:
+                self._scheduler.cut(request, reason)
             self._fleet.dispatch()
 
-        for job in jobs:
-            self._scheduler.end(job, reason)
+        for request in requests:
+            self._scheduler.end(request, reason)
         self._fleet.dispatch()
-        asyncio.get_running_loop().call_later(RECALL_S, cut)
+        asyncio.get_running_loop().call_later(PREEMPT_S, cut)
 
-    def _join_session(self, job: Request, name: str, restricted: bool) -> None:
+    def _join_session(self, request: Request, name: str, restricted: bool) -> None:
         session = self._sessions.use(name, time.monotonic(), admin_only=not restricted)
-        self._in_session[job] = session
-        if job.options.version and job.version not in session.holds:
-            session.holds.add(job.version)
-            self._leases.share(job, (session, job.version))
+        self._in_session[request] = session
+        if request.options.version and request.version not in session.holds:
+            session.holds.add(request.version)
+            self._leases.share(request, (session, request.version))
 
-    def _job_finished(self, job: Request, delivered: bool) -> None:
-        if (session := self._in_session.pop(job, None)) and job.sampling and delivered:
+    def _request_finished(self, request: Request, delivered: bool) -> None:
+        if (session := self._in_session.pop(request, None)) and request.sampling and delivered:
             write = partial(
                 History.record,
-                prompt=job.prompt,
-                text=job.text,
-                rollouts=[unit.rollout for unit in job.units],
-                line=(job.version.policy, job.sampling.logprobs_mode),
-                images=[hash(image_input.data) for image_input in job.image_inputs],
+                prompt=request.prompt,
+                text=request.text,
+                rollouts=[sample.rollout for sample in request.samples],
+                line=(request.version.policy, request.sampling.logprobs_mode),
+                images=[hash(image_input.data) for image_input in request.image_inputs],
                 vocabulary=self.admission.prompts.vocabulary,
-                continued=job.continued,
+                continued=request.continued,
             )
             self._sessions.record(session, time.monotonic(), write)
-        self.replies.keep(job)
-        self._leases.release(job)
-        self._following.discard(job)
-        self._waiting.pop(job, None)
+        self.replies.keep(request)
+        self._leases.release(request)
+        self._following.discard(request)
+        self._waiting.pop(request, None)
 
     async def _follow_latest(self) -> None:
         async with self._switching:
             wants: dict[Request, Want] = {
-                job: Wanted(job.version.policy, None, cast(WaitingCall, job.caller).run)
-                for job in self._following
+                request: Wanted(request.version.policy, None, cast(WaitingCall, request.caller).run)
+                for request in self._following
             }
 
-            def is_newer(job: Request, key: VersionKey) -> bool:
-                return job in self._following and key.number > job.version.number
+            def is_newer(request: Request, key: VersionKey) -> bool:
+                return request in self._following and key.number > request.version.number
 
             with contextlib.suppress(Unavailable):  # its next catalog brings us back here
-                for job, key in (await self._leases.resolve(wants, is_newer)).items():
-                    if isinstance(key, VersionKey) and is_newer(job, key):
-                        self._scheduler.switch(job, key, self._leases.base_of(job, key))
+                for request, key in (await self._leases.resolve(wants, is_newer)).items():
+                    if isinstance(key, VersionKey) and is_newer(request, key):
+                        self._scheduler.switch(request, key, self._leases.base_of(request, key))
             self._fleet.dispatch()
 
 
-def _keeps_version(job: Request) -> bool:
-    return not (job.awaits_version or _follows(job))
+def _keeps_version(request: Request) -> bool:
+    return not (request.awaits_version or _follows(request))
 
 
-def _follows(job: Request) -> bool:
-    return isinstance(job.options, Options) and job.options.on_update == "switch"
+def _follows(request: Request) -> bool:
+    return isinstance(request.options, Options) and request.options.on_update == "switch"

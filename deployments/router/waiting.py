@@ -12,16 +12,16 @@ class WaitingCall(OpenCall):
     run: str | None = None  # that its client connected to
     restricted = False  # its caller lacks the admin key
 
-    def accept(self, jobs: list[Request], refusals: dict[int, RollgraphError]) -> None:
-        super().accept(jobs, refusals)
+    def accept(self, requests: list[Request], refusals: dict[int, RollgraphError]) -> None:
+        super().accept(requests, refusals)
         for accepted in self._update.accepted:
-            if self.jobs[accepted.index].awaits_version:
+            if self.requests[accepted.index].awaits_version:
                 accepted.version = None
 
-    def note_version(self, job: Request) -> None:
-        if job.sampling:
-            mode = job.sampling.logprobs_mode
-            prompt = job.prompt if self.stream else None
-            accepted = Accepted(job.index, job.version.number, job.repeat, mode, prompt)
+    def note_version(self, request: Request) -> None:
+        if request.sampling:
+            mode = request.sampling.logprobs_mode
+            prompt = request.prompt if self.stream else None
+            accepted = Accepted(request.index, request.version.number, request.repeat, mode, prompt)
             self._update.accepted.append(accepted)
             self._news.set()

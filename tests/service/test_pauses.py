@@ -70,7 +70,7 @@ def test_lower_priority_numbers_run_first(graph):
     scheduler, order = graph.instance("router")._scheduler, []
 
     def running():
-        units = [unit for seat in scheduler.seats.values() for unit in list(seat.units.values())]
+        units = [unit for seat in scheduler.replicas.values() for unit in list(seat.units.values())]
         return len(units) == 32 and {unit.job.options.priority for unit in units}
 
     for _ in range(3):

@@ -192,8 +192,8 @@ class Pool:
 
     def score(self, sequences, start=1, **options):
         starts = [start] * len(sequences) if isinstance(start, int) else start
-        request = ScoreRequest(sequences, starts, parse(ScoreOptions, options))
-        scores = [self._add(job)[0] for job in self.admission.scoring(request, self._caller)]
+        message = ScoreRequest(sequences, starts, parse(ScoreOptions, options))
+        scores = [self._add(job)[0] for job in self.admission.scoring(message, self._caller)]
         self.run()
         return scores
 
@@ -215,8 +215,8 @@ class Pool:
         for attempt_id in unfinished:
             self._rollouts[attempt_id].finish_reason = "abort"
 
-    def _admit(self, requests):
-        jobs, _ = self.admission.generation(GenerateRequest("", requests), self._caller)
+    def _admit(self, prompt_requests):
+        jobs, _ = self.admission.generation(GenerateRequest("", prompt_requests), self._caller)
         return [
             Group(
                 index=job.index,
@@ -237,7 +237,7 @@ class Pool:
             work = replace(job.work(units), stream=True)  # The ledger then holds nothing back.
             self._outputs.open(work)
             self._driver.add(work.task, work.plan)
-        return [unit.rollout for unit in job.units]
+        return [unit.rollout for unit in job.samples]
 
 
 def log_ratios(model, items):

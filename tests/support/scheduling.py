@@ -19,13 +19,13 @@ class Caller:
     def __init__(self):
         self.tokens, self.ends, self.done = {}, Counter(), Counter()
 
-    def gained(self, unit, gained):
-        assert not self.ends[unit], "something came after a rollout's end"
-        self.tokens.setdefault(unit, []).extend(gained.token_ids)
-        self.ends[unit] += bool(gained.finish_reason)
+    def gained(self, sample, gained):
+        assert not self.ends[sample], "something came after a rollout's end"
+        self.tokens.setdefault(sample, []).extend(gained.token_ids)
+        self.ends[sample] += bool(gained.finish_reason)
 
-    def finished(self, job):
-        self.done[job] += 1
+    def finished(self, request):
+        self.done[request] += 1
 
 
 def make_job(
@@ -39,7 +39,7 @@ def make_job(
     **options,
 ):
     """If it `ends`, its rollouts stop after as many tokens as its prompt's first id says."""
-    job = Request(
+    request = Request(
         caller=caller,
         index=0,
         prompt=list(prompt),
@@ -51,8 +51,8 @@ def make_job(
             max_tokens=length, end_token_ids=frozenset(prompt[:1] if ends else ())
         ),
     )
-    job.add_units([Rollout() for _ in range(job.options.n)])
-    return job
+    request.add_samples([Rollout() for _ in range(request.options.n)])
+    return request
 
 
 class Replica:
@@ -60,13 +60,17 @@ class Replica:
 
     def __init__(self, scheduler, name, tag="fast", capacity=4):
         self.scheduler, self.live = scheduler, {}
-        self.seat = scheduler.seats[name] = ReplicaState(name, name, capacity, frozenset({tag}))
+        self.replica = scheduler.replicas[name] = ReplicaState(
+            name, name, capacity, frozenset({tag})
+        )
 
     def step(self):
-        orders, self.seat.orders = self.seat.orders, Commands()
-        for work in orders.work:
+        commands, self.replica.commands = self.replica.commands, Commands()
+        for work in commands.work:
             self.live |= {s.id: (work.task, len(s.token_ids)) for s in work.task.samples}
-        reports = [Progress(id, returned=True) for id in orders.recall if self.live.pop(id, None)]
+        reports = [
+            Progress(id, returned=True) for id in commands.preempt if self.live.pop(id, None)
+        ]
         for id, (task, count) in list(self.live.items()):
             finish = task.sampling.finish(count + 1, count + 1)
             token = 100 * task.version.number + count
@@ -76,4 +80,4 @@ class Replica:
             self.live[id] = task, count + 1
             if finish:
                 del self.live[id]
-        self.scheduler.report(self.seat, reports)
+        self.scheduler.report(self.replica, reports)

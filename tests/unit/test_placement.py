@@ -14,53 +14,53 @@ def fleet(count, capacity):
 
 
 def place(scheduler, prompt, **options):
-    scheduler.submit(job := make_job(Caller(), prompt=prompt, **options))
+    scheduler.submit(request := make_job(Caller(), prompt=prompt, **options))
     scheduler.assign()
-    return job
+    return request
 
 
 def drain(scheduler, replicas):
-    while scheduler.jobs:
+    while scheduler.requests:
         scheduler.assign()
-        for replica in replicas:
-            replica.step()
+        for simulated in replicas:
+            simulated.step()
 
 
 def test_a_popular_prefix_spreads_and_each_conversation_returns_to_its_cache():
     scheduler, replicas = fleet(4, capacity=64)
-    jobs = [place(scheduler, ids(200) + ids(40, agent + 1)) for agent in range(32)]
-    assert all(6 <= len(replica.seat.units) <= 10 for replica in replicas)
+    requests = [place(scheduler, ids(200) + ids(40, agent + 1)) for agent in range(32)]
+    assert all(6 <= len(simulated.replica.samples) <= 10 for simulated in replicas)
     drain(scheduler, replicas)
-    for job in random.Random(0).sample(jobs, len(jobs)):
-        [unit] = job.units
-        turn = place(scheduler, job.prompt + unit.rollout.token_ids + ids(30, 99))
-        assert turn.units[0].session == unit.session
+    for request in random.Random(0).sample(requests, len(requests)):
+        [sample] = request.samples
+        turn = place(scheduler, request.prompt + sample.rollout.token_ids + ids(30, 99))
+        assert turn.samples[0].connection_id == sample.connection_id
 
 
 def test_a_cache_of_another_version_or_salt_attracts_nothing():
     for other, same_place in [({}, True), ({"policy": "b"}, False), ({"cache_salt": "x"}, False)]:
         scheduler, _ = fleet(2, capacity=8)
         first, second = place(scheduler, ids(64)), place(scheduler, ids(64), **other)
-        assert (first.units[0].session == second.units[0].session) == same_place
+        assert (first.samples[0].connection_id == second.samples[0].connection_id) == same_place
 
 
 def test_a_group_that_is_split_between_idle_replicas_stays_split():
     scheduler, replicas = fleet(2, capacity=16)
     place(scheduler, ids(64), n=4)
-    assert [len(replica.seat.units) for replica in replicas] == [2, 2]
+    assert [len(simulated.replica.samples) for simulated in replicas] == [2, 2]
 
 
 def starts(scheduler, replicas, lengths, n):
     """The prompts of one call, in the order in which their last samples are placed."""
     caller, order = Caller(), {}
-    jobs = [make_job(caller, prompt=[length], n=n, length=300, ends=True) for length in lengths]
-    for job in jobs:
-        scheduler.submit(job)
-    while scheduler.jobs:
+    requests = [make_job(caller, prompt=[length], n=n, length=300, ends=True) for length in lengths]
+    for request in requests:
+        scheduler.submit(request)
+    while scheduler.requests:
         scheduler.assign()
-        order |= {job.prompt[0]: None for job in jobs if not job.waiting}
-        for replica in replicas:
-            replica.step()
+        order |= {request.prompt[0]: None for request in requests if not request.waiting}
+        for simulated in replicas:
+            simulated.step()
     return list(order)
 
 

@@ -17,7 +17,7 @@ class Router(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.scheduler, self.callers = Scheduler(), [Caller(), Caller()]
-        self.jobs, self.replicas, self.names = [], [], map(str, itertools.count())
+        self.requests, self.replicas, self.names = [], [], map(str, itertools.count())
 
     @rule(
         caller=st.integers(0, 1),
@@ -30,8 +30,8 @@ class Router(RuleBasedStateMachine):
         tags=st.sampled_from([EVERYWHERE, frozenset({"slow"})]),
     )
     def submit(self, caller, **options):
-        self.jobs.append(make_job(self.callers[caller], **options))
-        self.scheduler.submit(self.jobs[-1])
+        self.requests.append(make_job(self.callers[caller], **options))
+        self.scheduler.submit(self.requests[-1])
 
     @rule(tag=st.sampled_from(["fast", "slow"]), capacity=st.integers(1, 4))
     def attach(self, tag, capacity):
@@ -39,41 +39,47 @@ class Router(RuleBasedStateMachine):
 
     @rule()
     def assign(self):
-        before = {unit for seat in self.scheduler.seats.values() for unit in seat.units.values()}
+        before = {
+            sample
+            for replica in self.scheduler.replicas.values()
+            for sample in replica.samples.values()
+        }
         self.scheduler.assign()
-        for seat in self.scheduler.seats.values():
-            assert len(seat.units) < 2 * seat.capacity
-            assert len(seat.units) >= seat.capacity or not any(
-                map(seat.accepts, self.scheduler.queue.units)
+        for replica in self.scheduler.replicas.values():
+            assert len(replica.samples) < 2 * replica.capacity
+            assert len(replica.samples) >= replica.capacity or not any(
+                map(replica.accepts, self.scheduler.queue.samples)
             )
-            for unit in set(seat.units.values()) - before:
-                assert seat.tags & unit.job.targets
-                assert not self.scheduler.is_paused(unit.job)
+            for sample in set(replica.samples.values()) - before:
+                assert replica.tags & sample.request.targets
+                assert not self.scheduler.is_paused(sample.request)
 
     @precondition(lambda self: self.replicas)
     @rule(data=st.data(), dies=st.sampled_from([False, False, True]))
     def step_or_die(self, data, dies):
-        replica = data.draw(st.sampled_from(self.replicas))
+        simulated = data.draw(st.sampled_from(self.replicas))
         if dies:
-            self.scheduler.vacate(replica.seat, "killed")
-            self.replicas.remove(replica)
-        replica.step()  # a dead one's last report comes late
+            self.scheduler.vacate(simulated.replica, "killed")
+            self.replicas.remove(simulated)
+        simulated.step()  # a dead one's last report comes late
         if dies:
-            del self.scheduler.seats[replica.seat.session]
+            del self.scheduler.replicas[simulated.replica.connection_id]
 
-    @precondition(lambda self: self.scheduler.jobs)
+    @precondition(lambda self: self.scheduler.requests)
     @rule(data=st.data(), what=st.sampled_from(["end", "cut", "switch"]))
     def interrupt(self, data, what):
-        job = data.draw(st.sampled_from(list(self.scheduler.jobs)))
-        newer = job.version._replace(number=job.version.number + 1)
-        getattr(self.scheduler, what)(job, newer if what == "switch" else "abort")
+        request = data.draw(st.sampled_from(list(self.scheduler.requests)))
+        newer = request.version._replace(number=request.version.number + 1)
+        getattr(self.scheduler, what)(request, newer if what == "switch" else "abort")
 
-    @precondition(lambda self: any(replica.seat.units for replica in self.replicas))
+    @precondition(lambda self: any(simulated.replica.samples for simulated in self.replicas))
     @rule(data=st.data())
     def move(self, data):
-        units = [unit for replica in self.replicas for unit in replica.seat.units.values()]
+        samples = [
+            sample for simulated in self.replicas for sample in simulated.replica.samples.values()
+        ]
         host = data.draw(st.sampled_from(self.replicas))
-        self.scheduler.move(data.draw(st.sampled_from(units)), host.seat)
+        self.scheduler.move(data.draw(st.sampled_from(samples)), host.replica)
 
     @rule(policy=st.none() | POLICIES, mode=st.sampled_from([None, "abort", "wait", "keep"]))
     def pause_or_resume(self, policy, mode):
@@ -83,28 +89,40 @@ class Router(RuleBasedStateMachine):
     def each_unfinished_rollout_is_in_exactly_one_place(self):
         scheduler = self.scheduler
         assert all(
-            s.tags & u.job.targets for s in scheduler.seats.values() for u in s.units.values()
+            s.tags & u.request.targets
+            for s in scheduler.replicas.values()
+            for u in s.samples.values()
         )
-        places = [unit for seat in scheduler.seats.values() for unit in seat.units.values()]
-        places += [unit for job in (*scheduler.queue, *scheduler.parked) for unit in job.waiting]
-        unfinished = [u for job in self.jobs for u in job.units if not u.rollout.finish_reason]
+        places = [
+            sample for replica in scheduler.replicas.values() for sample in replica.samples.values()
+        ]
+        places += [
+            sample
+            for request in (*scheduler.queue, *scheduler.parked)
+            for sample in request.waiting
+        ]
+        unfinished = [
+            u for request in self.requests for u in request.samples if not u.rollout.finish_reason
+        ]
         assert Counter(places) == Counter(unfinished)
         assert scheduler.unfinished == len(unfinished)
-        assert scheduler.queue.units.total() == sum(len(job.waiting) for job in scheduler.queue)
+        assert scheduler.queue.samples.total() == sum(
+            len(request.waiting) for request in scheduler.queue
+        )
 
     def teardown(self):
         self.scheduler.resume(None)
         self.attach("slow", 4)
-        for _ in range(30 * len(self.jobs) + 1):
+        for _ in range(30 * len(self.requests) + 1):
             self.scheduler.assign()
-            for replica in self.replicas:
-                replica.step()
-        assert not (self.scheduler.jobs or self.scheduler.unfinished or self.scheduler._running)
-        for job in self.jobs:
-            assert job.caller.done[job] == 1
-            for unit in job.units:
-                rollout = unit.rollout
-                assert job.caller.tokens[unit] == rollout.token_ids
+            for simulated in self.replicas:
+                simulated.step()
+        assert not (self.scheduler.requests or self.scheduler.unfinished or self.scheduler._running)
+        for request in self.requests:
+            assert request.caller.done[request] == 1
+            for sample in request.samples:
+                rollout = sample.rollout
+                assert request.caller.tokens[sample] == rollout.token_ids
                 spans = rollout.weight_versions
                 assert rollout.token_ids == [
                     100 * s.version + t for s in spans for t in range(s.start, s.end)
@@ -113,7 +131,7 @@ class Router(RuleBasedStateMachine):
                     range(len(rollout.token_ids))
                 )
                 assert (rollout.finish_reason == "length") == (
-                    len(rollout.token_ids) == job.sampling.max_tokens
+                    len(rollout.token_ids) == request.sampling.max_tokens
                 )
                 assert (rollout.finish_reason == "error") == bool(rollout.error)
 
@@ -127,9 +145,11 @@ def test_policies_of_equal_priority_share_a_replica():
     for policy, count in [("a", 50), ("b", 5)]:
         for _ in range(count):
             scheduler.submit(make_job(Caller(), policy))
-    replica = Replica(scheduler, "r", capacity=8)
+    simulated = Replica(scheduler, "r", capacity=8)
     scheduler.assign()
-    assert Counter(unit.job.version.policy for unit in replica.seat.units.values()) == {
+    assert Counter(
+        sample.request.version.policy for sample in simulated.replica.samples.values()
+    ) == {
         "a": 4,
         "b": 4,
     }
@@ -142,9 +162,9 @@ def test_a_slow_and_a_fast_replica_finish_together():
     fast, slow = Replica(scheduler, "fast"), Replica(scheduler, "slow")
     for tick in itertools.count():
         scheduler.assign()
-        for replica in (fast, slow)[: 2 if tick % 4 == 0 else 1]:
-            replica.step()
-        if not scheduler.jobs:
+        for simulated in (fast, slow)[: 2 if tick % 4 == 0 else 1]:
+            simulated.step()
+        if not scheduler.requests:
             break
     assert tick <= 100 * 5 / 1.25 + 4 * 5  # the bound, plus one group on the slow one
 
@@ -153,14 +173,14 @@ def test_an_option_that_cannot_be_continued_starts_again_if_nothing_was_delivere
     for stream, reason, length in [(False, "length", 3), (True, "error", 1)]:
         scheduler, caller = Scheduler(), Caller()
         caller.stream = stream
-        scheduler.submit(job := make_job(caller, resumable=False))
+        scheduler.submit(request := make_job(caller, resumable=False))
         first, second = Replica(scheduler, "first"), Replica(scheduler, "second")
         scheduler.assign()
         first.step()
-        scheduler.vacate(first.seat, "killed")
+        scheduler.vacate(first.replica, "killed")
         for _ in range(3):
             scheduler.assign()
             second.step()
-        [unit] = job.units
-        assert (unit.rollout.finish_reason, len(unit.rollout.token_ids)) == (reason, length)
-        assert len(unit.rollout.weight_versions) == 1
+        [sample] = request.samples
+        assert (sample.rollout.finish_reason, len(sample.rollout.token_ids)) == (reason, length)
+        assert len(sample.rollout.weight_versions) == 1

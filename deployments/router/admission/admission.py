@@ -1,4 +1,4 @@
-"""Checks a request, and makes jobs of it."""
+"""Checks a request, and makes requests of it."""
 
 import math
 from collections import Counter
@@ -30,7 +30,7 @@ from weights.adapter import VersionKey
 from weights.api import adapter_policy
 from weights.model.info import ModelInfo
 
-UNRESOLVED = -1  # a job's version number, until the weights actor has leased one
+UNRESOLVED = -1  # a request's version number, until the weights actor has leased one
 
 S = TypeVar("S", bound=Selection)
 
@@ -75,66 +75,69 @@ class Admission:
             update={"model": self.model.name, "policy": policy, "active_adapter": None}
         )
 
-    def tokenize(self, request: TokenizeRequest) -> list[int]:
-        return self._encode(request.input, self.selected(request.options), must_fit=False)[0]
+    def tokenize(self, message: TokenizeRequest) -> list[int]:
+        return self._encode(message.input, self.selected(message.options), must_fit=False)[0]
 
     def generation(
-        self, request: GenerateRequest, caller: Caller
+        self, message: GenerateRequest, caller: Caller
     ) -> tuple[list[Request], dict[int, RollgraphError]]:
-        """The jobs, and the refusals of prompts that count as calls of their own."""
-        jobs, refusals = [], {}
+        """The requests, and the refusals of prompts that count as calls of their own."""
+        requests, refusals = [], {}
         repeats: Counter[tuple[int, ...]] = Counter()
-        for prompt in request.prompts:
+        for prompt in message.prompts:
             try:
-                job = self._generation_job(prompt, caller)
+                request = self._generation_job(prompt, caller)
             except RollgraphError as error:
-                if not request.independent:
+                if not message.independent:
                     raise type(error)(f"prompts[{prompt.index}]: {error}", error.param) from None
                 refusals[prompt.index] = error
                 continue
             if prompt.repeat is not None:
-                job.repeat = prompt.repeat
-            elif not request.independent:
-                job.repeat = repeats[ids := tuple(job.prompt)]
+                request.repeat = prompt.repeat
+            elif not message.independent:
+                request.repeat = repeats[ids := tuple(request.prompt)]
                 repeats[ids] += 1
-            self._add_units(job, prompt)
-            jobs.append(job)
-        return jobs, refusals
+            self._add_units(request, prompt)
+            requests.append(request)
+        return requests, refusals
 
-    def scoring(self, request: ScoreRequest, caller: Caller) -> list[Request]:
-        options, most = self.selected(request.options), self.model.max_model_len
+    def scoring(self, message: ScoreRequest, caller: Caller) -> list[Request]:
+        options, most = self.selected(message.options), self.model.max_model_len
         images = self._images.read(options.images or [])
-        fills_context = any(len(ids) == most for ids in request.sequences)
+        fills_context = any(len(ids) == most for ids in message.sequences)
         targets = self._targets(options, lambda a: a.check_scoring(options, fills_context))
-        jobs = []
-        for index, (ids, start) in enumerate(zip(request.sequences, request.starts, strict=True)):
+        requests = []
+        for index, (ids, start) in enumerate(zip(message.sequences, message.starts, strict=True)):
             name = f"sequences[{index}]"
             if not 1 <= len(ids) <= most:
                 raise InvalidRequest(f"{name} has {len(ids)} tokens, not 1 to {most}", "sequences")
             if not 1 <= start <= len(ids):
                 raise InvalidRequest(f"{name}: start is {start}, not 1 to {len(ids)}", "start")
-            job = self._job(caller, index, self.prompts.check_ids(ids, name), options, targets)
-            job.start, job.image_inputs = start, self._images.locate(images, ids, "sequences")
-            job.add_units([Rollout(finish_reason="length" if start == len(ids) else None)])
-            jobs.append(job)
-        return jobs
+            request = self._job(caller, index, self.prompts.check_ids(ids, name), options, targets)
+            request.start, request.image_inputs = (
+                start,
+                self._images.locate(images, ids, "sequences"),
+            )
+            request.add_samples([Rollout(finish_reason="length" if start == len(ids) else None)])
+            requests.append(request)
+        return requests
 
-    def _generation_job(self, request: PromptRequest, caller: Caller) -> Request:
-        options, most = self.selected(request.options), self.model.max_model_len
+    def _generation_job(self, message: PromptRequest, caller: Caller) -> Request:
+        options, most = self.selected(message.options), self.model.max_model_len
         if options.n > self._settings.limits.max_n:
             raise InvalidRequest(f"n is over max_n, {self._settings.limits.max_n}", "n")
         if options.on_update == "switch" and options.version is not None:
             raise InvalidRequest("on_update='switch' cannot keep to a named version", "on_update")
-        prompt, text, options, image_inputs = self._encode(request.input, options, must_fit=True)
-        chat = any(isinstance(part, dict) for part in request.input[:1])
-        if not prompt or not request.input:
+        prompt, text, options, image_inputs = self._encode(message.input, options, must_fit=True)
+        chat = any(isinstance(part, dict) for part in message.input[:1])
+        if not prompt or not message.input:
             raise InvalidRequest("the prompt is empty", "prompt")
         if len(prompt) >= most:
             raise InvalidRequest(
                 f"the prompt has {len(prompt)} tokens, which leaves none of max_model_len, {most}",
                 "messages" if chat else "prompt",
             )
-        options = _with_dynamic_temperature(self._planner.settled(options, request.input), prompt)
+        options = _with_dynamic_temperature(self._planner.settled(options, message.input), prompt)
         sampling, plan = self._planner.plan(
             options, prompt, self._sampling(options, most - len(prompt))
         )
@@ -143,7 +146,7 @@ class Admission:
             capabilities.check_sampling(sampling)
             planning.check(plan, sampling, capabilities)
             continued = (
-                plan or options.on_update == "switch" or (request.rollouts and not caller.stream)
+                plan or options.on_update == "switch" or (message.rollouts and not caller.stream)
             )
             if continued and not capabilities.continues(sampling):
                 name = "presence_penalty" if sampling.presence_penalty else "frequency_penalty"
@@ -151,22 +154,22 @@ class Admission:
                 raise InvalidRequest(f"it cannot carry {name} across a continuation", name)
 
         targets = self._targets(options, check)
-        job = self._job(caller, request.index, prompt, options, targets)
-        job.sampling, job.text = sampling, text if options.session else None
-        job.plan, job.image_inputs = plan, image_inputs
-        if self._settings.limits.reply_cache and not (request.rollouts or request.replica):
-            job.reply_key = response_cache.key(prompt, options)
+        request = self._job(caller, message.index, prompt, options, targets)
+        request.sampling, request.text = sampling, text if options.session else None
+        request.plan, request.image_inputs = plan, image_inputs
+        if self._settings.limits.reply_cache and not (message.rollouts or message.replica):
+            request.reply_key = response_cache.key(prompt, options)
         history = self._sessions.history(options.session)
         if history and (turn := history.begun_by_ids(prompt)):
-            job.prefers = turn.replica
-        job.resume_targets = frozenset(t for t, a in targets.items() if a.continues(sampling))
-        if request.replica:
-            job.targets = job.resume_targets = frozenset([request.replica])
-        for rollout in request.rollouts or []:
+            request.prefers = turn.replica
+        request.resume_targets = frozenset(t for t, a in targets.items() if a.continues(sampling))
+        if message.replica:
+            request.targets = request.resume_targets = frozenset([message.replica])
+        for rollout in message.rollouts or []:
             self.prompts.check_ids(rollout.token_ids, "rollouts")
-        if request.rollouts is not None and len(request.rollouts) != options.n:
-            raise InvalidRequest(f"there are {len(request.rollouts)} rollouts, not n", "n")
-        return job
+        if message.rollouts is not None and len(message.rollouts) != options.n:
+            raise InvalidRequest(f"there are {len(message.rollouts)} rollouts, not n", "n")
+        return request
 
     def _encode(
         self, given: Input, options: Options, must_fit: bool
@@ -199,18 +202,20 @@ class Admission:
             resume_targets=tags,
         )
 
-    def _add_units(self, job: Request, request: PromptRequest) -> None:
-        assert job.sampling is not None
-        rollouts = request.rollouts or [Rollout() for _ in range(request.options.n)]
+    def _add_units(self, request: Request, message: PromptRequest) -> None:
+        assert request.sampling is not None
+        rollouts = message.rollouts or [Rollout() for _ in range(message.options.n)]
         for rollout in rollouts:
-            if not rollout.finish_reason and len(rollout.token_ids) >= job.sampling.max_tokens:
+            if not rollout.finish_reason and len(rollout.token_ids) >= request.sampling.max_tokens:
                 rollout.finish_reason = "length"
-        job.continued = request.rollouts is not None
-        job.add_units(rollouts)
-        for unit in job.waiting:
-            unit.given = bool(unit.rollout.token_ids)
-            if not job.caller.stream:  # its text was rounded off when it was cut: derive it anew
-                unit.held_text, unit.rollout.text = unit.rollout.text, ""
+        request.continued = message.rollouts is not None
+        request.add_samples(rollouts)
+        for sample in request.waiting:
+            sample.given = bool(sample.rollout.token_ids)
+            if (
+                not request.caller.stream
+            ):  # its text was rounded off when it was cut: derive it anew
+                sample.held_text, sample.rollout.text = sample.rollout.text, ""
 
     def _sampling(self, options: Options, room: int) -> SamplingParams:
         stops = frozenset(self.prompts.check_ids(options.stop_token_ids, "stop_token_ids"))

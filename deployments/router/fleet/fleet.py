@@ -30,7 +30,7 @@ logger = get_logger()
 
 @dataclass
 class _Link:
-    seat: ReplicaState
+    replica: ReplicaState
     pool: Pool
     heard_at: float = field(default_factory=time.monotonic)
     news: asyncio.Event = field(default_factory=asyncio.Event)
@@ -53,45 +53,45 @@ class Fleet:
         self._reviewed_at = time.monotonic()
         self._resets = itertools.count(time.time_ns())  # above an earlier router's
 
-    async def attach(self, session: str, info: ReplicaInfo) -> AsyncGenerator[Commands, None]:
+    async def attach(self, connection_id: str, info: ReplicaInfo) -> AsyncGenerator[Commands, None]:
         if (pool := self.pools.get(info.pool)) is None:  # of the config before a redeployment
             return
-        # Its goodbye may have been lost with its link, and work would wait on the old seat.
-        for old in [s for s, link in self._links.items() if link.seat.replica == info.id]:
+        # Its goodbye may have been lost with its link, and work would wait on the old replica.
+        for old in [s for s, link in self._links.items() if link.replica.id == info.id]:
             self._detach(old, "it attached again")
-        seat = ReplicaState(
-            session, info.id, pool.settings.max_sequences, orders=Commands(self._catalog)
+        replica = ReplicaState(
+            connection_id, info.id, pool.settings.max_sequences, commands=Commands(self._catalog)
         )
-        self._scheduler.seats[session] = seat
-        self._links[session] = link = _Link(seat, pool)
-        self.report(Report(session, info, []))
+        self._scheduler.replicas[connection_id] = replica
+        self._links[connection_id] = link = _Link(replica, pool)
+        self.report(Report(connection_id, info, []))
         try:
-            while session in self._links:
+            while connection_id in self._links:
                 link.news.clear()
-                orders, seat.orders = seat.orders, Commands()
-                yield orders
+                commands, replica.commands = replica.commands, Commands()
+                yield commands
                 await link.news.wait()
         finally:
-            self._detach(session, "its process or its link died")
+            self._detach(connection_id, "its process or its link died")
 
     def report(self, report: Report) -> bool:
         """Returns whether the replica's pool keeps failing to start."""
-        if (link := self._links.get(report.session)) is None:
+        if (link := self._links.get(report.connection_id)) is None:
             raise Disconnected("the router does not know this replica")
-        info, seat = report.info, link.seat
+        info, replica = report.info, link.replica
         link.heard_at = time.monotonic()
         if refusal := self._refusal(link.pool, info):
             info = replace(info, state="failed", error=refusal)
-        link.pool.note(report.session, info)
-        self._setbacks.note(seat, report.progress, link.heard_at)
-        self.meter.note(seat, report.progress)
-        self._stragglers.note(seat, report.progress, link.heard_at)
-        self._scheduler.report(seat, report.progress)
-        self.weight_sync.note(seat, info)
+        link.pool.note(report.connection_id, info)
+        self._setbacks.note(replica, report.progress, link.heard_at)
+        self.meter.note(replica, report.progress)
+        self._stragglers.note(replica, report.progress, link.heard_at)
+        self._scheduler.report(replica, report.progress)
+        self.weight_sync.note(replica, info)
         if info.state == "ready":
-            seat.tags = frozenset((link.pool.tag_of(info), info.id))
-        elif seat.tags:
-            self._vacate(seat, info.error)
+            replica.tags = frozenset((link.pool.tag_of(info), info.id))
+        elif replica.tags:
+            self._vacate(replica, info.error)
         self.dispatch()
         return info.state != "ready" and link.pool.keeps_failing
 
@@ -102,11 +102,11 @@ class Fleet:
     def announce(self, catalog: Catalog) -> None:
         self._catalog, self.weight_sync.latest = catalog, catalog.base
         for link in self._links.values():
-            link.seat.orders.catalog = catalog
+            link.replica.commands.catalog = catalog
         self.dispatch()
 
     def dispatch(self) -> None:
-        """Place work and send orders, once for everything that happens in this turn of the loop."""
+        """Place work and send commands, once for all that happens in this turn of the loop."""
         if not self._dispatch_due:
             self._dispatch_due = True
             asyncio.get_running_loop().call_soon(self._dispatch)
@@ -114,34 +114,37 @@ class Fleet:
     async def reset_prefix_caches(self) -> bool:
         """Whether every replica that serves has emptied its cache."""
         number, results = next(self._resets), []
-        links = [link for link in self._links.values() if link.seat.tags]
+        links = [link for link in self._links.values() if link.replica.tags]
         for link in links:
-            link.seat.orders.reset = number
+            link.replica.commands.reset = number
         self.dispatch()
         for link in links:
-            while link.seat.tags and link.pool.replicas[link.seat.session].last_reset[0] < number:
+            while (
+                link.replica.tags
+                and link.pool.replicas[link.replica.connection_id].last_reset[0] < number
+            ):
                 await asyncio.sleep(0.005)
-            if link.seat.tags:
-                results.append(link.pool.replicas[link.seat.session].last_reset[1])
+            if link.replica.tags:
+                results.append(link.pool.replicas[link.replica.connection_id].last_reset[1])
         return all(results)
 
     async def review(self) -> None:
         """Called regularly: sees to silent replicas, stragglers, pool sizes and stranded work."""
         timeout_s, now = self._settings.hang_timeout_s, time.monotonic()
         stalled, self._reviewed_at = now - self._reviewed_at > STALL_S, now
-        for session, link in list(self._links.items()):
+        for connection_id, link in list(self._links.items()):
             if stalled:  # the router was not listening, so silence proves nothing
                 link.heard_at = now
-            if link.seat.tags and now - link.heard_at > timeout_s:
-                self._detach(session, f"it was silent for {timeout_s:g} s")
+            if link.replica.tags and now - link.heard_at > timeout_s:
+                self._detach(connection_id, f"it was silent for {timeout_s:g} s")
         self._setbacks.review(now)
         if self._settings.move_stragglers:
             self._stragglers.review()
         self.dispatch()
         for pool in self.pools.values():
-            lanes, tags = self._scheduler.queue.units, pool.kinds().keys()
+            lanes, tags = self._scheduler.queue.samples, pool.kinds().keys()
             queued = sum(count for lane, count in lanes.items() if lane.targets & tags)
-            pool.ask_for(queued + sum(len(self._links[s].seat.units) for s in pool.replicas))
+            pool.ask_for(queued + sum(len(self._links[s].replica.samples) for s in pool.replicas))
         self._fail_stranded(now)
         empty = any(pool.state()[0] in ("starting", "waiting") for pool in self.pools.values())
         nodes = await asyncio.to_thread(self._runtime.nodes) if empty else None
@@ -161,9 +164,11 @@ class Fleet:
             state, message = pool.state()
             kind = {"backend": pool.settings.backend, "approximate": pool.approximate}
             pools.append({"name": name, **kind, "state": state, "message": message})
-            for session, info in pool.replicas.items():
+            for connection_id, info in pool.replicas.items():
                 facts = {key: value for key, value in asdict(info).items() if key not in INTERNAL}
-                replicas.append({**facts, "running": len(self._links[session].seat.units)})
+                replicas.append(
+                    {**facts, "running": len(self._links[connection_id].replica.samples)}
+                )
         return {"pools": pools, "replicas": replicas}
 
     def ready_replicas(self) -> list[ReplicaInfo]:
@@ -189,38 +194,38 @@ class Fleet:
             self.weight_sync.plan()
         self._scheduler.assign()
         for link in self._links.values():
-            if link.seat.orders:
+            if link.replica.commands:
                 link.news.set()
 
-    def _detach(self, session: str, cause: str) -> None:
-        if link := self._links.pop(session, None):
-            self._vacate(link.seat, cause)
-            del self._scheduler.seats[session]
-            link.pool.forget(session)
+    def _detach(self, connection_id: str, cause: str) -> None:
+        if link := self._links.pop(connection_id, None):
+            self._vacate(link.replica, cause)
+            del self._scheduler.replicas[connection_id]
+            link.pool.forget(connection_id)
             link.news.set()
             self.dispatch()
 
-    def _vacate(self, seat: ReplicaState, cause: str | None) -> None:
-        if cause and seat.tags:
-            self.meter.retries += len(seat.units)
-            logger.warning("lost %s, with %d rollouts: %s", seat.replica, len(seat.units), cause)
-        self._scheduler.vacate(seat, cause and f"{seat.replica}: {cause}")
+    def _vacate(self, replica: ReplicaState, cause: str | None) -> None:
+        if cause and replica.tags:
+            self.meter.retries += len(replica.samples)
+            logger.warning("lost %s, with %d rollouts: %s", replica.id, len(replica.samples), cause)
+        self._scheduler.vacate(replica, cause and f"{replica.id}: {cause}")
 
     def _fail_stranded(self, now: float) -> None:
         """Work waits for as long as it takes behind other work, but not for a replica."""
-        served = frozenset().union(*(link.seat.tags for link in self._links.values()))
+        served = frozenset().union(*(link.replica.tags for link in self._links.values()))
         queue, timeout_s = self._scheduler.queue, self._settings.queue_timeout_s
         self._stranded_since = {
             lane: self._stranded_since.get(lane, now)
-            for lane in queue.units
+            for lane in queue.samples
             if lane.targets.isdisjoint(served)
         }
         for lane, since in self._stranded_since.items():
             pools = [p for p in self.pools.values() if lane.targets & p.kinds().keys()]
-            if (now - since > timeout_s or not pools) and lane in queue.units:
+            if (now - since > timeout_s or not pools) and lane in queue.samples:
                 message = "no replica that can honour the request is left"
                 if causes := "; ".join(pool.state()[1] for pool in pools):
                     message = f"no replica came in queue_timeout_s, {timeout_s:g} s: {causes}"
-                for job in queue.jobs_in(lane):
-                    job.failure = Unavailable(message)
-                    self._scheduler.cut(job, "error", message)
+                for request in queue.requests_in(lane):
+                    request.failure = Unavailable(message)
+                    self._scheduler.cut(request, "error", message)

@@ -21,18 +21,23 @@ class Meter:
         self._first_tokens = [0] * (len(FIRST_TOKEN_BOUNDS_S) + 1)
         self._first_token_s = 0.0
 
-    def note(self, seat: ReplicaState, reports: Iterable[Progress]) -> None:
-        """Before the scheduler hears of them, while their units are still on the seat."""
+    def note(self, replica: ReplicaState, reports: Iterable[Progress]) -> None:
+        """Before the scheduler hears of them, while their samples are still on the replica."""
         now = time.monotonic()
         for progress in reports:
-            if (unit := seat.units.get(progress.id)) is None or unit.job.sampling is None:
+            if (
+                sample := replica.samples.get(progress.id)
+            ) is None or sample.request.sampling is None:
                 continue
-            job, gained = unit.job, progress.gained
+            request, gained = sample.request, progress.gained
             self._tokens += len(gained.token_ids)
             if gained.finish_reason:
                 self._rollouts[gained.finish_reason] += 1
-            if gained.token_ids and job.accepted_at is not None:
-                waited_s, job.accepted_at = max(0, now - progress.age_s - job.accepted_at), None
+            if gained.token_ids and request.accepted_at is not None:
+                waited_s, request.accepted_at = (
+                    max(0, now - progress.age_s - request.accepted_at),
+                    None,
+                )
                 self._first_tokens[bisect.bisect_left(FIRST_TOKEN_BOUNDS_S, waited_s)] += 1
                 self._first_token_s += waited_s
 

@@ -46,9 +46,12 @@ class Pool:
         self._empty_since = time.monotonic()
         self._logged: str | None = None
 
-    def note(self, session: str, info: ReplicaInfo) -> None:
-        before = self.replicas.get(session)
-        self.replicas = {**self.replicas, session: info}  # replaced whole: other threads read it
+    def note(self, connection_id: str, info: ReplicaInfo) -> None:
+        before = self.replicas.get(connection_id)
+        self.replicas = {
+            **self.replicas,
+            connection_id: info,
+        }  # replaced whole: other threads read it
         if before is None or before.capabilities != info.capabilities:
             self._note_kinds()
         if info.dtype:  # its engine has loaded
@@ -59,8 +62,8 @@ class Pool:
         self._lost_starts.discard(info.id)  # only its link had broken
         self._serve_error = None
 
-    def forget(self, session: str) -> None:
-        info = self.replicas[session]
+    def forget(self, connection_id: str) -> None:
+        info = self.replicas[connection_id]
         if info.state == "starting" and (self.settings.min_replicas or self._holds):
             logger.warning("%s died while it loaded the model", info.id)
             self._lost_starts.add(info.id)
@@ -68,7 +71,7 @@ class Pool:
                 self._load_error = (
                     "its replicas die while they load the model, as they do when memory runs out"
                 )
-        self.replicas = {s: info for s, info in self.replicas.items() if s != session}
+        self.replicas = {s: info for s, info in self.replicas.items() if s != connection_id}
         self._note_kinds()
 
     def tag_of(self, info: ReplicaInfo) -> str:

@@ -26,77 +26,83 @@ class WeightSync:
         self._scheduler = scheduler
         self._numbers = itertools.count(time.time_ns())  # above an earlier router's
 
-    def note(self, seat: ReplicaState, info: ReplicaInfo) -> None:
-        seat.base = ASLEEP if info.asleep and info.base not in (LENT, SPOILED) else info.base
-        seat.shares = bool(info.bridge_file)
+    def note(self, replica: ReplicaState, info: ReplicaInfo) -> None:
+        replica.base = ASLEEP if info.asleep and info.base not in (LENT, SPOILED) else info.base
+        replica.shares = bool(info.bridge_file)
         number, error = info.last_rebase
-        if seat.changing and seat.changing[0] == number:
-            base, seat.changing = seat.changing[1], None
-            seat.failed_base = base if error else None
+        if replica.changing and replica.changing[0] == number:
+            base, replica.changing = replica.changing[1], None
+            replica.failed_base = base if error else None
             if error:
-                message = f"{seat.replica} could not load {base_key(base)}: {error}"
+                message = f"{replica.id} could not load {base_key(base)}: {error}"
                 logger.error("%s", message)
                 self._fail(base, Unavailable, message)
 
     def plan(self) -> None:
         scheduler = self._scheduler
-        seats = [seat for seat in scheduler.seats.values() if seat.tags]
-        queued = {(lane.base, lane.targets) for lane in scheduler.queue.units}
+        replicas = [replica for replica in scheduler.replicas.values() if replica.tags]
+        queued = {(lane.base, lane.targets) for lane in scheduler.queue.samples}
         usual = ASLEEP if scheduler.asleep else self.latest
-        if all(s.base == usual and not s.closed for s in seats) and all(
+        if all(s.base == usual and not s.closed for s in replicas) and all(
             b == usual for b, _ in queued
         ):
             return
         parked = () if scheduler.asleep else scheduler.parked
-        kept = {(job.base, job.targets) for job in parked if not job.awaits_version}
-        free = [seat for seat in seats if not seat.changing and seat.base != LENT]
+        kept = {(request.base, request.targets) for request in parked if not request.awaits_version}
+        free = [replica for replica in replicas if not replica.changing and replica.base != LENT]
         goals: dict[ReplicaState, int] = {}
         # Work that no replica has the weights for, as after a failover, gets one to itself.
         for base, tags in sorted(queued, key=lambda need: need[0]):
-            if not any(_serves(seat, (base, tags)) for seat in seats):
+            if not any(_serves(replica, (base, tags)) for replica in replicas):
                 spare = [
-                    seat
-                    for seat in free
-                    if seat.tags & tags and seat not in goals
-                    if base == self.latest or not seat.shares
-                    if seat.base > base or not any(_serves(seat, need) for need in queued)
+                    replica
+                    for replica in free
+                    if replica.tags & tags and replica not in goals
+                    if base == self.latest or not replica.shares
+                    if replica.base > base or not any(_serves(replica, need) for need in queued)
                 ]
                 if spare:
-                    goals[min(spare, key=lambda s: (s.failed_base == base, len(s.units)))] = base
-                elif base != self.latest and {s.shares for s in seats if s.tags & tags} == {True}:
+                    goals[min(spare, key=lambda s: (s.failed_base == base, len(s.samples)))] = base
+                elif base != self.latest and {s.shares for s in replicas if s.tags & tags} == {
+                    True
+                }:
                     message = f"a trainer shares the weights, so {base_key(base)} cannot be loaded"
                     self._fail(base, UnknownVersion, message)
-        for seat in free:
-            seat.closed = seat in goals
-            stays = seat.failed_base == usual or any(_serves(seat, need) for need in queued | kept)
-            goal = goals.get(seat, seat.base if stays else usual)
-            if seat.base == SPOILED:  # even in a sleep: the trainer waits for its weights
-                goal = SPOILED if seat.failed_base == self.latest else self.latest
-            if goal != seat.base and not seat.units:
-                self.order(seat, goal)
+        for replica in free:
+            replica.closed = replica in goals
+            stays = replica.failed_base == usual or any(
+                _serves(replica, need) for need in queued | kept
+            )
+            goal = goals.get(replica, replica.base if stays else usual)
+            if replica.base == SPOILED:  # even in a sleep: the trainer waits for its weights
+                goal = SPOILED if replica.failed_base == self.latest else self.latest
+            if goal != replica.base and not replica.samples:
+                self.order(replica, goal)
 
-    def order(self, seat: ReplicaState, goal: int) -> None:
-        seat.changing = seat.orders.rebase = next(self._numbers), goal
+    def order(self, replica: ReplicaState, goal: int) -> None:
+        replica.changing = replica.commands.rebase = next(self._numbers), goal
 
     def settled(self) -> bool:
         """Whether every replica has obeyed the last `sleep` or `wake`."""
-        seats, asleep = self._scheduler.seats.values(), self._scheduler.asleep
+        replicas, asleep = self._scheduler.replicas.values(), self._scheduler.asleep
         return all(
-            (seat.base == ASLEEP) == asleep or (seat.failed_base is not None and not asleep)
-            for seat in seats
-            if seat.tags
+            (replica.base == ASLEEP) == asleep or (replica.failed_base is not None and not asleep)
+            for replica in replicas
+            if replica.tags
         )
 
     def _fail(self, base: int, kind: type[RollgraphError], message: str) -> None:
         """Work that waits for `base` fails, unless another replica has it or will."""
-        seats = [seat for seat in self._scheduler.seats.values() if seat.tags]
-        for job in self._scheduler.queue:
-            if job.base == base and not any(_serves(s, (base, job.targets)) for s in seats):
-                job.failure = kind(message)
-                self._scheduler.cut(job, "error", message)
+        replicas = [replica for replica in self._scheduler.replicas.values() if replica.tags]
+        for request in self._scheduler.queue:
+            if request.base == base and not any(
+                _serves(s, (base, request.targets)) for s in replicas
+            ):
+                request.failure = kind(message)
+                self._scheduler.cut(request, "error", message)
 
 
-def _serves(seat: ReplicaState, need: Need) -> bool:
-    return (seat.changing[1] if seat.changing else seat.base) == need[0] and bool(
-        seat.tags & need[1]
+def _serves(replica: ReplicaState, need: Need) -> bool:
+    return (replica.changing[1] if replica.changing else replica.base) == need[0] and bool(
+        replica.tags & need[1]
     )

@@ -16,35 +16,43 @@ class LengthPredictor:
         self._means: OrderedDict[int, tuple[float, int]] = OrderedDict()  # and their counts
         self._overall = 0.0, 0
 
-    def note(self, job: Request, length: int) -> None:
-        if job.can_end_early:
-            self._means[job.key] = _averaged(self._means.pop(job.key, (0, 0)), length, MEMORY)
+    def note(self, request: Request, length: int) -> None:
+        if request.can_end_early:
+            self._means[request.key] = _averaged(
+                self._means.pop(request.key, (0, 0)), length, MEMORY
+            )
             self._overall = _averaged(self._overall, length, 1000)
             if len(self._means) > MAX_PROMPTS:
                 self._means.popitem(last=False)
 
-    def knows(self, job: Request) -> bool:
-        return job.key in self._means or not job.can_end_early
+    def knows(self, request: Request) -> bool:
+        return request.key in self._means or not request.can_end_early
 
-    def at_worst(self, job: Request) -> float:
+    def at_worst(self, request: Request) -> float:
         """For ordering: a prompt of which nothing has ended may be as long as its budget."""
-        most = job.sampling.max_tokens if job.sampling else 0
-        return min(most, self._means.get(job.key, (most, 0))[0]) if job.can_end_early else most
+        most = request.sampling.max_tokens if request.sampling else 0
+        return (
+            min(most, self._means.get(request.key, (most, 0))[0]) if request.can_end_early else most
+        )
 
-    def expected(self, job: Request) -> float:
-        worst = self.at_worst(job)
-        if self.knows(job):
+    def expected(self, request: Request) -> float:
+        worst = self.at_worst(request)
+        if self.knows(request):
             return worst
-        scouted = len(job.units[0].rollout.token_ids)  # and it is still going
+        scouted = len(request.samples[0].rollout.token_ids)  # and it is still going
         return min(worst, (self._overall[0] or worst / 4) + scouted * OUTLIVING)
 
-    def left(self, unit: SampleState, caution: float = 0) -> float:
-        """The tokens that a unit may yet sample. `caution` widens the forecast."""
-        job, done = unit.job, len(unit.rollout.token_ids)
+    def left(self, sample: SampleState, caution: float = 0) -> float:
+        """The tokens that a sample may yet sample. `caution` widens the forecast."""
+        request, done = sample.request, len(sample.rollout.token_ids)
         # The fewer of its siblings have ended, the further off the group's typical length is.
-        going = job.unfinished / len(job.units) if len(job.units) > 1 else 0
-        forecast = max(self.expected(job), done * (OUTLIVING + (2 - OUTLIVING) * going))
-        return min(forecast * (1 + caution), job.sampling.max_tokens) - done if job.sampling else 0
+        going = request.unfinished / len(request.samples) if len(request.samples) > 1 else 0
+        forecast = max(self.expected(request), done * (OUTLIVING + (2 - OUTLIVING) * going))
+        return (
+            min(forecast * (1 + caution), request.sampling.max_tokens) - done
+            if request.sampling
+            else 0
+        )
 
 
 def _averaged(before: tuple[float, int], value: int, memory: int) -> tuple[float, int]:

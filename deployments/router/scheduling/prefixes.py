@@ -14,7 +14,7 @@ MAX_PREFIXES = 1 << 16
 
 @dataclass(slots=True)
 class Prefix:
-    sessions: set[str] = field(default_factory=set)  # of the seats that have it
+    connection_ids: set[str] = field(default_factory=set)  # of the replicas that have it
     uses: int = 0
 
 
@@ -22,17 +22,17 @@ class PrefixIndex:
     def __init__(self) -> None:
         self._known: OrderedDict[int, Prefix] = OrderedDict()  # oldest first
 
-    def note(self, job: Request, tokens: list[int], session: str) -> None:
-        for name in _names(job, tokens):
+    def note(self, request: Request, tokens: list[int], connection_id: str) -> None:
+        for name in _names(request, tokens):
             self._known[name] = prefix = self._known.pop(name, None) or Prefix()
-            prefix.sessions.add(session)
+            prefix.connection_ids.add(connection_id)
         while len(self._known) > MAX_PREFIXES:
             self._known.popitem(last=False)
 
-    def longest(self, job: Request) -> Prefix | None:
-        """The longest known start of the job's prompt. Asking counts as a use."""
+    def longest(self, request: Request) -> Prefix | None:
+        """The longest known start of the request's prompt. Asking counts as a use."""
         found = None
-        for name in _names(job, job.prompt):
+        for name in _names(request, request.prompt):
             if name not in self._known:
                 break
             found = self._known[name]
@@ -40,9 +40,9 @@ class PrefixIndex:
         return found
 
 
-def _names(job: Request, tokens: list[int]) -> Iterator[int]:
+def _names(request: Request, tokens: list[int]) -> Iterator[int]:
     """At marks that grow apart, so that a long prompt has few."""
-    name, start, end = hash((job.version, job.salt)), 0, 16
+    name, start, end = hash((request.version, request.salt)), 0, 16
     while end <= len(tokens):
         yield (name := hash((name, *tokens[start:end])))
         start, end = end, end + max(16, end // 16)

@@ -11,7 +11,7 @@ from weights.adapter import VersionKey
 SUSPECT_CRASHES = 2
 
 Rank = Callable[[Request], tuple[float, ...]]
-"""Lower goes first, and no two jobs tie. A job's rank may rise while it waits."""
+"""Lower goes first, and no two requests tie. A request's rank may rise while it waits."""
 
 
 class Lane(NamedTuple):
@@ -25,24 +25,24 @@ class Lane(NamedTuple):
 
 
 class _Line:
-    """One call's jobs in one lane. The heap also has entries that are out of date."""
+    """One call's requests in one lane. The heap also has entries that are out of date."""
 
     def __init__(self) -> None:
         self.ranks: dict[Request, tuple[float, ...]] = {}
         self._heap: list[tuple[tuple[float, ...], Request]] = []
 
-    def put(self, job: Request, rank: tuple[float, ...]) -> None:
-        self.ranks[job] = rank
-        heapq.heappush(self._heap, (rank, job))
+    def put(self, request: Request, rank: tuple[float, ...]) -> None:
+        self.ranks[request] = rank
+        heapq.heappush(self._heap, (rank, request))
 
     def first(self, rank: Rank) -> Request:
         while True:
-            then, job = self._heap[0]
-            if self.ranks.get(job) == then == (now := rank(job)):
-                return job
+            then, request = self._heap[0]
+            if self.ranks.get(request) == then == (now := rank(request)):
+                return request
             heapq.heappop(self._heap)
-            if self.ranks.get(job) == then:
-                self.put(job, now)
+            if self.ranks.get(request) == then:
+                self.put(request, now)
 
 
 class FairQueue:
@@ -50,7 +50,7 @@ class FairQueue:
         self._rank = rank
         self._lanes: OrderedDict[Lane, OrderedDict[Caller, _Line]] = OrderedDict()
         self._places: dict[Request, tuple[Lane, int]] = {}
-        self.units: Counter[Lane] = Counter()
+        self.samples: Counter[Lane] = Counter()
 
     def __len__(self) -> int:
         return len(self._places)
@@ -58,30 +58,32 @@ class FairQueue:
     def __iter__(self) -> Iterator[Request]:
         return iter(list(self._places))
 
-    def put(self, job: Request) -> None:
-        """Add `job`, or take note that its waiting units, its lane or its rank have changed."""
-        self.remove(job)
-        suspect = job.crash_count >= SUSPECT_CRASHES
-        lane = Lane(job.options.priority, job.version, job.wanted, suspect, job.base)
+    def put(self, request: Request) -> None:
+        """Add `request`, or note that its waiting samples, its lane or its rank have changed."""
+        self.remove(request)
+        suspect = request.crash_count >= SUSPECT_CRASHES
+        lane = Lane(
+            request.options.priority, request.version, request.wanted, suspect, request.base
+        )
         calls = self._lanes.setdefault(lane, OrderedDict())
-        calls.setdefault(job.caller, _Line()).put(job, self._rank(job))
-        self._places[job] = lane, len(job.waiting)
-        self.units[lane] += len(job.waiting)
+        calls.setdefault(request.caller, _Line()).put(request, self._rank(request))
+        self._places[request] = lane, len(request.waiting)
+        self.samples[lane] += len(request.waiting)
 
-    def remove(self, job: Request) -> None:
-        if job not in self._places:
+    def remove(self, request: Request) -> None:
+        if request not in self._places:
             return
-        lane, count = self._places.pop(job)
+        lane, count = self._places.pop(request)
         calls = self._lanes[lane]
-        del calls[job.caller].ranks[job]
-        self.units[lane] -= count
-        if not calls[job.caller].ranks:
-            del calls[job.caller]
+        del calls[request.caller].ranks[request]
+        self.samples[lane] -= count
+        if not calls[request.caller].ranks:
+            del calls[request.caller]
         if not calls:
-            del self._lanes[lane], self.units[lane]
+            del self._lanes[lane], self.samples[lane]
 
     def pop(self, accepts: Callable[[Lane], bool], running: Counter[str]) -> Request | None:
-        """The next job in an accepted lane. `running` counts each policy's placed units."""
+        """The next request in an accepted lane. `running` counts each policy's placed samples."""
         lanes = [lane for lane in self._lanes if accepts(lane)]
         if not lanes:
             return None
@@ -89,8 +91,8 @@ class FairQueue:
         caller, line = next(iter(self._lanes[lane].items()))
         self._lanes.move_to_end(lane)
         self._lanes[lane].move_to_end(caller)
-        self.remove(job := line.first(self._rank))
-        return job
+        self.remove(request := line.first(self._rank))
+        return request
 
-    def jobs_in(self, lane: Lane) -> list[Request]:
-        return [job for line in self._lanes[lane].values() for job in line.ranks]
+    def requests_in(self, lane: Lane) -> list[Request]:
+        return [request for line in self._lanes[lane].values() for request in line.ranks]

@@ -27,19 +27,19 @@ class Setbacks:
         self._scheduler = scheduler
         self._logged_at: WeakKeyDictionary[ReplicaState, float] = WeakKeyDictionary()
 
-    def note(self, seat: ReplicaState, reports: Iterable[Progress], now: float) -> None:
+    def note(self, replica: ReplicaState, reports: Iterable[Progress], now: float) -> None:
         """Before the scheduler hears of them. A fault that has no remedy becomes an error."""
         for progress in reports:
-            if not progress.fault or (unit := seat.units.get(progress.id)) is None:
+            if not progress.fault or (sample := replica.samples.get(progress.id)) is None:
                 continue
             if progress.unloadable:
-                if progress.unloadable not in seat.unloadable:
-                    logger.error("%s hands its work back: %s", seat.replica, progress.fault)
-                seat.unloadable[progress.unloadable] = now, f"{seat.replica}: {progress.fault}"
-            elif self._detour(seat, unit, progress):
-                if now - self._logged_at.get(seat, -math.inf) > REST_S:
-                    self._logged_at[seat] = now
-                    logger.error("%s hands its work back: %s", seat.replica, progress.fault)
+                if progress.unloadable not in replica.unloadable:
+                    logger.error("%s hands its work back: %s", replica.id, progress.fault)
+                replica.unloadable[progress.unloadable] = now, f"{replica.id}: {progress.fault}"
+            elif self._detour(replica, sample, progress):
+                if now - self._logged_at.get(replica, -math.inf) > REST_S:
+                    self._logged_at[replica] = now
+                    logger.error("%s hands its work back: %s", replica.id, progress.fault)
             else:
                 progress.gained.finish_reason = "error"
                 progress.gained.error = progress.fault
@@ -49,48 +49,52 @@ class Setbacks:
 
     def review(self, now: float) -> None:
         """Called regularly."""
-        for seat in self._scheduler.seats.values():
-            marks = seat.unloadable.items()
-            seat.unloadable = {version: mark for version, mark in marks if now - mark[0] < REST_S}
+        for replica in self._scheduler.replicas.values():
+            marks = replica.unloadable.items()
+            replica.unloadable = {
+                version: mark for version, mark in marks if now - mark[0] < REST_S
+            }
 
     def fail_unloadable(self) -> None:
         """Work fails if no replica can load its version. The next call makes them all try again."""
         scheduler = self._scheduler
-        if not any(seat.unloadable for seat in scheduler.seats.values()):
+        if not any(replica.unloadable for replica in scheduler.replicas.values()):
             return
         hopeless = {
-            lane: seats
-            for lane in scheduler.queue.units
-            if (seats := self._candidates(lane))
-            if all(lane.version in seat.unloadable for seat in seats)
+            lane: replicas
+            for lane in scheduler.queue.samples
+            if (replicas := self._candidates(lane))
+            if all(lane.version in replica.unloadable for replica in replicas)
         }
-        for lane, seats in hopeless.items():
-            _, message = seats[0].unloadable[lane.version]
-            for job in scheduler.queue.jobs_in(lane):
-                job.failure = Unavailable(message)
-                scheduler.cut(job, "error", message)
-        for lane, seats in hopeless.items():
-            for seat in seats:
-                seat.unloadable.pop(lane.version, None)
+        for lane, replicas in hopeless.items():
+            _, message = replicas[0].unloadable[lane.version]
+            for request in scheduler.queue.requests_in(lane):
+                request.failure = Unavailable(message)
+                scheduler.cut(request, "error", message)
+        for lane, replicas in hopeless.items():
+            for replica in replicas:
+                replica.unloadable.pop(lane.version, None)
 
     def _candidates(self, lane: Lane) -> list[ReplicaState]:
         """Those that could run the lane's work, now or once they have changed their weights."""
-        seats = self._scheduler.seats.values()
-        return [s for s in seats if s.tags & lane.targets and (s.changing or s.base <= lane.base)]
+        replicas = self._scheduler.replicas.values()
+        return [
+            s for s in replicas if s.tags & lane.targets and (s.changing or s.base <= lane.base)
+        ]
 
-    def _detour(self, seat: ReplicaState, unit: SampleState, progress: Progress) -> bool:
-        """Sends the unit's job to the replicas that have not failed it, if there are any."""
-        job = unit.job
-        has_tokens = unit.rollout.token_ids or progress.gained.token_ids
-        if unit.detours == MAX_DETOURS or (has_tokens and not job.resume_targets):
+    def _detour(self, replica: ReplicaState, sample: SampleState, progress: Progress) -> bool:
+        """Sends the sample's request to the replicas that have not failed it, if there are any."""
+        request = sample.request
+        has_tokens = sample.rollout.token_ids or progress.gained.token_ids
+        if sample.detours == MAX_DETOURS or (has_tokens and not request.resume_targets):
             return False
         others = frozenset(
-            other.replica
-            for other in self._scheduler.seats.values()
-            if other is not seat and other.tags & job.wanted
-            if other.tags & (job.resume_targets or job.targets)
+            other.id
+            for other in self._scheduler.replicas.values()
+            if other is not replica and other.tags & request.wanted
+            if other.tags & (request.resume_targets or request.targets)
         )
         if others:
-            job.detour = others
-            unit.detours += 1
+            request.detour = others
+            sample.detours += 1
         return bool(others)

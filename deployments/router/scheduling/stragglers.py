@@ -56,20 +56,20 @@ class _Timings:
 
 @dataclass
 class _Outlook:
-    """A seat as it will be after the moves so far."""
+    """A replica as it will be after the moves so far."""
 
-    seat: ReplicaState
+    replica: ReplicaState
     pace: Pace
     load: int
     longest: float  # the most tokens that any of its rollouts may have left
 
     def step_s(self, more: int = 0) -> float:
-        return self.pace.at(min(self.load + more, self.seat.capacity))
+        return self.pace.at(min(self.load + more, self.replica.capacity))
 
     def can_host(self, within_s: float) -> bool:
         """A guest slows the host's own rollouts, which must not become the last."""
         slowed = self.step_s(1) > self.step_s() and self.longest * self.step_s(1) > within_s
-        return self.load < self.seat.capacity * (1 + GUESTS) and not slowed
+        return self.load < self.replica.capacity * (1 + GUESTS) and not slowed
 
 
 class Stragglers:
@@ -79,64 +79,77 @@ class Stragglers:
         self._scheduler = scheduler
         self._timings: WeakKeyDictionary[ReplicaState, _Timings] = WeakKeyDictionary()
 
-    def note(self, seat: ReplicaState, reports: Iterable[Progress], now: float) -> None:
-        """Before the scheduler hears of them. A unit's first report has its wait in it."""
+    def note(self, replica: ReplicaState, reports: Iterable[Progress], now: float) -> None:
+        """Before the scheduler hears of them. A sample's first report has its wait in it."""
         tokens, seconds = 0, 0.0
         for progress in reports:
-            if (unit := seat.units.get(progress.id)) and unit.job.sampling:
-                if unit.heard_at is not None:
+            if (sample := replica.samples.get(progress.id)) and sample.request.sampling:
+                if sample.heard_at is not None:
                     tokens += len(progress.gained.token_ids)
-                    seconds += now - unit.heard_at
-                unit.heard_at = now
+                    seconds += now - sample.heard_at
+                sample.heard_at = now
         if tokens:
-            batch = min(len(seat.units), seat.capacity)
-            self._timings.setdefault(seat, _Timings()).note(batch, tokens, seconds)
+            batch = min(len(replica.samples), replica.capacity)
+            self._timings.setdefault(replica, _Timings()).note(batch, tokens, seconds)
 
     def review(self) -> None:
         """Called regularly."""
         scheduler, lengths, paces = self._scheduler, self._scheduler.lengths, self._paces()
-        capacity = sum(seat.capacity for seat in paces)
-        if len(paces) < 2 or scheduler.queue.units.total() > MAX_WAVES * capacity:
+        capacity = sum(replica.capacity for replica in paces)
+        if len(paces) < 2 or scheduler.queue.samples.total() > MAX_WAVES * capacity:
             return
-        left = {unit: lengths.left(unit, CAUTION) for seat in paces for unit in seat.units.values()}
+        left = {
+            sample: lengths.left(sample, CAUTION)
+            for replica in paces
+            for sample in replica.samples.values()
+        }
         outlooks = {
-            seat.session: _Outlook(
-                seat, pace, len(seat.units), max((left[u] for u in seat.units.values()), default=0)
+            replica.connection_id: _Outlook(
+                replica,
+                pace,
+                len(replica.samples),
+                max((left[u] for u in replica.samples.values()), default=0),
             )
-            for seat, pace in paces.items()
+            for replica, pace in paces.items()
         }
         # No move can end the step before all the work is done, or before the longest rollout is.
         tokens = sum(map(lengths.left, left))
-        tokens += sum(lengths.expected(job) * len(job.waiting) for job in scheduler.queue)
+        tokens += sum(
+            lengths.expected(request) * len(request.waiting) for request in scheduler.queue
+        )
         soonest_s = max(
-            tokens / sum(seat.capacity / pace.at(seat.capacity) for seat, pace in paces.items()),
+            tokens
+            / sum(replica.capacity / pace.at(replica.capacity) for replica, pace in paces.items()),
             max(left.values(), default=0) * min(own.step_s() for own in outlooks.values()),
         )
-        ends = {unit: left[unit] * outlooks[unit.session].step_s() for unit in left}
-        late = [unit for unit, end_s in ends.items() if end_s > soonest_s and _may_move(unit)]
-        offers: dict[object, list[tuple[float, str]]] = {}  # the quickest seats for each need
-        for unit in sorted(late, key=ends.__getitem__, reverse=True):
-            job = unit.job
-            if (need := (job.resume_targets, job.base, job.version)) not in offers:
-                suited = (own for own in outlooks.values() if own.seat.suits(*need))
-                offers[need] = sorted((own.step_s(1), own.seat.session) for own in suited)
-            heap, source = offers[need], outlooks[unit.session]
-            stay_s = left[unit] * source.step_s()
+        ends = {sample: left[sample] * outlooks[sample.connection_id].step_s() for sample in left}
+        late = [sample for sample, end_s in ends.items() if end_s > soonest_s and _may_move(sample)]
+        offers: dict[object, list[tuple[float, str]]] = {}  # the quickest replicas for each need
+        for sample in sorted(late, key=ends.__getitem__, reverse=True):
+            request = sample.request
+            if (need := (request.resume_targets, request.base, request.version)) not in offers:
+                suited = (own for own in outlooks.values() if own.replica.suits(*need))
+                offers[need] = sorted((own.step_s(1), own.replica.connection_id) for own in suited)
+            heap, source = offers[need], outlooks[sample.connection_id]
+            stay_s = left[sample] * source.step_s()
             while heap and not outlooks[heap[0][1]].can_host(stay_s):
-                heapq.heappop(heap)  # the units that follow are less urgent still
+                heapq.heappop(heap)  # the samples that follow are less urgent still
             if not heap:
                 continue
-            host, prefill = outlooks[heap[0][1]], len(unit.job.prompt) + len(unit.rollout.token_ids)
-            go_s = left[unit] * host.step_s(1) + prefill * host.pace.per_sequence_s
+            host, prefill = (
+                outlooks[heap[0][1]],
+                len(sample.request.prompt) + len(sample.rollout.token_ids),
+            )
+            go_s = left[sample] * host.step_s(1) + prefill * host.pace.per_sequence_s
             if stay_s - go_s > max(MIN_SAVED_S, MIN_SHARE_SAVED * stay_s):
-                scheduler.move(unit, host.seat)
+                scheduler.move(sample, host.replica)
                 source.load, host.load = source.load - 1, host.load + 1
-                host.longest = max(host.longest, left[unit])
-                heapq.heapreplace(heap, (host.step_s(1), host.seat.session))
+                host.longest = max(host.longest, left[sample])
+                heapq.heapreplace(heap, (host.step_s(1), host.replica.connection_id))
 
     def _paces(self) -> dict[ReplicaState, Pace]:
         """A replica that has not been timed is taken to be a middling one."""
-        ready = [seat for seat in self._scheduler.seats.values() if seat.tags]
+        ready = [replica for replica in self._scheduler.replicas.values() if replica.tags]
         timed = {
             s: p for s in ready if s in self._timings and (p := self._timings[s].pace(s.capacity))
         }
@@ -146,10 +159,16 @@ class Stragglers:
             statistics.median(pace.fixed_s for pace in timed.values()),
             statistics.median(pace.per_sequence_s for pace in timed.values()),
         )
-        return {seat: timed.get(seat, usual) for seat in ready}
+        return {replica: timed.get(replica, usual) for replica in ready}
 
 
-def _may_move(unit: SampleState) -> bool:
+def _may_move(sample: SampleState) -> bool:
     """At most once each time that its length doubles, which bounds what is computed twice."""
-    settled = unit.job.sampling and not (unit.ending or unit.bound_for or unit.job.crash_count)
-    return bool(settled) and not unit.job.detour and len(unit.rollout.token_ids) > 2 * unit.moved_at
+    settled = sample.request.sampling and not (
+        sample.ending or sample.bound_for or sample.request.crash_count
+    )
+    return (
+        bool(settled)
+        and not sample.request.detour
+        and len(sample.rollout.token_ids) > 2 * sample.moved_at
+    )
