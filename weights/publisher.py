@@ -23,10 +23,9 @@ from rollgraph.errors import (
 )
 from rollgraph.export import adapters, checkpoints
 from rollgraph.process import imports
-from rollgraph.protocol import tensors as _tensors
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import DEFAULT_POLICY
-from rollgraph.protocol.tensors import Buffer
+from rollgraph.protocol.tensors import Buffer, pack, unpack
 from rollgraph.transport.runtime import Runtime
 from weights.adapter import base_key, to_buffer
 from weights.api import Settings
@@ -163,7 +162,7 @@ class Publisher:
 
     def _zero(self) -> tuple[dict[str, Any], Buffer]:
         config, tensors = self.checker.zero()
-        return config, _tensors.pack(tensors)
+        return config, pack(tensors)
 
     def _check_new(self, request: wire.NewVersionRequest) -> int | None:
         """The version that the request has made already, if it was sent before."""
@@ -270,7 +269,7 @@ class Publisher:
         """The record comes with the usual base, and gets the one that the adapter was made on."""
         if len(tensors) > self._settings.max_adapter_bytes:
             raise InvalidAdapter(f"the adapter has {len(tensors) >> 20} MB, over max_adapter_mb")
-        matrices = _tensors.unpack(tensors)[0]
+        matrices = unpack(tensors)[0]
         base_layers = {name: matrices.pop(name) for name in list(matrices) if "lora_" not in name}
         stored, adapter = self.checker.check(config, matrices)
         refusals = {

@@ -8,8 +8,8 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, get_args
 
-from rollgraph.client import prompts as _prompts
 from rollgraph.client.call import Call, scores
+from rollgraph.client.prompts import checked_ids, continuations, plain_input, prompt_requests
 from rollgraph.client.submit import AsyncGroupFuture, Submitter
 from rollgraph.errors import InvalidRequest, Unavailable
 from rollgraph.export import adapters, checkpoints
@@ -54,7 +54,7 @@ class AsyncClient:
     def as_completed(
         self, prompts: Iterable[PromptInput | Prompt], **options: Any
     ) -> AsyncGenerator[Group, None]:
-        return self._groups(*_prompts.requests(prompts, self._with_defaults(options)))
+        return self._groups(*prompt_requests(prompts, self._with_defaults(options)))
 
     def submit(self, prompt: PromptInput | Prompt, **options: Any) -> AsyncGroupFuture:
         return self._submitter.get().submit(*self._one_request(prompt, options))
@@ -64,7 +64,7 @@ class AsyncClient:
         if isinstance(groups, Group):
             raise InvalidRequest("groups must be a list; for one group, pass [group]", "groups")
         given = list(groups)
-        requests = _prompts.continuations(given, options)
+        requests = continuations(given, options)
         result = await _in_order(self._groups(requests, [group.metadata for group in given]))
         for group, before in zip(result, given, strict=True):
             group.index = before.index
@@ -76,7 +76,7 @@ class AsyncClient:
         parsed = parse(ScoreOptions, self._with_defaults(options))
         if isinstance(sequences, str) or not isinstance(sequences, Iterable):
             raise InvalidRequest("sequences must be a list of lists of token ids", "sequences")
-        ids = [_prompts.token_ids(s, f"sequences[{i}]") for i, s in enumerate(sequences)]
+        ids = [checked_ids(s, f"sequences[{i}]") for i, s in enumerate(sequences)]
         starts = list(start) if isinstance(start, Iterable) else [start] * len(ids)
         if len(starts) != len(ids):
             raise InvalidRequest(f"start has {len(starts)} items for {len(ids)} sequences", "start")
@@ -164,13 +164,13 @@ class AsyncClient:
             "images",
         )
         parsed = parse(Options, self._with_defaults(options))
-        request = wire.TokenizeRequest(_prompts.plain_input(prompt), parsed)
+        request = wire.TokenizeRequest(plain_input(prompt), parsed)
         return await self._call(wire.TOKENIZE, request, parsed.model)
 
     async def detokenize(self, token_ids: Sequence[int], **options: Any) -> str:
         _only(options, "skip_special_tokens", "model")
         parsed = parse(Options, self._with_defaults({"skip_special_tokens": False, **options}))
-        request = wire.DetokenizeRequest(_prompts.token_ids(token_ids, "token_ids"), parsed)
+        request = wire.DetokenizeRequest(checked_ids(token_ids, "token_ids"), parsed)
         return await self._call(wire.DETOKENIZE, request, parsed.model)
 
     async def verify(
@@ -265,7 +265,7 @@ class AsyncClient:
     ) -> tuple[Transport, PromptRequest, Any]:
         prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
         parsed = parse(Options, {**self._with_defaults(options), **prompt.options})
-        request = PromptRequest(0, _prompts.plain_input(prompt.input), parsed)
+        request = PromptRequest(0, plain_input(prompt.input), parsed)
         return self._way_to(parsed.model), request, prompt.metadata
 
     def _line(self, model: str | None, policy: str | None) -> tuple[str | None, str]:

@@ -17,7 +17,9 @@ _FIXED = (
 )
 
 
-def requests(prompts: Any, options: Mapping[str, Any]) -> tuple[list[PromptRequest], list[Any]]:
+def prompt_requests(
+    prompts: Any, options: Mapping[str, Any]
+) -> tuple[list[PromptRequest], list[Any]]:
     """One request per prompt, and each one's metadata, which stays with the caller."""
     if isinstance(prompts, str | Prompt | Mapping) or not isinstance(prompts, Iterable):
         raise InvalidRequest("prompts must be a list; for one prompt, pass [prompt]", "prompts")
@@ -74,7 +76,7 @@ def plain_input(prompt: Any) -> Input:
     if isinstance(prompt, list | tuple) and prompt and all(isinstance(m, Mapping) for m in prompt):
         return [dict(message) for message in prompt]
     try:
-        return token_ids(prompt, "prompt")
+        return checked_ids(prompt, "prompt")
     except InvalidRequest:
         raise InvalidRequest(
             f"a prompt is a string, a list of token ids or a list of messages, not {prompt!r:.80}",
@@ -82,7 +84,7 @@ def plain_input(prompt: Any) -> Input:
         ) from None
 
 
-def token_ids(ids: Any, name: str) -> list[int]:
+def checked_ids(ids: Any, name: str) -> list[int]:
     """`ids` as a list of ints. Arrays and tensors will do."""
     ids = ids.tolist() if hasattr(ids, "tolist") else ids
     try:

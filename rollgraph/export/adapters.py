@@ -18,8 +18,8 @@ import numpy as np
 
 from rollgraph.errors import InvalidAdapter
 from rollgraph.protocol import folders
-from rollgraph.protocol import probe as _probe
 from rollgraph.protocol.folders import Checked
+from rollgraph.protocol.probe import probe_mlx, probe_stored, probe_torch
 from rollgraph.protocol.tensors import Array, Buffer, pack, unpack
 
 Export = tuple[dict[str, Any], Buffer]
@@ -65,7 +65,7 @@ def from_folder(folder: Path, checked: Checked = Path) -> Export:
     if not folders.has_weights(folder):
         return _with_named_base(config), tensors
     try:  # The weights beside an adapter are those that it was made on.
-        probe = _probe.of_stored(folders.in_folder(folder, checked), direct=True)
+        probe = probe_stored(folders.in_folder(folder, checked), direct=True)
     except _UNREADABLE as error:
         raise InvalidAdapter(f"{folder} is not a whole checkpoint: {error}") from None
     return config | {BASE_NAME: str(folder.absolute())} | probe.as_config(), tensors
@@ -75,7 +75,7 @@ def _with_named_base(config: dict[str, Any]) -> dict[str, Any]:
     """With a probe of the base that the config names, if that is a checkpoint on this machine."""
     if name := config.get(BASE_NAME):
         with contextlib.suppress(*_UNREADABLE):  # Then the graph has only the name to go by.
-            return config | _probe.of_stored(folders.in_folder(Path(name)), False).as_config()
+            return config | probe_stored(folders.in_folder(Path(name)), False).as_config()
     return config
 
 
@@ -101,7 +101,7 @@ def _from_peft_model(model: Any) -> Export:
             raise InvalidAdapter(f"the model is sharded by FSDP: {_GATHER}")
         elif parameter.requires_grad:
             raise InvalidAdapter(f"{name} is trained, but only LoRA matrices can be published")
-    probe = _probe.of_torch(model, active[0])
+    probe = probe_torch(model, active[0])
     return plain_config(model.peft_config[active[0]]) | probe.as_config(), pack(tensors)
 
 
@@ -157,7 +157,7 @@ def _from_mlx_model(model: Any) -> Export:
         tensors |= {f"{name}.{key}": value for key, value in own.items()}
     arrays = {name: np.asarray(tensor.astype(mx.float32)) for name, tensor in tensors.items()}
     config, buffer = _from_mlx(arrays, {name: float(x.scale) for name, x in layers.items()})
-    return config | _probe.of_mlx(model).as_config(), buffer
+    return config | probe_mlx(model).as_config(), buffer
 
 
 def _from_mlx(tensors: Mapping[str, Array], scales: Mapping[str, float]) -> Export:

@@ -19,11 +19,10 @@ import numpy as np
 from rollgraph.errors import InvalidAdapter, Unavailable
 from rollgraph.export import adapters
 from rollgraph.protocol import folders, wire
-from rollgraph.protocol import tensors as _tensors
 from rollgraph.protocol.folders import INDEX_FILE as INDEX_FILE
 from rollgraph.protocol.folders import WEIGHTS_FILE as WEIGHTS_FILE
 from rollgraph.protocol.folders import Checked
-from rollgraph.protocol.tensors import Buffer
+from rollgraph.protocol.tensors import Buffer, split
 from rollgraph.protocol.wire import Piece, TensorInfo
 
 CHUNK_BYTES = 16 << 20
@@ -124,7 +123,7 @@ def from_folder(folder: Path, checked: Checked = Path) -> Checkpoint:
         if (file := checked(folder / "config.json")).exists():
             config = adapters.plain_config(json.loads(file.read_text("utf-8-sig")))
         for name in files:
-            header, _, data = _tensors.split(np.memmap(checked(folder / name), np.uint8, "r"))
+            header, _, data = split(np.memmap(checked(folder / name), np.uint8, "r"))
             for key, entry in header.items():
                 view = data[slice(*entry["data_offsets"])]
                 tensors[key] = entry["dtype"], entry["shape"], partial(np.asarray, view)

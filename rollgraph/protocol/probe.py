@@ -17,7 +17,7 @@ import numpy as np
 from rollgraph.protocol.folders import StoredTensor
 from rollgraph.protocol.tensors import Array
 
-CONFIG_KEY = "base_probe"
+PROBE_KEY = "base_probe"
 VALUES = 256  # from the start of each tensor, which resizing the embeddings leaves alone
 LAYERS = 4  # for each kind of tensor, from the first layer to the last
 
@@ -51,7 +51,7 @@ class Probe:
     direct: bool
 
     def as_config(self) -> dict[str, Any]:
-        return {CONFIG_KEY: asdict(self)}
+        return {PROBE_KEY: asdict(self)}
 
 
 def plain_name(name: str) -> str:
@@ -59,7 +59,7 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _FRAMES)
 
 
-def of_torch(model: Any, active: str) -> Probe:
+def probe_torch(model: Any, active: str) -> Probe:
     torch, found = sys.modules["torch"], {}
     merged = tuple(
         f"{name}."
@@ -79,7 +79,7 @@ def of_torch(model: Any, active: str) -> Probe:
     return Probe(samples, direct=True)
 
 
-def of_mlx(model: Any) -> Probe:
+def probe_mlx(model: Any) -> Probe:
     mx, flatten = sys.modules["mlx.core"], sys.modules["mlx.utils"].tree_flatten
     most_axes = 1 if getattr(model, "model_type", None) in _RESCALED_BY_MLX else 2
     found = {
@@ -94,7 +94,7 @@ def of_mlx(model: Any) -> Probe:
     return Probe(samples, direct=True)
 
 
-def of_stored(tensors: Mapping[str, StoredTensor], direct: bool) -> Probe:
+def probe_stored(tensors: Mapping[str, StoredTensor], direct: bool) -> Probe:
     samples = {
         plain_name(name): Sample.of(tensors[name].shape, tensors[name].values(0, VALUES))
         for name in _choose(tensors)

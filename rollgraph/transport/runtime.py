@@ -1,6 +1,6 @@
 """What the graph's parts need from the cluster: calls to each other, and shared objects.
 
-Ray Serve provides that in production (`_handles`). The tests also have a runtime in one process.
+Ray Serve provides that in production (`serve.py`). The tests also have a runtime in one process.
 """
 
 import functools

@@ -95,7 +95,7 @@ class _ServeRemote(Remote):
         return message.strip() if "failed to start" in message else None
 
     async def _send(self, handle: DeploymentHandle[Any], args: tuple[Any, ...]) -> Any:
-        # Not `handle.remote`: that is one of Ray's streams underneath (see `_streams`).
+        # Not `handle.remote`: that is one of Ray's streams underneath (see `streams.py`).
         response: Any = None
         try:
             async with handle.choose_replica() as replica:

@@ -10,7 +10,7 @@ import torch
 
 import rollgraph
 from rollgraph import InvalidAdapter, InvalidRequest, Unavailable, UnknownVersion
-from rollgraph.shared_weights import bridge as _bridge
+from rollgraph.shared_weights.bridge import open_model
 from tests.support import models
 from tests.support import remote_steps as steps
 from tests.support.docs import block
@@ -51,7 +51,7 @@ def test_fused_tied_and_transposed_parameters_are_shared(tmp_path, family, chang
     model = models.Model(models.build(tmp_path, family, **changes))
     engine, file = Engine(model.source, sharing="unannounced"), tmp_path / "bridge.json"
     file.write_text(json.dumps({**engine.backend.describe_weights(), "replica": "r"}))
-    attached = _bridge.open_model(str(file), "r")
+    attached = open_model(str(file), "r")
     assert len([*attached.parameters()]) == len([*model.base.parameters()])
     for weights in (model.base, model.retrained(1)):
         attached.load_state_dict(weights.state_dict())

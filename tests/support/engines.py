@@ -29,7 +29,7 @@ from deployments.router.sessions.sessions import Sessions
 from graphs.config import load
 from graphs.settings import resolve
 from rollgraph import Group, Rollout, to_tensors
-from rollgraph.client import prompts as _prompts
+from rollgraph.client.prompts import continuations, prompt_requests
 from rollgraph.export import adapters
 from rollgraph.protocol import tensors
 from rollgraph.protocol.options import ScoreOptions, parse
@@ -183,10 +183,10 @@ class Pool:
 
     def start(self, prompts, **options):
         """Returns groups, which `step` and `run` fill."""
-        return self._admit(_prompts.requests(prompts, options)[0])
+        return self._admit(prompt_requests(prompts, options)[0])
 
     def continue_rollouts(self, groups, **options):
-        groups = self._admit(_prompts.continuations(groups, options))
+        groups = self._admit(continuations(groups, options))
         self.run()
         return groups
 
@@ -215,8 +215,8 @@ class Pool:
         for attempt_id in unfinished:
             self._rollouts[attempt_id].finish_reason = "abort"
 
-    def _admit(self, prompt_requests):
-        jobs, _ = self.admission.generation(GenerateRequest("", prompt_requests), self._caller)
+    def _admit(self, prompts):
+        jobs, _ = self.admission.generation(GenerateRequest("", prompts), self._caller)
         return [
             Group(
                 index=job.index,

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from rollgraph import InvalidAdapter
 from rollgraph.export import adapters, checkpoints
-from rollgraph.protocol import tensors as _tensors
+from rollgraph.protocol.tensors import pack, unpack
 from weights.adapter import to_buffer
 from weights.model.describe import describe
 from weights.validate.lora import LoraChecker
@@ -26,7 +26,7 @@ def stored(tiny):
 
     def stored(adapter, config=None):
         config, buffer = adapters.export(adapter, config)
-        return to_buffer(checker.check(config, _tensors.unpack(buffer)[0])[1]).tobytes()
+        return to_buffer(checker.check(config, unpack(buffer)[0])[1]).tobytes()
 
     return stored
 
@@ -66,8 +66,8 @@ def test_only_the_active_adapter_is_published_and_it_is_copied(tiny, stored):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_the_buffer_is_safetensors(dtype):
     tensors = {"b": torch.randn(3, 5).to(dtype), "a": torch.randn(1, 2).to(dtype)}
-    read, _ = _tensors.unpack(np.frombuffer(safetensors.torch.save(tensors), np.uint8))
-    again = safetensors.torch.load(_tensors.pack(read).tobytes())
+    read, _ = unpack(np.frombuffer(safetensors.torch.save(tensors), np.uint8))
+    again = safetensors.torch.load(pack(read).tobytes())
     assert all(torch.equal(again[name], tensors[name].float()) for name in tensors)
 
 

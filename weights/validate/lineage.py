@@ -13,9 +13,8 @@ from pydantic import TypeAdapter
 from rollgraph.errors import InvalidAdapter, RollgraphError, Unavailable, UnknownVersion
 from rollgraph.export.adapters import BASE_NAME
 from rollgraph.protocol import folders
-from rollgraph.protocol import probe as _probe
 from rollgraph.protocol.folders import StoredTensor
-from rollgraph.protocol.probe import Probe, Sample, plain_name
+from rollgraph.protocol.probe import PROBE_KEY, Probe, Sample, plain_name, probe_stored
 from rollgraph.protocol.tensors import Array, Buffer
 from weights.adapter import base_key
 from weights.model.hub_tensors import HubModel
@@ -115,7 +114,7 @@ class Lineage:
 
     def _ask_hub(self, name: str, revision: str | None) -> Probe:
         try:
-            return _probe.of_stored(HubModel(name, revision).tensors(), direct=False)
+            return probe_stored(HubModel(name, revision).tensors(), direct=False)
         except Exception as error:  # the hub's errors have no one base
             if _family_name(name) == _family_name(self._model.source):
                 return Probe({}, direct=False)
@@ -160,14 +159,14 @@ class Lineage:
 
 
 def _probe_in(config: Mapping[str, Any]) -> Probe | None:
-    if _probe.CONFIG_KEY not in config:
+    if PROBE_KEY not in config:
         return None
     try:
-        probe = _PROBE.validate_python(config[_probe.CONFIG_KEY])
+        probe = _PROBE.validate_python(config[PROBE_KEY])
         if not all(len(sample.values) for sample in probe.samples.values()):
             raise ValueError("a sample is empty")
     except ValueError as error:
-        raise InvalidAdapter(f"{_probe.CONFIG_KEY} is not valid: {error!s:.300}") from None
+        raise InvalidAdapter(f"{PROBE_KEY} is not valid: {error!s:.300}") from None
     return probe
 
 

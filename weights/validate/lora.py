@@ -31,7 +31,7 @@ _SERVED = frozenset(
 _INERT = frozenset(
     {"base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode"}
     | {"lora_dropout", "eva_config", "runtime_config", "megatron_core", "qalora_group_size"}
-    | {probe.CONFIG_KEY}
+    | {probe.PROBE_KEY}
 )
 # Any other key must be unset. The other initializations (pissa, olora...) alter the base model.
 _ALLOWED: dict[str, tuple[Any, ...]] = {
