@@ -7,6 +7,7 @@ import pytest
 
 from rollgraph import InvalidAdapter
 from rollgraph.export import adapters
+from rollgraph.protocol.probe import PROBE_KEY
 from tests.support import models
 from tests.support.engines import Engine, need
 from tests.support.models import LLAMA3_ROPE, TOLERANCE, assert_true_to, gap, ids
@@ -123,6 +124,7 @@ def test_a_quantized_checkpoint_takes_adapters(tiny, tmp_path):
 def test_a_model_and_its_mlx_lm_folder_export_alike(tiny, tmp_path):
     model = models.trained_with_mlx(tiny.source, tmp_path)
     (config, buffer), (folder_config, folder_buffer) = map(adapters.export, (model, tmp_path))
+    assert config.pop(PROBE_KEY)  # only a live model shows the base weights that it has
     assert config == folder_config
     assert np.array_equal(buffer, folder_buffer)
     model.model.norm.unfreeze()

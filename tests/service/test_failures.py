@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 
 import pytest
@@ -70,11 +71,12 @@ def test_a_call_that_was_never_acknowledged_is_new_and_names_its_version(
 def test_a_publish_whose_reply_was_lost_makes_one_version(graph, tiny, policy, monkeypatch):
     with graph.connect(policy=policy) as client:
         transport = client._async._transport
-        call = transport.call
+        call, sends = transport.call, itertools.count()
 
         async def lose_the_reply(route, request):
-            monkeypatch.undo()
-            await call(route, request)
+            reply = await call(route, request)
+            if next(sends):
+                return reply
             await asyncio.to_thread(graph.kill, "weights")
             raise wire.Disconnected("injected")
 
