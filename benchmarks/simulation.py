@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from deployments.backends.base import SamplingParams
 from deployments.protocol import Commands, Progress
 from deployments.router.request import Request, SampleState
-from deployments.router.scheduling.scheduler import ReplicaState, Scheduler
+from deployments.router.scheduling.replica_state import ReplicaState
+from deployments.router.scheduling.scheduler import Scheduler
 from deployments.router.scheduling.stragglers import Stragglers
 from rollgraph import Rollout
 from rollgraph.protocol.options import Options

@@ -8,7 +8,8 @@ import asyncio
 
 from deployments.protocol import ASLEEP, LENT, ReplicaInfo
 from deployments.router.fleet.fleet import Fleet
-from deployments.router.scheduling.scheduler import ReplicaState, Scheduler
+from deployments.router.scheduling.replica_state import ReplicaState
+from deployments.router.scheduling.scheduler import Scheduler
 from deployments.router.service import RolloutService
 from deployments.settings import GraphSettings
 from rollgraph.errors import InvalidRequest, Unavailable

@@ -5,7 +5,7 @@ from collections import Counter
 from deployments.backends.base import SamplingParams
 from deployments.protocol import Commands, Progress
 from deployments.router.request import Request
-from deployments.router.scheduling.scheduler import ReplicaState
+from deployments.router.scheduling.replica_state import ReplicaState
 from rollgraph import Rollout
 from rollgraph.protocol.options import Options
 from weights.adapter import VersionKey

@@ -12,7 +12,8 @@ from deployments.router.fleet.meter import Meter
 from deployments.router.fleet.pools import Pool
 from deployments.router.fleet.weight_sync import WeightSync
 from deployments.router.scheduling.queue import Lane
-from deployments.router.scheduling.scheduler import ReplicaState, Scheduler
+from deployments.router.scheduling.replica_state import ReplicaState
+from deployments.router.scheduling.scheduler import Scheduler
 from deployments.router.scheduling.setbacks import Setbacks
 from deployments.router.scheduling.stragglers import Stragglers
 from deployments.settings import GraphSettings

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from deployments.protocol import Progress
-from deployments.router.scheduling.scheduler import ReplicaState
+from deployments.router.scheduling.replica_state import ReplicaState
 
 FIRST_TOKEN_BOUNDS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 

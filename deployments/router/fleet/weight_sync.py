@@ -10,7 +10,8 @@ import itertools
 import time
 
 from deployments.protocol import ASLEEP, LENT, SPOILED, ReplicaInfo
-from deployments.router.scheduling.scheduler import ReplicaState, Scheduler
+from deployments.router.scheduling.replica_state import ReplicaState
+from deployments.router.scheduling.scheduler import Scheduler
 from rollgraph.errors import RollgraphError, Unavailable, UnknownVersion
 from rollgraph.process.log import get_logger
 from weights.adapter import base_key

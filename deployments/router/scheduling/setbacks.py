@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 from deployments.protocol import Progress
 from deployments.router.request import SampleState
 from deployments.router.scheduling.queue import Lane
-from deployments.router.scheduling.scheduler import ReplicaState, Scheduler
+from deployments.router.scheduling.replica_state import ReplicaState
+from deployments.router.scheduling.scheduler import Scheduler
 from rollgraph.errors import Unavailable
 from rollgraph.process.log import get_logger
 

@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 
 from deployments.protocol import Progress
 from deployments.router.request import SampleState
-from deployments.router.scheduling.scheduler import ReplicaState, Scheduler
+from deployments.router.scheduling.replica_state import ReplicaState
+from deployments.router.scheduling.scheduler import Scheduler
 
 # Forecasts are rough, and a move costs a prefill. It must save this share of the time, and:
 MIN_SHARE_SAVED, MIN_SAVED_S = 0.2, 1.0
