@@ -8,7 +8,7 @@ from deployments.backends.capabilities import Capabilities
 from deployments.decoders.base import Plan
 from rollgraph.types import Rollout
 from weights.adapter import VersionKey
-from weights.store.registry import Catalog
+from weights.api import Catalog
 
 # In place of a base, which is the number of a version with full weights:
 ASLEEP = -1  # the engine has given up its memory

@@ -25,24 +25,25 @@ from rollgraph.transport.streams import Streaming
 from rollgraph.types import Verification, Version
 from weights.adapter import VersionKey, base_key
 from weights.api import (
-    ACTIVE_KEYS,
     LOADED_BY,
-    Active,
+    Catalog,
+    CurrentVersion,
     RouterState,
     Settings,
     StoredFacts,
     Wanted,
 )
+from weights.checkpoint import Manifest
 from weights.model.info import ModelInfo, SetupError
 from weights.publisher import UNVERSIONED, Publisher
-from weights.sources.collective import Receiver
-from weights.sources.pointer import Pointer
-from weights.store.checkpoint import Manifest
+from weights.sources.atropos.receiver import Receiver
+from weights.sources.mlxsmith.pointer import Pointer
 from weights.store.folder import Record
-from weights.store.registry import Catalog
 from weights.store.session_names import SessionNames
 from weights.store.shelf import Shelf
 from weights.validate.reference import judge_by_reference, rounds_away
+
+ACTIVE_KEYS = ("name", "source", "rollback_of", "pointer_version")
 
 
 class WeightsActor(Streaming):
@@ -188,7 +189,7 @@ class WeightsActor(Streaming):
         return keys, {key: self._registry.base_of(key) for key in found}
 
     @endpoint
-    async def active(self, or_named: bool) -> Active:
+    async def active(self, or_named: bool) -> CurrentVersion:
         """The default policy's version; `or_named`, one that Atropos's trainer loaded after it."""
         await self._catch_up()
         records = [
@@ -199,8 +200,10 @@ class WeightsActor(Streaming):
         ]
         record = records[-1] if records else Record(VersionKey(DEFAULT_POLICY, 0), created=0)
         metadata = {key: record.metadata[key] for key in ACTIVE_KEYS if key in record.metadata}
-        return Active(
-            replace(record, metadata=metadata),
+        return CurrentVersion(
+            record.key,
+            metadata,
+            record.created,
             sum(line.last_number for line in self._registry.policies.values()),
             self._pointer is not None,
             self._pointer.error if self._pointer else None,

@@ -10,11 +10,10 @@ from rollgraph.protocol import wire
 from rollgraph.transport.runtime import Remote
 from weights.adapter import Adapter, VersionKey
 from weights.model.info import ModelInfo
-from weights.store.folder import Record
 
 LOADED_BY = "loaded_by"  # in the metadata of a version that was loaded over HTTP, by name
-# The metadata that `Active` keeps. Each request fetches one, and the rest may be large.
-ACTIVE_KEYS = ("name", "source", "rollback_of", "pointer_version")
+# A lease lasts long enough for a router to restart, and for its callers to come back.
+LEASE_S = 180.0
 
 Refusal = Callable[[Adapter], str | None]
 """Says why a pool cannot serve an adapter, if it cannot."""
@@ -64,10 +63,21 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Active:
-    """The version for a protocol whose requests name none."""
+class Catalog:
+    """What the weights actor announces."""
 
-    record: Record
+    latest: dict[str, int]  # 0 for a restored policy that this run has not gone on with
+    stored: frozenset[VersionKey]
+    base: int = 0  # the full weights that new calls run on
+
+
+@dataclass(frozen=True)
+class CurrentVersion:
+    """The version that serves Atropos's and mlxsmith's requests, which name none."""
+
+    key: VersionKey
+    metadata: dict[str, Any]  # only the keys that those protocols show
+    created: float
     published: int  # versions so far, of all policies
     has_pointer: bool
     pointer_error: str | None

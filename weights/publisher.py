@@ -29,9 +29,9 @@ from rollgraph.protocol.tensors import Buffer, pack, unpack
 from rollgraph.transport.runtime import Runtime
 from weights.adapter import base_key, to_buffer
 from weights.api import Settings
+from weights.checkpoint import CheckpointWriter
+from weights.disk import with_retries
 from weights.model.info import ModelInfo, SetupError
-from weights.store.checkpoint import Draft
-from weights.store.disk import patiently
 from weights.store.folder import Record
 from weights.store.shelf import Shelf, on_disk
 from weights.validate.lineage import Lineage
@@ -219,7 +219,7 @@ class Publisher:
 
         return await self._new_version(request, write)
 
-    async def _new_full(self, request: wire.NewVersionRequest, draft: Draft) -> int:
+    async def _new_full(self, request: wire.NewVersionRequest, draft: CheckpointWriter) -> int:
         async def write(record: Record) -> None:
             self._check_full(request.policy)  # again: a policy may have come during the upload
             await asyncio.to_thread(self._shelf.uploads.take, request.request_id)
@@ -246,21 +246,23 @@ class Publisher:
         finally:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
-    def _copy_of_base(self, number: int, folder: Path) -> Draft:
+    def _copy_of_base(self, number: int, folder: Path) -> CheckpointWriter:
         """For a rollback. What cannot be linked to is copied."""
         if number:
             key = base_key(number)
             manifest = self._shelf.read_with(self._store.read_manifest, key)
-            draft = Draft(folder, manifest, self._full_folders())
+            draft = CheckpointWriter(folder, manifest, self._full_folders())
             self._shelf.read_with(partial(self._store.check_tensors, draft.missing), key)
             gather: Callable[[list[wire.Piece]], Buffer]
             gather = partial(manifest.gather, self._store.folder(key))
         else:
             original = checkpoints.from_folder(self._model.folder())
-            draft = Draft(folder, self._layout.manifest(original.manifest), self._full_folders())
+            draft = CheckpointWriter(
+                folder, self._layout.manifest(original.manifest), self._full_folders()
+            )
             gather = original.gather
         for pieces in checkpoints.chunks(draft.missing):
-            draft.write(pieces, patiently(gather, pieces))
+            draft.write(pieces, with_retries(gather, pieces))
         return draft
 
     def _check_and_write(

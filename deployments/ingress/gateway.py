@@ -19,7 +19,7 @@ from rollgraph.protocol.limits import MAX_DEPTH
 from rollgraph.protocol.wire import Rep, Req, Route
 from rollgraph.transport.base import retrying
 from rollgraph.transport.runtime import HandleTransport, Runtime
-from weights.api import Active
+from weights.api import CurrentVersion
 from weights.model.info import ModelInfo
 
 MB = 1 << 20
@@ -86,8 +86,8 @@ class Gateway:
         await self.served()
         return await retrying(lambda: self.transport.remote(deployment).call(method, *args))
 
-    async def active(self, *, or_named: bool = False) -> Active:
-        active: Active = await self.ask(wire.WEIGHTS, "active", or_named)
+    async def active(self, *, or_named: bool = False) -> CurrentVersion:
+        active: CurrentVersion = await self.ask(wire.WEIGHTS, "active", or_named)
         return active
 
     async def is_paused(self) -> bool:

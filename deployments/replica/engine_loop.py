@@ -16,7 +16,7 @@ from deployments.protocol import ASLEEP, Assignment, Commands, Progress
 from deployments.replica.outputs import OutputProcessor
 from rollgraph.process.log import get_logger
 from weights.adapter import VersionKey, base_key
-from weights.store.registry import Catalog
+from weights.api import Catalog
 
 IDLE_VERSIONS = 4  # kept in the engine, with their prefix caches, while no work uses them
 

@@ -10,8 +10,8 @@ from rollgraph.errors import InvalidAdapter
 from rollgraph.export.checkpoints import chunks
 from rollgraph.transport.base import retrying
 from rollgraph.transport.runtime import Remote
-from weights.store.checkpoint import Draft, Manifest
-from weights.store.disk import patiently
+from weights.checkpoint import CheckpointWriter, Manifest
+from weights.disk import with_retries
 
 
 class WeightFiles:
@@ -30,12 +30,12 @@ class WeightFiles:
             return folder
         manifest: Manifest = await retrying(lambda: self._weights.call("manifest", base))
         try:
-            draft = await asyncio.to_thread(Draft, folder, manifest, earlier)
+            draft = await asyncio.to_thread(CheckpointWriter, folder, manifest, earlier)
             for pieces in chunks(draft.missing):
                 part = Manifest([manifest.by_name[name] for name, _, _ in pieces], "")
                 data = await retrying(partial(self._weights.call, "chunk", base, part, pieces))
-                await asyncio.to_thread(patiently, draft.write, pieces, data)
-            await asyncio.to_thread(patiently, draft.finish)
+                await asyncio.to_thread(with_retries, draft.write, pieces, data)
+            await asyncio.to_thread(with_retries, draft.finish)
         except BaseException as error:
             shutil.rmtree(folder, ignore_errors=True)
             if isinstance(error, InvalidAdapter):

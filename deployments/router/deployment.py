@@ -31,9 +31,8 @@ from rollgraph.transport.runtime import Runtime, endpoint
 from rollgraph.transport.streams import Streaming
 from rollgraph.types import Group, Score, Trajectory, Verification
 from weights.adapter import VersionKey, base_key
-from weights.api import Refusal, RouterState, Wanted, describe_model
+from weights.api import Catalog, Refusal, RouterState, Wanted, describe_model
 from weights.model.info import ModelInfo, SetupError
-from weights.store.registry import Catalog
 
 REVIEW_S = 1.0
 YOUNG_OBJECTS = 50_000  # between collections: a large call makes millions, and few cycles

@@ -12,8 +12,7 @@ from rollgraph.transport.base import retrying
 from rollgraph.transport.runtime import Remote
 from rollgraph.transport.streams import link_broke, reader_died
 from weights.adapter import VersionKey
-from weights.api import RouterState, Wanted
-from weights.store.registry import LEASE_S, Catalog
+from weights.api import LEASE_S, Catalog, RouterState, Wanted
 
 RENEW_S = 10.0
 RELEASE_GAP_S = 0.25

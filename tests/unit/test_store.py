@@ -18,9 +18,10 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from rollgraph import UnknownVersion
 from weights.adapter import VersionKey
+from weights.api import LEASE_S
 from weights.model.info import SetupError
 from weights.store.folder import Record, Store
-from weights.store.registry import LEASE_S, Registry
+from weights.store.registry import Registry
 from weights.store.runs import Run
 
 POLICIES = st.sampled_from(["default", "Default", "a/b"])

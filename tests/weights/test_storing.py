@@ -18,8 +18,9 @@ from rollgraph.process.log import get_logger
 from tests.support import memory, models
 from tests.support.graphs import eventually
 from tests.support.models import assert_true_to
+from weights import disk
 from weights.publisher import MAX_METADATA_BYTES
-from weights.store import disk, uploads
+from weights.store import uploads
 
 NORM = "model.norm.weight"
 ADDRESS = f"127.0.0.1:{free_port()}"

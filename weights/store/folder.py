@@ -20,9 +20,9 @@ from rollgraph.process.log import get_logger
 from rollgraph.protocol.tensors import Buffer
 from rollgraph.protocol.wire import Piece, TensorInfo
 from weights.adapter import VersionKey, base_key
+from weights.checkpoint import CheckpointWriter, Manifest, fault_in
+from weights.disk import MISSING, with_retries
 from weights.model.info import SetupError
-from weights.store.checkpoint import Draft, Manifest, fault_in
-from weights.store.disk import MISSING, patiently
 from weights.store.runs import MAX_RUNS, RUNS_FILE, RUNS_JSON, Run
 
 FORMAT = 1
@@ -126,7 +126,7 @@ class Store:
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
-    def write_full(self, record: Record, draft: Draft) -> None:
+    def write_full(self, record: Record, draft: CheckpointWriter) -> None:
         """The same, for full weights."""
         record.base = record.key.number
         record.digest = record.base_digest = draft.manifest.digest
@@ -232,7 +232,7 @@ class Store:
 
     def _restore_policy(self, folder: Path) -> Policy:
         try:
-            facts = json.loads(patiently((folder / POLICY_FILE).read_bytes))
+            facts = json.loads(with_retries((folder / POLICY_FILE).read_bytes))
             through = int(facts["deleted_through"])
             policy = Policy(facts["name"], through, through)
             if _slug(policy.name) != folder.name:
@@ -252,7 +252,7 @@ class Store:
         folder = self.folder(key)
         record = Record(key, pinned=(folder / PIN_FILE).exists())
         try:
-            facts = json.loads(patiently((folder / RECORD_FILE).read_bytes))
+            facts = json.loads(with_retries((folder / RECORD_FILE).read_bytes))
             record.digest, record.request_id = str(facts["digest"]), str(facts["request_id"])
             record.metadata, record.created = (
                 dict(facts["metadata"]),
@@ -264,7 +264,7 @@ class Store:
             record.error = f"{folder / RECORD_FILE} is damaged, or cannot be read: {error!r}"
             return record
         try:
-            patiently(self.read_manifest if record.is_full else self.read, record)
+            with_retries(self.read_manifest if record.is_full else self.read, record)
         except Damaged as error:
             record.error = str(error)
         except OSError as error:
@@ -308,7 +308,7 @@ def _slug(name: str) -> str:
 
 
 def _listing(folder: Path) -> list[Path]:
-    return patiently(lambda: sorted(folder.iterdir()))
+    return with_retries(lambda: sorted(folder.iterdir()))
 
 
 def _json(content: dict[str, Any]) -> bytes:

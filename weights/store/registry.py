@@ -1,25 +1,13 @@
 """Which versions exist, which are held, and which may go. No disk, no Ray, no clock."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 
 from rollgraph.errors import InvalidAdapter, UnknownVersion
 from rollgraph.protocol.options import DEFAULT_POLICY
 from weights.adapter import VersionKey, base_key
+from weights.api import LEASE_S, Catalog
 from weights.store.folder import Policy, Record
 from weights.store.runs import Run
-
-# Long enough for a router to restart and its callers to come back for their versions.
-LEASE_S = 180.0
-
-
-@dataclass(frozen=True)
-class Catalog:
-    """What the weights actor announces."""
-
-    latest: dict[str, int]  # 0 for a restored policy that this run has not gone on with
-    stored: frozenset[VersionKey]
-    base: int = 0  # the full weights that new calls run on
 
 
 class Registry:

@@ -12,8 +12,8 @@ from rollgraph.process.log import get_logger
 from rollgraph.protocol.tensors import Buffer
 from weights.adapter import VersionKey
 from weights.api import RouterState, Settings
+from weights.disk import with_retries
 from weights.model.info import ModelInfo, SetupError
-from weights.store.disk import patiently
 from weights.store.folder import Damaged, Record, Store
 from weights.store.registry import Registry
 from weights.store.runs import Run
@@ -67,7 +67,7 @@ class Shelf:
     def read_with(self, read: Callable[[Record], T], key: VersionKey) -> T:
         record = self.registry.record(key)
         try:
-            return patiently(read, record)
+            return with_retries(read, record)
         except Damaged as error:
             self.note_damage(key, str(error))
             raise UnknownVersion(f"version {key} cannot be served: {error}", "version") from None

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rollgraph.protocol.tensors import Buffer
 from rollgraph.protocol.wire import Piece
-from weights.store.checkpoint import Draft, Manifest
+from weights.checkpoint import CheckpointWriter, Manifest
 from weights.store.folder import Store
 
 MAX_UPLOADS = 4  # Each takes the disk space of a model. Others wait for their turn.
@@ -21,7 +21,7 @@ ABANDONED_S = 600.0
 @dataclass
 class _Upload:
     folder: Path
-    draft: Draft | None = None
+    draft: CheckpointWriter | None = None
     idle_since: float = math.inf  # It is infinite while the graph has the next move.
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -34,7 +34,7 @@ class Uploads:
         self._uploads: dict[str, _Upload] = {}
         self._admitting = threading.Lock()
 
-    def open(self, id: str, manifest: Manifest, earlier: Iterable[Path]) -> Draft | None:
+    def open(self, id: str, manifest: Manifest, earlier: Iterable[Path]) -> CheckpointWriter | None:
         """None if it has to wait for its turn. A draft that is complete stays until `drop`."""
         with self._admitting:
             if id not in self._uploads and len(self._uploads) >= MAX_UPLOADS:
@@ -46,7 +46,7 @@ class Uploads:
         with upload.lock:
             if not upload.draft or upload.draft.manifest != manifest:
                 shutil.rmtree(upload.folder, ignore_errors=True)
-                upload.draft = Draft(upload.folder, manifest, earlier)
+                upload.draft = CheckpointWriter(upload.folder, manifest, earlier)
             if upload.draft.missing:
                 upload.idle_since = time.monotonic()
             return upload.draft

@@ -9,8 +9,8 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from rollgraph.errors import InvalidAdapter
 from rollgraph.protocol.wire import TensorInfo
+from weights.checkpoint import Manifest
 from weights.model.info import ModelInfo
-from weights.store.checkpoint import Manifest
 from weights.validate.lora import some
 
 # Config keys with one of these in their name change no logprob.

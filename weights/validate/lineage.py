@@ -17,9 +17,9 @@ from rollgraph.protocol.folders import StoredTensor
 from rollgraph.protocol.probe import PROBE_KEY, Probe, Sample, plain_name, probe_stored
 from rollgraph.protocol.tensors import Array, Buffer
 from weights.adapter import base_key
+from weights.disk import with_retries
 from weights.model.hub_tensors import HubModel
 from weights.model.info import ModelInfo
-from weights.store.disk import patiently
 from weights.store.shelf import Shelf
 from weights.validate.likeness import BaseWeights
 
@@ -130,7 +130,7 @@ class Lineage:
             return BaseWeights(self._stored_tensors(base))
         if self._model.revision:
             return BaseWeights(HubModel(self._model.source, self._model.revision).tensors())
-        return BaseWeights(patiently(folders.in_folder, Path(self._model.source)))
+        return BaseWeights(with_retries(folders.in_folder, Path(self._model.source)))
 
     def _stored_tensors(self, base: int) -> dict[str, StoredTensor]:
         shelf, key = self._shelf, base_key(base)

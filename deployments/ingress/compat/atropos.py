@@ -63,7 +63,7 @@ def _generation(gateway: Gateway) -> APIRouter:
         if "first" in given:
             raise InvalidRequest("first: this route cannot show the rollouts it aborts", "first")
         if given.keys().isdisjoint(("model", "policy")):
-            given["policy"] = (await gateway.active(or_named=True)).record.key.policy
+            given["policy"] = (await gateway.active(or_named=True)).key.policy
         given = {"max_tokens": 16, **given, "top_logprobs": body.logprobs}
         prompt = body.prompt if isinstance(body.prompt, str) else body.prompt.prompt_token_ids
         run = Run(gateway, [prompt], to_options(given, body, served.model.name), body)
@@ -125,7 +125,7 @@ def _lora(gateway: Gateway) -> APIRouter:
     @api.get("/status")
     async def lora_status() -> Response:
         active = await gateway.active(or_named=True)
-        key, metadata = active.record.key, active.record.metadata
+        key, metadata = active.key, active.metadata
         is_base = not key.number or metadata.get("rollback_of") == 0
         return json_response(
             {
@@ -158,12 +158,12 @@ def _lora(gateway: Gateway) -> APIRouter:
 
     @api.post("/unload", dependencies=ADMIN)
     async def lora_unload() -> Response:
-        record = (await gateway.active(or_named=True)).record
-        if record.key.number:
+        active = await gateway.active(or_named=True)
+        if active.key.number:
             id, metadata = uuid.uuid4().hex, {"rollback_of": 0}
             request = wire.RollbackRequest(None, DEFAULT_POLICY, id, metadata, None, 0)
             await gateway.call(wire.ROLLBACK, request)
-        path, name = record.metadata.get("source"), record.metadata.get("name")
+        path, name = active.metadata.get("source"), active.metadata.get("name")
         return json_response({"status": "ok", "previous_adapter": path, "previous_name": name})
 
     return api
@@ -184,7 +184,7 @@ def _bridge(gateway: Gateway) -> APIRouter:
                 "enabled": shared,
                 "shared_weights": shared,
                 "update_count": active.published,
-                "last_update_time": active.record.created,
+                "last_update_time": active.created,
                 "model_name": (await gateway.served()).model.name,
                 "device": "cuda" if gateway.settings.has_gpus else "cpu",
             }

@@ -18,7 +18,7 @@ from rollgraph.errors import RollgraphError, UnknownVersion
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import DEFAULT_POLICY, MAX_TOP_LOGPROBS, Options, Strict, parse
 from rollgraph.types import Group
-from weights.api import Active
+from weights.api import CurrentVersion
 
 SAMPLING = {"max_tokens", "temperature", "top_p", "top_k", "seed", "stop"}
 
@@ -48,7 +48,7 @@ async def state(gateway: Gateway) -> Json:
     active = await gateway.active()
     return {
         "base_model": (await gateway.served()).model.name,
-        "adapter_path": active.record.metadata.get("source"),
+        "adapter_path": active.metadata.get("source"),
         "adapter_version": _adapter_version(active),
         "pointer_error": active.pointer_error,
     }
@@ -108,7 +108,7 @@ def routes(gateway: Gateway) -> APIRouter:
     return api
 
 
-async def _sample(gateway: Gateway, body: _Rollout) -> tuple[Active, Run, Group]:
+async def _sample(gateway: Gateway, body: _Rollout) -> tuple[CurrentVersion, Run, Group]:
     """The version is fixed first, so that the reply names the one that sampled."""
     given = body.model_dump(include=SAMPLING)
     given |= {"logprobs_mode": "raw", "top_logprobs": body.include_top_k_logprobs}
@@ -117,15 +117,15 @@ async def _sample(gateway: Gateway, body: _Rollout) -> tuple[Active, Run, Group]
     while True:
         await gateway.call(wire.LATEST, wire.PolicyRequest(None, DEFAULT_POLICY))  # or it refuses
         active = await gateway.active()
-        options = parse(Options, {**given, "version": active.record.key.number})
+        options = parse(Options, {**given, "version": active.key.number})
         run = Run(gateway, [body.prompt], options, extras)
         try:
             return active, run, (await run.groups())[0]
         except UnknownVersion:  # retention may have dropped it just now
-            if (await gateway.active()).record.key == active.record.key:
+            if (await gateway.active()).key == active.key:
                 raise
 
 
-def _adapter_version(active: Active) -> int:
-    version = active.record.metadata.get("pointer_version")
+def _adapter_version(active: CurrentVersion) -> int:
+    version = active.metadata.get("pointer_version")
     return version if isinstance(version, int) else 0 if active.has_pointer else -1

@@ -12,7 +12,7 @@ from deployments.ingress.responses import error_body, json_response, status_of
 from rollgraph.errors import InvalidRequest, RollgraphError
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import Strict, parse
-from weights.sources.group_member import RANK, Layout
+from weights.sources.atropos.group_member import RANK, Layout
 
 
 class _Metadata(Strict):

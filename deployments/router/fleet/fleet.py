@@ -21,7 +21,7 @@ from rollgraph.errors import Unavailable
 from rollgraph.process.log import get_logger
 from rollgraph.protocol.wire import Disconnected
 from rollgraph.transport.runtime import Runtime
-from weights.store.registry import Catalog
+from weights.api import Catalog
 
 STALL_S = 5.0  # between two reviews
 INTERNAL = ("capabilities", "fingerprint", "last_reset", "last_rebase")  # not shown in the status

@@ -63,7 +63,7 @@ class Manifest:
         return np.concatenate(parts)
 
 
-class Draft:
+class CheckpointWriter:
     """A folder that is being filled. Each tensor's pieces come in order, and may come twice."""
 
     def __init__(self, folder: Path, manifest: Manifest, earlier: Iterable[Path]) -> None:

@@ -14,7 +14,7 @@ logger = get_logger()
 T = TypeVar("T")
 
 
-def patiently(work: Callable[..., T], *args: Any) -> T:
+def with_retries(work: Callable[..., T], *args: Any) -> T:
     """Do some work on files, and try it again if that may help. It must be safe to repeat."""
     for pause_s in PAUSES_S:
         try:

@@ -23,7 +23,7 @@ from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.protocol.tensors import Array
 from weights.adapter import PEFT_PREFIX
 from weights.api import Settings
-from weights.sources.group_member import JOIN_S, Layout, Member, TrainerLeft
+from weights.sources.atropos.group_member import JOIN_S, Layout, Member, TrainerLeft
 from weights.store.shelf import on_disk
 
 CONFIRM_S = 10  # new calls wait meanwhile
