@@ -1,7 +1,8 @@
 """What the router and a replica say to each other."""
 
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from deployments.backends.base import Task
 from deployments.backends.capabilities import Capabilities
@@ -9,6 +10,7 @@ from deployments.decoders.base import Plan
 from rollgraph.types import Rollout
 from weights.adapter import VersionKey
 from weights.api import Catalog
+from weights.model.info import ModelInfo
 
 # In place of a base, which is the number of a version with full weights:
 ASLEEP = -1  # the engine has given up its memory
@@ -92,3 +94,27 @@ class Report:
     connection_id: str
     info: ReplicaInfo
     progress: list[Progress]
+
+
+class RouterApi(Protocol):
+    """What replicas and the ingress call on the router. Clients' calls are in `wire`."""
+
+    def attach(
+        self, connection_id: str, info: ReplicaInfo, /
+    ) -> AsyncGenerator[Commands, None]: ...
+
+    async def report(self, report: Report, /) -> bool: ...
+
+    async def describe(self) -> tuple[ModelInfo, str]: ...
+
+    async def max_rank(self) -> int | None: ...
+
+    async def abort_named(self, names: list[str] | None, /) -> int: ...
+
+    async def reset_prefix_caches(self) -> bool: ...
+
+
+class ReplicaApi(Protocol):
+    """The only call to a replica. All else reaches it as commands, on the stream that it opens."""
+
+    async def hold(self) -> None: ...

@@ -10,6 +10,7 @@ from ray.serve import Application
 from ray.serve.exceptions import RayServeException
 
 from deployments.ingress.app import Ingress
+from deployments.protocol import ReplicaApi, RouterApi
 from deployments.replica.deployment import Replica
 from deployments.router.deployment import Router, Unstartable
 from deployments.router.fleet.pools import HOLDS_PER_REPLICA
@@ -20,6 +21,7 @@ from graphs.settings import ModelSettings, resolve
 from rollgraph.protocol import wire
 from rollgraph.transport.serve import ServeRuntime
 from weights import actor
+from weights.api import WeightsApi
 from weights.model.info import SetupError
 
 _COMMON: dict[str, Any] = {
@@ -33,6 +35,14 @@ _ON_HEAD: dict[str, Any] = {
     "ray_actor_options": {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
     "graceful_shutdown_timeout_s": 1,  # their streams never end, and callers come back
 }
+
+
+# mypy checks here that each deployment has the methods which the others call.
+_IMPLEMENTS: tuple[type[RouterApi], type[ReplicaApi], type[WeightsApi]] = (
+    Router,
+    Replica,
+    actor.WeightsActor,
+)
 
 
 def build(args: Mapping[str, Any]) -> Application:

@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import time
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ from rollgraph.protocol import wire
 from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.protocol.tensors import Buffer, unpack
 from rollgraph.training.judge import sketches
-from rollgraph.transport.runtime import Runtime, endpoint
+from rollgraph.transport.runtime import Runtime
 from rollgraph.transport.streams import Streaming
 from rollgraph.types import Verification, Version
 from weights.adapter import VersionKey, base_key
@@ -56,7 +56,6 @@ class WeightsActor(Streaming):
         except SetupError as error:  # stay up, so that callers are told the cause
             self._failure = str(error)
 
-    @endpoint
     async def describe(self) -> tuple[ModelInfo, dict[str | None, Any]]:
         """The model, and the pauses that the last router had."""
         self._check_open()
@@ -66,14 +65,12 @@ class WeightsActor(Streaming):
         """Those that earlier routers knew."""
         return self._sessions.names
 
-    @endpoint
     async def publish(self, request: wire.PublishRequest) -> int:
         self._check_line(request)
         number = await self._publisher.adapter(request)
         self._forget_failures(request.policy)
         return number
 
-    @endpoint
     async def offer(self, request: wire.OfferRequest) -> wire.OfferReply:
         self._check_line(request)
         reply = await self._publisher.offer(request)
@@ -81,36 +78,30 @@ class WeightsActor(Streaming):
             self._forget_failures(request.policy)
         return reply
 
-    @endpoint
     async def upload(self, request: wire.UploadRequest) -> None:
         self._check_open()
         await self._publisher.upload(request)
 
-    @endpoint
     async def rollback(self, request: wire.RollbackRequest) -> int:
         self._check_line(request)
         number = await self._publisher.rollback(request)
         self._forget_failures(request.policy)
         return number
 
-    @endpoint
     async def adopt(self, policies: set[str]) -> dict[str, RollgraphError]:
         self._check_open()
         return {p: error for p in policies if (error := await self._publisher.adopt(p))}
 
-    @endpoint
     async def start_receiver(self, *args: Any) -> None:
         self._check_open()
         await self._receiver.start(*args)
 
-    @endpoint
     async def receiver_status(self, stop: bool = False) -> dict[str, Any]:
         self._check_open()
         if stop:
             self._receiver.stop()
         return self._receiver.status
 
-    @endpoint
     async def versions(self, request: wire.PolicyRequest) -> list[Version]:
         self._check_line(request)
         self._registry.check_policy(request.policy)
@@ -127,13 +118,11 @@ class WeightsActor(Streaming):
             for r in self._registry.listed(request.policy)
         ]
 
-    @endpoint
     async def latest(self, request: wire.PolicyRequest) -> int:
         self._check_line(request)
         await self._catch_up()
         return self._choose(Wanted(request.policy, None, request.run)).number
 
-    @endpoint
     async def pin(self, request: wire.PinRequest) -> None:
         self._check_line(request)
 
@@ -145,7 +134,6 @@ class WeightsActor(Streaming):
 
         await self._shelf.alter(change)
 
-    @endpoint
     async def delete_policy(self, request: wire.PolicyRequest) -> None:
         self._check_line(request)
 
@@ -164,7 +152,6 @@ class WeightsActor(Streaming):
         await self._shelf.alter(change)
         self._forget_failures(request.policy)
 
-    @endpoint
     async def lease(
         self, lease: str, wanted: Sequence[VersionKey | Wanted]
     ) -> tuple[list[VersionKey | RollgraphError], dict[VersionKey, int]]:
@@ -188,7 +175,6 @@ class WeightsActor(Streaming):
         self._registry.hold({lease: found}, time.monotonic())
         return keys, {key: self._registry.base_of(key) for key in found}
 
-    @endpoint
     async def active(self, or_named: bool) -> CurrentVersion:
         """The default policy's version; `or_named`, one that Atropos's trainer loaded after it."""
         await self._catch_up()
@@ -209,7 +195,6 @@ class WeightsActor(Streaming):
             self._pointer.error if self._pointer else None,
         )
 
-    @endpoint
     async def sync(self, state: RouterState) -> None:
         self._check_open()
         self._shelf.router = state
@@ -220,7 +205,6 @@ class WeightsActor(Streaming):
         if not self._shelf.writing.locked():  # else the change under way tidies up
             await self._shelf.alter(lambda: asyncio.sleep(0))
 
-    @endpoint
     async def fetch(self, key: VersionKey) -> list[Awaitable[Buffer]]:
         """A version's object, in a list so that Ray passes the reference and not the value."""
         self._check_open()
@@ -230,7 +214,6 @@ class WeightsActor(Streaming):
             self._shelf.objects[key] = reference
         return [reference]
 
-    @endpoint
     async def manifest(self, base: int) -> Manifest:
         self._check_open()
         self._registry.servable(base_key(base))
@@ -238,25 +221,21 @@ class WeightsActor(Streaming):
             self._shelf.read_with, self._store.read_manifest, base_key(base)
         )
 
-    @endpoint
     async def chunk(self, base: int, part: Manifest, pieces: list[wire.Piece]) -> Buffer:
         """`part` lists the pieces' tensors. Ray carries the reply through its object store."""
         key = self._registry.servable(base_key(base))
         read = partial(self._store.read_pieces, part, pieces)
         return await asyncio.to_thread(self._shelf.read_with, read, key)
 
-    @endpoint
     async def note_damage(self, base: int, cause: str) -> None:
         """A replica found that a tensor is not what was stored."""
         key = base_key(base)
         self._shelf.note_damage(key, f"{self._store.folder(key)} is damaged: {cause}")
 
-    @endpoint
     async def forget_object(self, key: VersionKey) -> None:
         """A replica found the object lost: the next `fetch` reads the disk."""
         self._shelf.objects.pop(key, None)
 
-    @endpoint
     async def stored_facts(self, key: VersionKey, dtypes: set[str | None]) -> StoredFacts:
         def read() -> StoredFacts:
             base = base_key(self._registry.base_of(key))
@@ -273,7 +252,6 @@ class WeightsActor(Streaming):
         except OSError as error:
             raise Unavailable(f"the weights of {key} cannot be read: {error}") from None
 
-    @endpoint
     async def judge(self, key: VersionKey, evidence: wire.Evidence) -> list[Verification]:
         if self._model.quantized or self._model.gguf:
             raise InvalidRequest(
@@ -286,7 +264,6 @@ class WeightsActor(Streaming):
         folder = self._store.folder(key) if key.number and key != full else None
         return await self._runtime.run_apart(judge_by_reference, model, folder, evidence)
 
-    @endpoint
     async def status(self) -> dict[str, Any]:
         self._check_open()
         undecided = self._registry.undecided()
@@ -309,7 +286,7 @@ class WeightsActor(Streaming):
             },
         }
 
-    async def watch(self) -> AsyncIterator[Catalog]:
+    async def watch(self) -> AsyncGenerator[Catalog, None]:
         """The catalog, now and at each change."""
         self._check_open()
         sent = None

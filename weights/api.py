@@ -1,14 +1,17 @@
 """What the other deployments give the weights actor, and get from it."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
+from rollgraph.errors import RollgraphError
 from rollgraph.protocol import wire
-from rollgraph.transport.runtime import Remote
+from rollgraph.protocol.tensors import Buffer
+from rollgraph.types import Verification, Version
 from weights.adapter import Adapter, VersionKey
+from weights.checkpoint import Manifest
 from weights.model.info import ModelInfo
 
 LOADED_BY = "loaded_by"  # in the metadata of a version that was loaded over HTTP, by name
@@ -103,11 +106,65 @@ class RouterState:
     sessions: dict[str, bool] = field(default_factory=dict)  # names to keep, or to forget
 
 
-async def describe_model(actor: Remote) -> tuple[ModelInfo, dict[str | None, Any]]:
+class WeightsApi(Protocol):
+    """What the other deployments call on the weights actor. Clients' calls are in `wire`."""
+
+    async def describe(self) -> tuple[ModelInfo, dict[str | None, Any]]: ...
+
+    async def status(self) -> dict[str, Any]: ...
+
+    # For the router.
+
+    def watch(self) -> AsyncGenerator[Catalog, None]: ...
+
+    async def lease(
+        self, lease: str, wanted: Sequence[VersionKey | Wanted], /
+    ) -> tuple[list[VersionKey | RollgraphError], dict[VersionKey, int]]: ...
+
+    async def sync(self, state: RouterState, /) -> None: ...
+
+    async def sessions(self) -> frozenset[str]: ...
+
+    async def adopt(self, policies: set[str], /) -> dict[str, RollgraphError]: ...
+
+    async def versions(self, request: wire.PolicyRequest, /) -> list[Version]: ...
+
+    async def stored_facts(self, key: VersionKey, dtypes: set[str | None], /) -> StoredFacts: ...
+
+    async def judge(self, key: VersionKey, evidence: wire.Evidence, /) -> list[Verification]: ...
+
+    # For replicas.
+
+    async def fetch(self, key: VersionKey, /) -> list[Awaitable[Buffer]]: ...
+
+    async def forget_object(self, key: VersionKey, /) -> None: ...
+
+    async def manifest(self, base: int, /) -> Manifest: ...
+
+    async def chunk(self, base: int, part: Manifest, pieces: list[wire.Piece], /) -> Buffer: ...
+
+    async def note_damage(self, base: int, cause: str, /) -> None: ...
+
+    # For the ingress.
+
+    async def active(self, or_named: bool, /) -> CurrentVersion: ...
+
+    async def start_receiver(
+        self,
+        init_method: str,
+        world_size: int,
+        layout: dict[str, tuple[list[int], str]],
+        alpha: float | None,
+        /,
+    ) -> None: ...
+
+    async def receiver_status(self, stop: bool = False, /) -> dict[str, Any]: ...
+
+
+async def describe_model(actor: WeightsApi) -> tuple[ModelInfo, dict[str | None, Any]]:
     """`WeightsActor.describe`, for a deployment that may have started before the actor."""
     while True:
         try:
-            model, pauses = await actor.call("describe")
-            return model, pauses
+            return await actor.describe()
         except wire.Disconnected:
             await asyncio.sleep(0.5)

@@ -3,14 +3,15 @@
 import asyncio
 import json
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVarTuple
 
 from starlette.requests import Request
 
 from deployments.ingress.auth import is_restricted
 from deployments.ingress.responses import Json
+from deployments.protocol import RouterApi
 from deployments.settings import IngressSettings
 from deployments.vocabulary import Vocabulary
 from rollgraph.errors import InvalidAdapter, InvalidRequest, UnknownVersion
@@ -19,10 +20,12 @@ from rollgraph.protocol.limits import MAX_DEPTH
 from rollgraph.protocol.wire import Rep, Req, Route
 from rollgraph.transport.base import retrying
 from rollgraph.transport.runtime import HandleTransport, Runtime
-from weights.api import CurrentVersion
+from weights.api import CurrentVersion, WeightsApi
 from weights.model.info import ModelInfo
 
 MB = 1 << 20
+
+Args = TypeVarTuple("Args")
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,8 @@ class Gateway:
         self, runtime: Runtime, settings: IngressSettings, listed: str | None = None
     ) -> None:
         self.transport = _Relay(runtime, listed)
+        self.router = self.transport.remote(wire.ROUTER).typed(RouterApi)
+        self.weights = self.transport.remote(wire.WEIGHTS).typed(WeightsApi)
         self.listed = {name: Gateway(runtime, own, name) for name, own in settings.models.items()}
         self.settings = settings
         self._served: Served | None = None
@@ -71,24 +76,21 @@ class Gateway:
         """Raises the cause if the graph could not start."""
         async with self._describing:
             if self._served is None:
-                router = self.transport.remote(wire.ROUTER)
-                model, template = await retrying(lambda: router.call("describe"))
+                model, template = await retrying(self.router.describe)
                 vocabulary = await asyncio.to_thread(Vocabulary.from_json, model.tokenizer_json)
                 self._served = Served(model, template, vocabulary)
         return self._served
 
     async def call(self, route: Route[Req, Rep], request: Req) -> Rep:
-        reply: Rep = await self.ask(route.deployment, route.method, request)
-        return reply
+        return await self.ask(self.transport.call, route, request)
 
-    async def ask(self, deployment: str, method: str, *args: Any) -> Any:
-        """Call any method, again if its deployment restarts."""
+    async def ask(self, method: Callable[[*Args], Awaitable[Rep]], *args: *Args) -> Rep:
+        """Call a method of `router` or `weights`, again if its deployment restarts."""
         await self.served()
-        return await retrying(lambda: self.transport.remote(deployment).call(method, *args))
+        return await retrying(lambda: method(*args))
 
     async def active(self, *, or_named: bool = False) -> CurrentVersion:
-        active: CurrentVersion = await self.ask(wire.WEIGHTS, "active", or_named)
-        return active
+        return await self.ask(self.weights.active, or_named)
 
     async def is_paused(self) -> bool:
         status = await self.call(wire.STATUS, None)

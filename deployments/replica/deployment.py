@@ -19,7 +19,7 @@ from tokenizers import Tokenizer
 
 from deployments.backends import BACKENDS, best_for_this_node
 from deployments.backends.base import Backend, EngineSpec, SharingBackend
-from deployments.protocol import ReplicaInfo, Report
+from deployments.protocol import ReplicaInfo, Report, RouterApi
 from deployments.replica.engine_loop import EngineLoop
 from deployments.replica.model_files import local_model
 from deployments.replica.shards import RayShards
@@ -33,8 +33,9 @@ from rollgraph.process.log import get_logger
 from rollgraph.protocol import wire
 from rollgraph.transport.base import retrying
 from rollgraph.transport.runtime import Runtime
+from rollgraph.transport.streams import Endpoint
 from weights.adapter import VersionKey, base_key, from_buffer
-from weights.api import describe_model
+from weights.api import WeightsApi, describe_model
 from weights.model.info import SetupError
 
 REPORT_GAP_S = 0.03  # a Serve call costs far more than a token, so reports are coalesced
@@ -46,11 +47,11 @@ TELL_ROUTER_S = 5.0  # how long a failed start waits for the router to hear of i
 logger = get_logger()
 
 
-class Replica:
+class Replica(Endpoint):
     async def __init__(self, runtime: Runtime, graph: GraphSettings, pool: PoolSettings) -> None:  # type: ignore[misc]
         self._runtime, self._graph, self._pool = runtime, graph, pool
-        self._router = runtime.remote(wire.ROUTER + pool.suffix)
-        self._weights = runtime.remote(wire.WEIGHTS + pool.suffix)
+        self._router = runtime.remote(wire.ROUTER + pool.suffix).typed(RouterApi)
+        self._weights = runtime.remote(wire.WEIGHTS + pool.suffix).typed(WeightsApi)
         self._loop = asyncio.get_running_loop()
         self._wake = asyncio.Event()
         self._engine_loop: EngineLoop | None = None
@@ -170,11 +171,11 @@ class Replica:
 
     async def _load(self, version: VersionKey) -> None:
         async def read() -> None:
-            [reference] = await self._weights.call("fetch", version)
+            [reference] = await self._weights.fetch(version)
             try:
                 buffer = await reference
             except ObjectLostError as error:  # with its owner or its node
-                await self._weights.call("forget_object", version)
+                await self._weights.forget_object(version)
                 raise wire.Disconnected(f"the object of {version} was lost") from error
             async with self._weight_loader.changed:
                 await self._weight_loader.changed.wait_for(lambda: not self._weight_loader.asleep)
@@ -204,7 +205,7 @@ class Replica:
             await asyncio.sleep(0.2)
 
     async def _follow_commands(self, connection_id: str, attached: asyncio.Event) -> None:
-        stream = self._router.stream("attach", connection_id, self._current_info())
+        stream = self._router.attach(connection_id, self._current_info())
         async with contextlib.aclosing(stream):
             async for commands in stream:
                 attached.set()
@@ -220,7 +221,7 @@ class Replica:
             self._wake.clear()
             began, info = time.monotonic(), self._current_info()
             progress = self._engine_loop.take_progress() if self._engine_loop else []
-            if await self._router.call("report", Report(connection_id, info, progress)):
+            if await self._router.report(Report(connection_id, info, progress)):
                 self._pool_keeps_failing.set()
             if info.state == "draining":
                 return

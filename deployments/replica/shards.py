@@ -21,6 +21,7 @@ from deployments.replica.weight_files import WeightFiles
 from deployments.settings import PoolSettings
 from rollgraph.protocol import wire
 from rollgraph.transport.serve import ServeRuntime
+from weights.api import WeightsApi
 from weights.model.info import ModelInfo
 
 PING_S = 1.0
@@ -82,7 +83,9 @@ class RayShards:
 
 class _Shard:
     def __init__(self, app: str, suffix: str) -> None:
-        self._weight_files = WeightFiles(ServeRuntime(app).remote(wire.WEIGHTS + suffix))
+        self._weight_files = WeightFiles(
+            ServeRuntime(app).remote(wire.WEIGHTS + suffix).typed(WeightsApi)
+        )
         self._fetched: tuple[int, Path | None] = 0, None
         self._thread = ThreadPoolExecutor(1)  # an engine belongs to one thread
 

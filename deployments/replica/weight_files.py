@@ -9,13 +9,13 @@ from deployments.backends.scratch import scratch_folder
 from rollgraph.errors import InvalidAdapter
 from rollgraph.export.checkpoints import chunks
 from rollgraph.transport.base import retrying
-from rollgraph.transport.runtime import Remote
+from weights.api import WeightsApi
 from weights.checkpoint import CheckpointWriter, Manifest
 from weights.disk import with_retries
 
 
 class WeightFiles:
-    def __init__(self, weights: Remote) -> None:
+    def __init__(self, weights: WeightsApi) -> None:
         self.digests: dict[int, str] = {}
         self._weights = weights
         self._root: Path | None = None
@@ -28,18 +28,18 @@ class WeightFiles:
         folder, earlier = self._root / str(base), [self._root / str(n) for n in self.digests]
         if base in self.digests:
             return folder
-        manifest: Manifest = await retrying(lambda: self._weights.call("manifest", base))
+        manifest: Manifest = await retrying(lambda: self._weights.manifest(base))
         try:
             draft = await asyncio.to_thread(CheckpointWriter, folder, manifest, earlier)
             for pieces in chunks(draft.missing):
                 part = Manifest([manifest.by_name[name] for name, _, _ in pieces], "")
-                data = await retrying(partial(self._weights.call, "chunk", base, part, pieces))
+                data = await retrying(partial(self._weights.chunk, base, part, pieces))
                 await asyncio.to_thread(with_retries, draft.write, pieces, data)
             await asyncio.to_thread(with_retries, draft.finish)
         except BaseException as error:
             shutil.rmtree(folder, ignore_errors=True)
             if isinstance(error, InvalidAdapter):
-                await self._weights.call("note_damage", base, str(error))
+                await self._weights.note_damage(base, str(error))
             raise
         self.digests[base] = manifest.digest
         return folder

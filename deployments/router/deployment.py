@@ -7,9 +7,9 @@ import importlib
 import os
 import time
 import uuid
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from deployments.protocol import Commands, ReplicaInfo, Report
 from deployments.router.admission.admission import Admission
@@ -27,11 +27,11 @@ from rollgraph.process import imports
 from rollgraph.process.log import get_logger
 from rollgraph.protocol import wire
 from rollgraph.transport.base import retrying
-from rollgraph.transport.runtime import Runtime, endpoint
-from rollgraph.transport.streams import Streaming
+from rollgraph.transport.runtime import Runtime
+from rollgraph.transport.streams import Endpoint, Streaming
 from rollgraph.types import Group, Score, Trajectory, Verification
 from weights.adapter import VersionKey, base_key
-from weights.api import Catalog, Refusal, RouterState, Wanted, describe_model
+from weights.api import Catalog, Refusal, RouterState, Wanted, WeightsApi, describe_model
 from weights.model.info import ModelInfo, SetupError
 
 REVIEW_S = 1.0
@@ -47,7 +47,9 @@ class Router(Streaming):
         gc.set_threshold(YOUNG_OBJECTS)
         self._settings = settings
         self._runtime = runtime
-        self._weights = runtime.remote(wire.WEIGHTS + wire.suffix(settings.listed))
+        self._weights = runtime.remote(wire.WEIGHTS + wire.suffix(settings.listed)).typed(
+            WeightsApi
+        )
         self._scheduler = Scheduler(names_versions=settings.sharing != "unannounced")
         self._fleet = Fleet(settings, self._scheduler, runtime)
         self._leases = Leases(self._weights, self._state_to_keep)
@@ -69,53 +71,50 @@ class Router(Streaming):
     async def score(self, request: wire.ScoreRequest) -> AsyncIterator[list[Score]]:
         yield await (await self._ready()).score(request)
 
-    @endpoint
     async def abort(self, request: wire.AbortRequest) -> None:
         (await self._ready()).abort(request)
 
-    @endpoint
     async def pause(self, request: wire.PauseRequest) -> None:
-        rollouts, policy = await self._ready(), request.policy
-        if policy is not None and policy not in self._scheduler.pauses:
-            await self._weights.call("versions", wire.PolicyRequest(None, policy))  # or it raises
-        await (rollouts.pause(policy, request.mode) if request.mode else rollouts.resume(policy))
+        rollouts = await self._ready()
+        await self._check_policy(request.policy)
+        await rollouts.pause(request.policy, request.mode)
 
-    @endpoint
+    async def resume(self, request: wire.ResumeRequest) -> None:
+        rollouts = await self._ready()
+        await self._check_policy(request.policy)
+        await rollouts.resume(request.policy)
+
     async def sleep(self, request: wire.SleepRequest) -> None:
         await (await self._ready()).sleep(request.mode)
 
-    @endpoint
+    async def wake(self, _: None = None) -> None:
+        await (await self._ready()).sleep(None)
+
     async def lend(self, request: wire.LendRequest) -> wire.Loan:
         await self._ready()
         return await self._shared_step.lend(request)
 
-    @endpoint
     async def verify(self, request: wire.VerifyRequest) -> list[Verification]:
         async with self._examined(request) as (key, evidence):
-            return list(await self._weights.call("judge", key, evidence))
+            return await self._weights.judge(key, evidence)
 
-    @endpoint
     async def evidence(self, request: wire.VerifyRequest) -> wire.Evidence:
         async with self._examined(request) as (_, evidence):
             return evidence
 
-    @endpoint
     async def tokenize(self, request: wire.TokenizeRequest) -> list[int]:
         return await asyncio.to_thread((await self._ready()).admission.tokenize, request)
 
-    @endpoint
     async def trajectory(self, request: wire.SessionRequest) -> list[Trajectory]:
         await self._ready()
         self._sessions.check_access(request.name, request.restricted)
         return self._sessions.trajectories(request.name)
 
-    @endpoint
     async def close_session(self, request: wire.SessionRequest) -> None:
         await self._ready()
         self._sessions.check_access(request.name, request.restricted)
         self._sessions.close(request.name)
 
-    @endpoint
     async def detokenize(self, request: wire.DetokenizeRequest) -> str:
         admission = (await self._ready()).admission
         skip = admission.selected(request.options).skip_special_tokens
@@ -138,7 +137,7 @@ class Router(Streaming):
         weights: dict[str, Any] = {"policies": self._fleet.latest, "weights": None}
         if self._rollouts:
             with contextlib.suppress(RollgraphError, TimeoutError):  # it may be restarting
-                weights = await asyncio.wait_for(self._weights.call("status"), 3)
+                weights = await asyncio.wait_for(self._weights.status(), 3)
         scheduler = self._scheduler
         hits = self._rollouts.replies.hits if self._rollouts else 0
         running = sum(len(replica.samples) for replica in scheduler.replicas.values())
@@ -157,30 +156,25 @@ class Router(Streaming):
 
     # For the other deployments, and Serve.
 
-    @endpoint
     async def describe(self) -> tuple[ModelInfo, str]:
         """The model and its chat template."""
         admission = (await self._ready()).admission
         return admission.model, admission.prompts.template
 
-    @endpoint
     async def max_rank(self) -> int | None:
         """Of an adapter that every pool can serve."""
         kinds = [kind for pool in self._fleet.pools.values() for kind in pool.kinds().values()]
         return min((kind.max_rank for kind in kinds if kind.max_rank), default=None)
 
-    @endpoint
     async def abort_named(self, names: list[str] | None) -> int:
         return (await self._ready()).abort_named(names)
 
-    @endpoint
     async def reset_prefix_caches(self) -> bool:
         return await self._fleet.reset_prefix_caches()
 
-    def attach(self, connection_id: str, info: ReplicaInfo) -> AsyncIterator[Commands]:
+    def attach(self, connection_id: str, info: ReplicaInfo) -> AsyncGenerator[Commands, None]:
         return self._fleet.attach(connection_id, info)
 
-    @endpoint
     async def report(self, report: Report) -> bool:
         return self._fleet.report(report)
 
@@ -213,6 +207,11 @@ class Router(Streaming):
         finally:
             self._leases.release(holder)
 
+    async def _check_policy(self, policy: str | None) -> None:
+        """A mistyped name must not pause or resume nothing without a word."""
+        if policy is not None and policy not in self._scheduler.pauses:
+            await self._weights.versions(wire.PolicyRequest(None, policy))
+
     def _state_to_keep(self) -> RouterState:
         refusals: dict[str, Refusal] = {
             name: partial(first_refusal, list(pool.reported.values()))
@@ -242,7 +241,7 @@ class Router(Streaming):
             await asyncio.to_thread(_import_tokenizers, settings.trust_remote_code)
             model, self._scheduler.pauses = await describe_model(self._weights)
             admission = await asyncio.to_thread(Admission, model, settings, fleet.pools, sessions)
-            lost = await retrying(lambda: self._weights.call("sessions"))
+            lost = await retrying(self._weights.sessions)
             sessions.note_lost(lost, "the router restarted; close it to use its name again")
             rollouts = RolloutService(
                 admission, settings.limits, self._scheduler, fleet, self._leases, sessions
@@ -296,7 +295,7 @@ def _import_tokenizers(with_own_code: bool) -> None:
         importlib.import_module("transformers.models.auto.tokenization_auto")
 
 
-class Unstartable:
+class Unstartable(Endpoint):
     """Stands in for the router when the config is wrong, so that callers are told why."""
 
     def __init__(self, message: str) -> None:
@@ -308,5 +307,5 @@ class Unstartable:
 
     status = health
 
-    async def describe(self) -> RollgraphError:
-        return Unavailable(self._message)
+    async def describe(self) -> NoReturn:
+        raise Unavailable(self._message)

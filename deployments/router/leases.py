@@ -9,10 +9,9 @@ from typing import TypeVar
 
 from rollgraph.errors import RollgraphError
 from rollgraph.transport.base import retrying
-from rollgraph.transport.runtime import Remote
 from rollgraph.transport.streams import link_broke, reader_died
 from weights.adapter import VersionKey
-from weights.api import LEASE_S, Catalog, RouterState, Wanted
+from weights.api import LEASE_S, Catalog, RouterState, Wanted, WeightsApi
 
 RENEW_S = 10.0
 RELEASE_GAP_S = 0.25
@@ -31,7 +30,7 @@ class Lease:
 
 
 class Leases:
-    def __init__(self, weights: Remote, rest_of_state: Callable[[], RouterState]) -> None:
+    def __init__(self, weights: WeightsApi, rest_of_state: Callable[[], RouterState]) -> None:
         self._weights, self._rest_of_state = weights, rest_of_state
         self._held: set[Lease] = set()
         self._by_job: dict[Hashable, Lease] = {}
@@ -73,7 +72,7 @@ class Leases:
 
     async def adopt(self, policies: set[str]) -> dict[str, RollgraphError]:
         """See that these policies of the config's `adapters` exist. Returns the failures."""
-        return dict(await retrying(lambda: self._weights.call("adopt", policies)))
+        return await retrying(lambda: self._weights.adopt(policies))
 
     def base_of(self, request: Hashable, version: VersionKey) -> int:
         return self._by_job[request].bases[version]
@@ -133,7 +132,7 @@ class Leases:
             state.released = list(self._released)
             state.sessions, self._sessions = self._sessions, {}
             try:
-                await self._weights.call("sync", state)
+                await self._weights.sync(state)
             except BaseException:
                 self._sessions = state.sessions | self._sessions
                 raise
@@ -155,7 +154,7 @@ class Leases:
     ) -> None:
         while True:
             with contextlib.suppress(RollgraphError):
-                async for catalog in self._weights.stream("watch"):
+                async for catalog in self._weights.watch():
                     changed(catalog)
             # The actor has restarted, and knows no leases and no sessions.
             self._sessions |= dict.fromkeys(sessions(), True)
@@ -166,9 +165,7 @@ class Leases:
         """Calls share a request only until it is sent, so none misses an earlier publish."""
         async with self._asking:
             del self._unsent[distinct]
-            answers, lease.bases = await retrying(
-                lambda: self._weights.call("lease", lease.id, distinct)
-            )
+            answers, lease.bases = await retrying(lambda: self._weights.lease(lease.id, distinct))
         self._held.add(lease)
         return list(answers)
 

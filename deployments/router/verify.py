@@ -7,10 +7,9 @@ from deployments.protocol import ReplicaInfo
 from rollgraph.errors import RollgraphError
 from rollgraph.protocol.options import Options
 from rollgraph.protocol.wire import Evidence, PromptRequest, ReplicaEvidence, Sampled
-from rollgraph.transport.runtime import Remote
 from rollgraph.types import Group, Verdict, Verification
 from weights.adapter import VersionKey
-from weights.api import StoredFacts
+from weights.api import StoredFacts, WeightsApi
 
 PROMPTS = ("Once upon a time", "Question: What is 17 times 3?\nAnswer:", "def mean(values):")
 TOKENS = 16
@@ -23,10 +22,10 @@ async def gather_evidence(
     base_key: VersionKey,
     replicas: Callable[[], list[ReplicaInfo]],
     generate: Generate,
-    weights: Remote,
+    weights: WeightsApi,
 ) -> Evidence:
     ready = replicas()
-    stored: StoredFacts = await weights.call("stored_facts", key, {info.dtype for info in ready})
+    stored: StoredFacts = await weights.stored_facts(key, {info.dtype for info in ready})
     has_adapter = bool(key.number) and key != base_key
 
     async def sample(replica: str, version: VersionKey) -> list[Sampled]:

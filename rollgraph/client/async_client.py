@@ -145,13 +145,13 @@ class AsyncClient:
         await self._call(wire.PAUSE, wire.PauseRequest(policy, _mode(mode)), model)
 
     async def resume(self, policy: str | None = None, *, model: str | None = None) -> None:
-        await self._call(wire.PAUSE, wire.PauseRequest(policy, None), model)
+        await self._call(wire.RESUME, wire.ResumeRequest(policy), model)
 
     async def sleep(self, mode: PauseMode = "keep", *, model: str | None = None) -> None:
         await self._call(wire.SLEEP, wire.SleepRequest(_mode(mode)), model)
 
     async def wake(self, *, model: str | None = None) -> None:
-        await self._call(wire.SLEEP, wire.SleepRequest(None), model)
+        await self._call(wire.WAKE, None, model)
 
     async def tokenize(self, prompt: PromptInput, **options: Any) -> list[int]:
         _only(

@@ -168,7 +168,12 @@ class SessionRequest(WithOrigin):
 @dataclass
 class PauseRequest:
     policy: str | None
-    mode: PauseMode | None  # None resumes
+    mode: PauseMode
+
+
+@dataclass
+class ResumeRequest:
+    policy: str | None
 
 
 @dataclass
@@ -235,7 +240,7 @@ class UploadRequest:
 
 @dataclass
 class SleepRequest:
-    mode: PauseMode | None  # None wakes
+    mode: PauseMode
 
 
 @dataclass
@@ -311,7 +316,9 @@ GENERATE = Route(ROUTER, "generate", GenerateRequest, Update)
 SCORE = Route(ROUTER, "score", ScoreRequest, list[Score])
 ABORT = Route(ROUTER, "abort", AbortRequest, type(None))
 PAUSE = Route(ROUTER, "pause", PauseRequest, type(None))
+RESUME = Route(ROUTER, "resume", ResumeRequest, type(None))
 SLEEP = Route(ROUTER, "sleep", SleepRequest, type(None))
+WAKE = Route(ROUTER, "wake", type(None), type(None))
 LEND = Route(ROUTER, "lend", LendRequest, Loan)
 TOKENIZE = Route(ROUTER, "tokenize", TokenizeRequest, list[int])
 DETOKENIZE = Route(ROUTER, "detokenize", DetokenizeRequest, str)
@@ -336,4 +343,4 @@ ROUTES: dict[str, Route[Any, Any]] = {
 # These run long, so they are streams, which end when their caller does.
 STREAMS = (GENERATE, SCORE)
 # These change weights or state, so over HTTP they need the admin key.
-CHANGES = (PAUSE, SLEEP, LEND, PUBLISH, OFFER, UPLOAD, ROLLBACK, PIN, DELETE_POLICY)
+CHANGES = (PAUSE, RESUME, SLEEP, WAKE, LEND, PUBLISH, OFFER, UPLOAD, ROLLBACK, PIN, DELETE_POLICY)

@@ -4,18 +4,18 @@ Ray Serve provides that in production (`serve.py`). The tests also have a runtim
 """
 
 import functools
+import inspect
 import os
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
-from typing import Any, ParamSpec, Protocol, TypeVar
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from types import SimpleNamespace
+from typing import Any, Protocol, TypeVar, cast
 
-from rollgraph.errors import RollgraphError
 from rollgraph.process.forks import check_same_process
 from rollgraph.protocol.wire import Disconnected, Rep, Req, Route, suffix
 from rollgraph.transport.streams import Opening, Poller
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -58,6 +58,16 @@ class Remote(ABC):
     def tell(self, method: str, *args: Any) -> None:
         """Send a call that nobody waits for. It goes out even if the caller is being cancelled."""
 
+    def typed(self, api: Callable[..., T]) -> T:
+        """This deployment with the methods of `api`, a Protocol, so that mypy checks each call."""
+        methods = {
+            name: functools.partial(
+                self.call if inspect.iscoroutinefunction(method) else self.stream, name
+            )
+            for name, method in inspect.getmembers(api, inspect.isfunction)
+        }
+        return cast(T, SimpleNamespace(**methods))
+
     async def start_failure(self) -> str | None:
         """Why its processes fail to start, if whatever starts them has seen that."""
         return None
@@ -84,21 +94,6 @@ class Remote(ABC):
     @functools.cached_property
     def _liveness_ref(self) -> Awaitable[None]:
         return self._runtime.put(None)
-
-
-def endpoint(
-    method: Callable[P, Awaitable[T]],
-) -> Callable[P, Coroutine[Any, Any, T | RollgraphError]]:
-    """Return a method's RollgraphError as a value: Serve logs a traceback for a raised one."""
-
-    @functools.wraps(method)
-    async def wrapper(*args: P.args, **kwargs: P.kwargs) -> T | RollgraphError:
-        try:
-            return await method(*args, **kwargs)
-        except RollgraphError as error:
-            return error
-
-    return wrapper
 
 
 class HandleTransport:

@@ -75,16 +75,16 @@ class _ServeRemote(Remote):
     def __init__(self, runtime: ServeRuntime, deployment: str) -> None:
         super().__init__(runtime)
         self._deployment, self._app = deployment, runtime.app
-        self._methods: dict[str, DeploymentHandle[Any]] = {}
+        self._handle: DeploymentHandle[Any] | None = None
 
     def tell(self, method: str, *args: Any) -> None:
         # With no handle yet, nothing has been sent that would need a follow-up.
-        if (handle := next(iter(self._methods.values()), None)) and ray.is_initialized():
+        if self._handle and ray.is_initialized():
             # Outside this request: if it was cancelled, Serve cancels the calls that it makes.
-            contextvars.Context().run(handle.options(method_name=method).remote, *args)
+            contextvars.Context().run(self._handle.remote, method, *args)
 
     async def call(self, method: str, *args: Any) -> Any:
-        return await self._reply(self._send(await self._handle(method), args))
+        return await self._reply(self._send(await self._connect(), (method, *args)))
 
     async def start_failure(self) -> str | None:
         try:
@@ -106,16 +106,16 @@ class _ServeRemote(Remote):
                 response.cancel()
             raise
 
-    async def _handle(self, method: str) -> DeploymentHandle[Any]:
-        if method not in self._methods:
+    async def _connect(self) -> DeploymentHandle[Any]:
+        if self._handle is None:
             try:
                 handle = await asyncio.to_thread(
                     serve.get_deployment_handle, self._deployment, self._app
                 )
             except (KeyError, RayServeException, RayError):
                 raise Disconnected(f"no application {self._app!r} runs on this cluster") from None
-            self._methods[method] = handle.options(method_name=method)
-        return self._methods[method]
+            self._handle = handle.options(method_name="invoke")
+        return self._handle
 
     async def _reply(self, pending: Awaitable[Any]) -> Any:
         reply = asyncio.ensure_future(self._translated(pending))

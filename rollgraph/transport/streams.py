@@ -68,8 +68,18 @@ async def reader_died() -> bool:
     return False
 
 
-class Streaming:
-    """A base for deployments. `Remote.stream` reads any of their async generator methods."""
+class Endpoint:
+    """A base for deployments. Every call from another process comes in through `invoke`."""
+
+    async def invoke(self, method: str, *args: Any) -> Any:
+        try:
+            return await getattr(self, method)(*args)
+        except RollgraphError as error:
+            return error  # The caller raises it. Serve would log a traceback for a raised one.
+
+
+class Streaming(Endpoint):
+    """A deployment whose async generator methods `Remote.stream` can read."""
 
     def __init__(self) -> None:
         self._streams: dict[str, _Stream] = {}

@@ -15,7 +15,7 @@ def test_a_deadline_returns_what_exists_and_it_can_be_continued(graph, tiny, pol
 
     async def expire_after_some_tokens(rollouts, at, jobs):
         waits.append(at - asyncio.get_running_loop().time())
-        while not all(unit.rollout.token_ids for job in jobs for unit in job.units):
+        while not all(unit.rollout.token_ids for job in jobs for unit in job.samples):
             await asyncio.sleep(0.001)
         await expire(rollouts, 0, jobs)
 
@@ -62,7 +62,7 @@ def test_switching_versions_in_flight(graph, tiny, policy, accepted):
     with Stream(graph, prompt=ids(5), on_update="switch", **options) as stream:
         stream.read(1)
         [job] = graph.instance("router")._rollouts._following
-        spans = job.units[0].rollout.weight_versions
+        spans = job.samples[0].rollout.weight_versions
         for seed in (2, 3):
             client.publish(tiny.adapter(seed), policy=policy)
             eventually(lambda seed=seed: spans[-1].version == seed)

@@ -42,7 +42,7 @@ def test_pause_keep_one_policy_and_publish_meanwhile(graph, tiny, policy):
     client.publish(tiny.adapter(1), policy=policy)
     futures = [client.submit(ids(5), on_update=how, **options) for how in ("finish", "switch")]
     eventually(lambda: graph.running() == 2)
-    units = [job.units[0] for job in list(graph.instance("router")._scheduler.jobs)]
+    units = [job.samples[0] for job in list(graph.instance("router")._scheduler.requests)]
 
     def wait_for_more_tokens():
         before = {unit: len(unit.rollout.token_ids) for unit in units}
@@ -70,7 +70,9 @@ def test_lower_priority_numbers_run_first(graph):
     scheduler, order = graph.instance("router")._scheduler, []
 
     def running():
-        units = [unit for seat in scheduler.replicas.values() for unit in list(seat.units.values())]
+        units = [
+            unit for seat in scheduler.replicas.values() for unit in list(seat.samples.values())
+        ]
         return len(units) == 32 and {unit.job.options.priority for unit in units}
 
     for _ in range(3):

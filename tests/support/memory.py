@@ -173,7 +173,7 @@ class Process(Runtime):
 
     async def _handle(self, method, pickled_args, reply):
         try:
-            result = await getattr(self.instance, method)(*pickle.loads(pickled_args))
+            result = await self.instance.invoke(method, *pickle.loads(pickled_args))
         except asyncio.CancelledError:
             result = self._gone()
         except Exception as error:

@@ -6,10 +6,10 @@ from urllib.parse import unquote
 import pytest
 import typer
 import yaml
+from rollgraph._cli import app
 
 from deployments.backends import BACKENDS
 from graphs.config import INHERITED, OWN, GraphConfig, PoolConfig, load
-from rollgraph._cli import app
 from tests.support.docs import DOCS, PAGES, ROOT
 
 REFERENCE = DOCS / "reference"

@@ -223,7 +223,7 @@ def _bridge(gateway: Gateway) -> APIRouter:
 
     @api.post("/resume", dependencies=ADMIN)
     async def bridge_resume() -> Response:
-        await gateway.call(wire.PAUSE, wire.PauseRequest(None, None))
+        await gateway.call(wire.RESUME, wire.ResumeRequest(None))
         return json_response({"status": "resumed"})
 
     @api.post("/sleep", dependencies=ADMIN)
@@ -233,7 +233,7 @@ def _bridge(gateway: Gateway) -> APIRouter:
 
     @api.post("/wake_up", dependencies=ADMIN)
     async def bridge_wake_up() -> Response:
-        await gateway.call(wire.SLEEP, wire.SleepRequest(None))
+        await gateway.call(wire.WAKE, None)
         return json_response({"status": "awake"})
 
     @api.get("/is_paused")

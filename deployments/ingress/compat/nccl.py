@@ -10,7 +10,6 @@ from deployments.ingress.bodies import documented
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import error_body, json_response, status_of
 from rollgraph.errors import InvalidRequest, RollgraphError
-from rollgraph.protocol import wire
 from rollgraph.protocol.options import Strict, parse
 from weights.sources.atropos.group_member import RANK, Layout
 
@@ -46,7 +45,7 @@ def routes(gateway: Gateway) -> APIRouter:
         try:
             body = parse(_Start, await gateway.json_object(request))
             args = body.init_method, body.world_size, body.param_metadata.layout(), body.lora_alpha
-            await gateway.ask(wire.WEIGHTS, "start_receiver", *args)
+            await gateway.ask(gateway.weights.start_receiver, *args)
         except RollgraphError as error:
             refusal = {"status": "error", "message": str(error), **error_body(error)}
             return json_response(refusal, status_of(error))
@@ -55,11 +54,11 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @api.post("/stop_receiver", dependencies=ADMIN)
     async def stop_receiver() -> Response:
-        await gateway.ask(wire.WEIGHTS, "receiver_status", True)
+        await gateway.ask(gateway.weights.receiver_status, True)
         return json_response({"status": "ok", "message": "no receiver is running"})
 
     @api.get("/status")
     async def nccl_status() -> Response:
-        return json_response(await gateway.ask(wire.WEIGHTS, "receiver_status"))
+        return json_response(await gateway.ask(gateway.weights.receiver_status))
 
     return api

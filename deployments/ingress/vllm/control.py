@@ -39,12 +39,12 @@ def routes(gateway: Gateway) -> APIRouter:
         mode = "wait" if wait_for_inflight_requests else mode
         await gateway.call(wire.PAUSE, wire.PauseRequest(None, mode))
         if clear_cache:
-            await gateway.ask(wire.ROUTER, "reset_prefix_caches")
+            await gateway.ask(gateway.router.reset_prefix_caches)
         return json_response({"status": "paused"})
 
     @api.post("/resume", dependencies=ADMIN)
     async def resume() -> Response:
-        await gateway.call(wire.PAUSE, wire.PauseRequest(None, None))
+        await gateway.call(wire.RESUME, wire.ResumeRequest(None))
         return json_response({"status": "resumed"})
 
     @api.get("/is_paused")
@@ -68,8 +68,8 @@ def routes(gateway: Gateway) -> APIRouter:
     ) -> Response:
         """Waking only `weights` does nothing: a publish needs no replica to be awake."""
         if set(tags or ()) != {"weights"}:
-            await gateway.call(wire.SLEEP, wire.SleepRequest(None))
-            await gateway.call(wire.PAUSE, wire.PauseRequest(None, None))
+            await gateway.call(wire.WAKE, None)
+            await gateway.call(wire.RESUME, wire.ResumeRequest(None))
         return Response()
 
     @api.get("/is_sleeping")
@@ -86,17 +86,17 @@ def routes(gateway: Gateway) -> APIRouter:
     @api.post("/abort_requests", dependencies=ADMIN, openapi_extra=documented(_Abort))
     async def abort_requests(request: Request) -> Response:
         ids = parse(_Abort, await gateway.json_object(request)).request_ids
-        count = await gateway.ask(wire.ROUTER, "abort_named", ids or None)
+        count = await gateway.ask(gateway.router.abort_named, ids or None)
         return json_response({"status": "aborted", "aborted": count})
 
     @api.post("/reset_prefix_cache", dependencies=ADMIN)
     async def reset_prefix_cache() -> Response:
-        return json_response({"success": await gateway.ask(wire.ROUTER, "reset_prefix_caches")})
+        return json_response({"success": await gateway.ask(gateway.router.reset_prefix_caches)})
 
     @api.get("/server_info")
     async def server_info() -> Response:
         model, settings = (await gateway.served()).model, gateway.settings
-        rank = await gateway.ask(wire.ROUTER, "max_rank")
+        rank = await gateway.ask(gateway.router.max_rank)
         config = {
             "model_config": {
                 "model": model.name,

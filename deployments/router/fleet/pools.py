@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from deployments.backends.capabilities import Capabilities
-from deployments.protocol import ReplicaInfo
+from deployments.protocol import ReplicaApi, ReplicaInfo
 from deployments.settings import PoolSettings
 from rollgraph.errors import RollgraphError
 from rollgraph.process.log import get_logger
@@ -157,7 +157,7 @@ class Pool:
     async def _hold(self) -> None:
         while True:
             with contextlib.suppress(RollgraphError):
-                await self._remote.call("hold")
+                await self._remote.typed(ReplicaApi).hold()
                 continue
             await asyncio.sleep(0.5)
 
