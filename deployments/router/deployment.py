@@ -273,8 +273,7 @@ class Router(Streaming):
             await asyncio.sleep(REVIEW_S)
 
     async def _say_when_ready(self, model: ModelInfo) -> None:
-        while self._fleet.health()[0] != "ready":
-            await asyncio.sleep(0.1)
+        await self._fleet.until(lambda: self._fleet.health()[0] == "ready")
         url = await asyncio.to_thread(self._runtime.url)
         logger.info("%s is ready%s", model.name, f" at {url}" if url else "")
 

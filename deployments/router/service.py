@@ -122,13 +122,13 @@ class RolloutService:
         self._fleet.dispatch()
         await retrying(self._leases.sync)  # a restarted router learns of it from there
 
-        def is_active(request: Request) -> bool:
+        def is_settled(request: Request) -> bool:
             placed = any(sample.attempt_id is not None for sample in request.samples)
-            return placed or bool(request.waiting and not scheduler.is_paused(request))
+            active = placed or (request.waiting and not scheduler.is_paused(request))
+            return not active or policy not in scheduler.pauses
 
         for request in requests:
-            while is_active(request) and policy in scheduler.pauses:
-                await asyncio.sleep(0.01)
+            await self._fleet.until(partial(is_settled, request))
 
     async def resume(self, policy: str | None, *, alone: bool = False) -> None:
         await self._follow_latest()  # kept work goes on under what was published meanwhile
@@ -142,8 +142,7 @@ class RolloutService:
             await self.pause(None, mode, sleep=True)
         elif self._scheduler.asleep:
             await self.resume(None, alone=True)
-        while not self._fleet.weight_sync.settled():
-            await asyncio.sleep(0.01)
+        await self._fleet.until(self._fleet.weight_sync.settled)
 
     @contextlib.asynccontextmanager
     async def held(self, abort: bool) -> AsyncIterator[None]:

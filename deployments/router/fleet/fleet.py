@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -51,6 +51,7 @@ class Fleet:
         self._catalog: Catalog | None = None
         self._stranded_since: dict[Lane, float] = {}
         self._dispatch_due = False
+        self._dispatched = asyncio.Event()
         self._reviewed_at = time.monotonic()
         self._resets = itertools.count(time.time_ns())  # above an earlier router's
 
@@ -111,6 +112,11 @@ class Fleet:
         if not self._dispatch_due:
             self._dispatch_due = True
             asyncio.get_running_loop().call_soon(self._dispatch)
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Wait for a condition on replicas or their work. It is tested after each dispatch."""
+        while not condition():
+            await self._dispatched.wait()
 
     async def reset_prefix_caches(self) -> bool:
         """Whether every replica that serves has emptied its cache."""
@@ -197,6 +203,8 @@ class Fleet:
         for link in self._links.values():
             if link.replica.commands:
                 link.news.set()
+        self._dispatched.set()  # this wakes those who wait now
+        self._dispatched.clear()
 
     def _detach(self, connection_id: str, cause: str) -> None:
         if link := self._links.pop(connection_id, None):
