@@ -267,7 +267,7 @@ def test_an_adapter_of_ten_times_the_rank_costs_in_line(served, remote, tiny):
         ({"grammar": f"start: %json {json.dumps(ref_chain(3000))}"}, "too deep"),
         ({"grammar": "start: " + "(" * 50_000 + '"a"' + ")" * 50_000}, "grammar"),
         ({"regex": "(" * 50_000 + "a" + ")" * 50_000}, "regex"),
-        ({"json_schema": {"type": "array", "minItems": 10**8}}, "1024 MB|over 5 s"),
+        ({"json_schema": {"type": "array", "minItems": 10**9}}, "1024 MB|over 5 s"),
         ({"grammar": gbnf_chain(30_000)}, "over 5 s"),
     ],
     ids=["refs", "lark", "gbnf", "json in lark", "groups", "regex", "memory", "time"],
@@ -280,7 +280,7 @@ def test_a_constraint_that_cannot_be_compiled_costs_the_graph_nothing(served, co
 
 
 def test_a_forced_call_that_cannot_be_compiled_is_refused(served):
-    tool = {"name": "f", "parameters": {"properties": {"a": {"minItems": 10**8}}}}
+    tool = {"name": "f", "parameters": {"properties": {"a": {"minItems": 10**9}}}}
     reply, cost = send(served, TALK, chat(tools=[tool], tool_choice="required"))
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "tools")
     assert_cheap(cost)

@@ -11,7 +11,9 @@ from tests.support.graphs import pool
 @pytest.fixture(scope="package")
 def running(tiny):
     pools = [pool("cpu", replicas=2, max_sequences=16)]
-    with memory.deploy(model=tiny.source, dtype="float32", keep_versions=3, pools=pools) as graph:
+    # Moves depend on measured speeds, so on a busy machine they would scatter a test's work.
+    config = {"keep_versions": 3, "move_stragglers": False, "pools": pools}
+    with memory.deploy(model=tiny.source, **config) as graph:
         yield graph
 
 
@@ -21,6 +23,7 @@ def graph(running):
     running.wait_for_replicas(2)
     yield running
     running.steps_left, running.intercept = math.inf, None
+    running.client.pause("abort")  # A test that failed may have left endless work.
     running.client.resume()
     # The leases of a router that the test killed would last for minutes.
     running.instance("weights")._registry._leases.clear()

@@ -73,7 +73,7 @@ def test_lower_priority_numbers_run_first(graph):
         units = [
             unit for seat in scheduler.replicas.values() for unit in list(seat.samples.values())
         ]
-        return len(units) == 32 and {unit.job.options.priority for unit in units}
+        return len(units) == 32 and {unit.request.options.priority for unit in units}
 
     for _ in range(3):
         filler.abort()
