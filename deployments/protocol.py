@@ -4,9 +4,10 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from deployments.backends.base import Task
+from tokenizers import Tokenizer
+
+from deployments.backends.base import SamplingParams, Stepper, Task
 from deployments.backends.capabilities import Capabilities
-from deployments.decoders.base import Plan
 from rollgraph.types import Rollout
 from weights.adapter import VersionKey
 from weights.api import Catalog
@@ -51,6 +52,18 @@ class TextRules:
     skip_special_tokens: bool = True
 
 
+class Decoder(Protocol):
+    """Chooses a request's tokens in place of plain sampling. See `deployments.decoders`."""
+
+    def check(self, capabilities: Capabilities, sampling: SamplingParams) -> None:
+        """Refuse a backend that lacks what the decoder will ask of it."""
+
+    def start(
+        self, task: Task, engine: Stepper, tokenizer: Tokenizer, max_sequences: int
+    ) -> Stepper:
+        """Stands for `engine.add(task)`. The caller uses the result as its engine from then on."""
+
+
 @dataclass(frozen=True)
 class Assignment:
     task: Task
@@ -59,7 +72,7 @@ class Assignment:
     stream: bool = False
     enough: int | None = None  # hand the rest back once this many have finished
     base: int = 0
-    plan: Plan | None = None  # of a decoder
+    decoder: Decoder | None = None
 
 
 @dataclass

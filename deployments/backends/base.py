@@ -213,7 +213,20 @@ class SampleError:
     message: str
 
 
-class Backend(Protocol):
+class Stepper(Protocol):
+    """The part of a backend that computes."""
+
+    def add(self, task: Task) -> None:
+        """Queue a task whose version is loaded, or is 0."""
+
+    def abort(self, ids: set[int]) -> None:
+        """Drop samples or scorings. Unknown ids are passed over."""
+
+    def step(self) -> list[Token | SampleError]:
+        """Make a little progress. Called for as long as any task is unfinished."""
+
+
+class Backend(Stepper, Protocol):
     """One thread makes the calls, unless noted. If `step` raises, the engine is dead."""
 
     dtype: str
@@ -232,15 +245,6 @@ class Backend(Protocol):
 
     def sleep(self) -> None:
         """Give up the memory of weights and cache, until `load_weights`. There are no tasks."""
-
-    def add(self, task: Task) -> None:
-        """Queue a task whose version is loaded, or is 0."""
-
-    def abort(self, ids: set[int]) -> None:
-        """Drop samples or scorings. Unknown ids are passed over."""
-
-    def step(self) -> list[Token | SampleError]:
-        """Make a little progress. Called for as long as any task is unfinished."""
 
     def reset_prefix_cache(self) -> bool:
         """Forget the cached prefixes. False if running work prevents that."""

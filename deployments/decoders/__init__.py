@@ -1,4 +1,5 @@
-"""Reasoning decoders. The router plans one (`planning.py`), and a replica runs it (`driver.py`).
+"""The reasoning decoders, after optillm's. The rest of the graph knows only `protocol.Decoder`.
 
-`entropy_decoding` changes each draw, so it is in the torch backend's sampler instead.
+On the router, `planning.py` makes a decoder of a request's options. On a replica, `driver.py` runs
+it. `entropy_decoding` changes each draw, so it is in the torch backend's sampler instead.
 """

@@ -7,19 +7,30 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from deployments.backends.base import SamplingParams, Token
-from deployments.decoders.base import DecoderState, Feed
+from deployments.backends.capabilities import Capabilities
+from deployments.decoders.driver import DrivenDecoder
+from deployments.decoders.state import DecoderState, Feed
+from deployments.detokenizer import Detokenizer
 from deployments.protocol import TextRules
-from deployments.replica.detokenizer import Detokenizer
+from rollgraph.errors import InvalidRequest
 
 
 @dataclass(frozen=True)
-class Paths:
+class CotDecoder(DrivenDecoder):
+    """With `aggregate`, paths that have the same text add up their confidence."""
+
     k: int
     aggregate: bool
     rules: TextRules
 
+    def check(self, capabilities: Capabilities, sampling: SamplingParams) -> None:
+        if self.k > capabilities.max_top_logprobs:
+            raise InvalidRequest(f"k is limited to {capabilities.max_top_logprobs}", "k")
+        capabilities.check_sampling(self.probe(sampling))
+        capabilities.check_sampling(self.follow(sampling))
+
     def probe(self, sampling: SamplingParams) -> SamplingParams:
-        """For the first token's rivals."""
+        """How to ask for the k likeliest first tokens."""
         return replace(
             sampling,
             max_tokens=1,
@@ -30,6 +41,7 @@ class Paths:
         )
 
     def follow(self, sampling: SamplingParams) -> SamplingParams:
+        """How to sample a path. Its confidence needs the two likeliest tokens at each place."""
         return replace(sampling, top_logprobs=max(2, sampling.top_logprobs))
 
     def begin(self, state: DecoderState) -> Feed:
@@ -56,38 +68,43 @@ class _Path:
 
 
 class _Search:
-    def __init__(self, plan: Paths, state: DecoderState) -> None:
-        self._plan, self._state, self._sampling = plan, state, state.task.sampling
+    """Owns the paths of one sample, until it chooses one."""
+
+    def __init__(self, decoder: CotDecoder, state: DecoderState) -> None:
+        self._decoder = decoder
+        self._state = state
+        self._sampling = state.task.sampling
         self._paths: list[_Path] = []
-        self._by_leg: dict[int, _Path] = {}
-        state.go_on([(state.sample.seed, [])], plan.probe(self._sampling))
+        self._by_branch: dict[int, _Path] = {}
+        state.go_on([(state.sample.seed, [])], decoder.probe(self._sampling))
 
     def feed(self, token: Token) -> None:
         if not self._paths:
             self._branch(token.top_token_ids or [])
         else:
-            (path := self._by_leg[token.id]).add(token, self._sampling.min_tokens)
+            path = self._by_branch[token.id]
+            path.add(token, self._sampling.min_tokens)
             if path.ended:
                 self._state.cancel({token.id})
         if not self._state.branches:
             self._choose()
 
     def _branch(self, firsts: list[int]) -> None:
-        state, streams = self._state, random.Random(self._state.sample.seed)
+        state = self._state
+        seeds = random.Random(state.sample.seed)
         for token_id in firsts:
-            self._paths.append(
-                _Path(Detokenizer(state.tokenizer, state.task.prompt, self._plan.rules))
-            )
-            self._paths[-1].add(state.forced(token_id, 1), self._sampling.min_tokens)
+            path = _Path(Detokenizer(state.tokenizer, state.task.prompt, self._decoder.rules))
+            path.add(state.forced(token_id, 1), self._sampling.min_tokens)
+            self._paths.append(path)
         going = [path for path in self._paths if not path.ended]
-        starts = [(streams.getrandbits(64), [path.tokens[0].token_id]) for path in going]
-        branches = state.go_on(starts, self._plan.follow(self._sampling))
-        self._by_leg = dict(zip(branches, going, strict=True))
+        starts = [(seeds.getrandbits(64), [path.tokens[0].token_id]) for path in going]
+        branches = state.go_on(starts, self._decoder.follow(self._sampling))
+        self._by_branch = dict(zip(branches, going, strict=True))
 
     def _choose(self) -> None:
         alike: dict[object, list[_Path]] = defaultdict(list)
         for number, path in enumerate(self._paths):
-            alike["".join(path.text.take()) if self._plan.aggregate else number].append(path)
+            alike["".join(path.text.take()) if self._decoder.aggregate else number].append(path)
         best = max(alike.values(), key=lambda paths: sum(path.confidence for path in paths))
         tokens = max(best, key=lambda path: path.confidence).tokens
         tokens[0].confidence = sum(path.confidence for path in best)

@@ -9,6 +9,7 @@ from starlette.requests import Request
 
 from deployments.ingress.responses import Json
 from rollgraph.errors import InvalidRequest
+from rollgraph.protocol.decoding import DecoderOptions
 from rollgraph.protocol.limits import MAX_LABEL_SIZE, MAX_NAME_CHARS, check_size
 from rollgraph.protocol.options import MAX_TOP_LOGPROBS, Options, Strict, parse
 
@@ -106,7 +107,7 @@ def schema(*kinds: type[BaseModel], without: tuple[str, ...] = ()) -> Json:
     """Of one object with the fields of all `kinds`."""
     properties: Json = {}
     required = []
-    for kind in kinds:
+    for kind in (*kinds, DecoderOptions) if Options in kinds else kinds:
         own = kind.model_json_schema()
         properties |= _inline(own["properties"], own.get("$defs", {}))
         required += own.get("required", [])

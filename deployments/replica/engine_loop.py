@@ -10,8 +10,7 @@ from functools import partial
 
 from tokenizers import Tokenizer
 
-from deployments.backends.base import Backend, Generation, SampleError, Token
-from deployments.decoders.driver import Driver
+from deployments.backends.base import Backend, Generation, SampleError, Stepper, Token
 from deployments.protocol import ASLEEP, Assignment, Commands, Progress
 from deployments.replica.outputs import OutputProcessor
 from rollgraph.process.log import get_logger
@@ -44,7 +43,8 @@ class EngineLoop:
         self.last_reset = 0, True
         self.base = self.newest_base = 0  # the one that it has, and the highest announced
         self._load, self._notify = load, notify
-        self._drive = partial(Driver, tokenizer=tokenizer, max_sequences=max_sequences)
+        self._tokenizer = tokenizer
+        self._max_sequences = max_sequences
         self._outputs, self._lock = OutputProcessor(tokenizer), threading.Lock()
         self._loading: dict[VersionKey, list[Assignment]] = {}  # and the work that waits for each
         self._faults: dict[int, tuple[str, VersionKey | None]] = {}  # unsent, by id
@@ -105,7 +105,7 @@ class EngineLoop:
         except Exception as error:
             self.backend.set_exception(error)
             return
-        self._driver = self._drive(self._engine)
+        self._stepper: Stepper = self._engine  # until a decoder wraps it
         self.backend.set_result(self._engine)
         try:
             while self._read_inbox():
@@ -129,7 +129,7 @@ class EngineLoop:
         return True
 
     def _step(self) -> None:
-        results, before = self._driver.step(), self.stats
+        results, before = self._stepper.step(), self.stats
         tokens: list[Token | SampleError] = []
         faults: dict[int, str] = {}
         for result in results:
@@ -203,7 +203,12 @@ class EngineLoop:
 
     def _start(self, work: Assignment) -> None:
         self._in_engine.update(work.task.ids)
-        self._driver.add(work.task, work.plan)
+        if work.decoder:
+            self._stepper = work.decoder.start(
+                work.task, self._stepper, self._tokenizer, self._max_sequences
+            )
+        else:
+            self._stepper.add(work.task)
 
     def _preempt(self, ids: set[int]) -> None:
         with self._lock:
@@ -219,7 +224,7 @@ class EngineLoop:
 
     def _drop(self, ids: set[int]) -> None:
         if ids := ids & self._in_engine:
-            self._driver.abort(ids)
+            self._stepper.abort(ids)
             self._in_engine -= ids
 
     def _settle(self, tidy: bool) -> None:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from tokenizers import Tokenizer
 
 from deployments.backends.base import Generation, SampleError, Token
+from deployments.detokenizer import Detokenizer
 from deployments.protocol import Assignment, Progress
-from deployments.replica.detokenizer import Detokenizer
 from rollgraph.protocol.limits import MAX_MASK_IDS, SPARE_MASK_IDS
 from rollgraph.protocol.rollouts import extend_optional, joined
 from weights.adapter import VersionKey

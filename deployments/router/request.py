@@ -7,8 +7,7 @@ from functools import cached_property
 from typing import Protocol
 
 from deployments.backends.base import Generation, ImageInput, Sample, SamplingParams, Scoring
-from deployments.decoders.base import Plan
-from deployments.protocol import Assignment, TextRules
+from deployments.protocol import Assignment, Decoder, TextRules
 from rollgraph.errors import RollgraphError
 from rollgraph.protocol.options import Options, ScoreOptions
 from rollgraph.types import FinishReason, Rollout
@@ -54,7 +53,7 @@ class Request:
     resume_targets: frozenset[str]  # and with one of these, go on from the middle
     detour: frozenset[str] = frozenset()  # after a fault: the replicas that have not failed it
     sampling: SamplingParams | None = None  # None for a scoring
-    plan: Plan | None = None  # of a decoder
+    decoder: Decoder | None = None
     image_inputs: tuple[ImageInput, ...] = ()
     reply_key: bytes | None = None  # of the request, if its reply may be cached
     start: int = 1  # of a scoring
@@ -137,7 +136,7 @@ class Request:
             self.caller.stream,
             options.first and options.first - self.completed,
             self.base,
-            self.plan,
+            self.decoder,
         )
 
     def _samples(self, samples: dict[int, SampleState], seed: int | None) -> list[Sample]:

@@ -1,9 +1,12 @@
-"""The options of the reasoning decoders, under optillm's names."""
+"""The options of the reasoning decoders, under optillm's names.
+
+Callers pass them beside the ordinary ones, and `Options` keeps them as its extra keys.
+"""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field
 
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.limits import MAX_NAME_CHARS, MAX_PREFILL_CHARS
@@ -25,7 +28,7 @@ OWN_OPTIONS = {
         *_THINKING,
     ),
 }
-# Of the ordinary options.
+# The defaults that each decoder gives to ordinary options.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "cot_decoding": {"max_tokens": 512, "temperature": 0},
     "entropy_decoding": {"max_tokens": 4096, "top_k": 27, "min_p": 0.03},
@@ -33,13 +36,15 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "autothink": {},
 }
 
+DecoderName = Literal["cot_decoding", "entropy_decoding", "thinkdeeper", "autothink"]
 Text = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
 class DecoderOptions(BaseModel):
     """None leaves a value to the decoder."""
 
-    decoding: Literal["cot_decoding", "entropy_decoding", "thinkdeeper", "autothink"] | None = None
+    model_config = ConfigDict(allow_inf_nan=False)
+
     k: int | None = Field(None, ge=1, le=128)
     aggregate_paths: bool | None = None
     # optillm passes these to transformers. Their defaults ask for nothing, and only they are taken.
@@ -61,22 +66,17 @@ class DecoderOptions(BaseModel):
     target_layer: int | None = Field(None, ge=0)
     pattern_strengths: dict[Text, float] | None = Field(None, max_length=100)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _decoder_defaults(cls, given: Any) -> Any:
-        if isinstance(given, Mapping) and isinstance(name := given.get("decoding"), str):
-            return {**_DEFAULTS.get(name, {}), **given}
-        return given
 
-    @model_validator(mode="after")
-    def _of_this_decoder(self) -> Self:
-        for name in sorted(self.model_fields_set & PARAMETERS):
-            if getattr(self, name) is not None and name not in OWN_OPTIONS.get(
-                self.decoding or "", ()
-            ):
-                owners = " or ".join(repr(d) for d, own in OWN_OPTIONS.items() if name in own)
-                raise InvalidRequest(f"{name}: needs decoding={owners}", name)
-        return self
+def with_defaults(given: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A call's options, over the defaults of the decoder that it names."""
+    name = given.get("decoding")
+    return {**_DEFAULTS.get(name, {}), **given} if isinstance(name, str) else given
 
 
-PARAMETERS = frozenset(DecoderOptions.model_fields) - {"decoding"}
+def checked(decoder: DecoderName | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The validated values of `given`, which must all be options of `decoder`."""
+    values = DecoderOptions.model_validate(given).model_dump(exclude_none=True)
+    for name in sorted(values.keys() - OWN_OPTIONS.get(decoder or "", ())):
+        owners = " or ".join(repr(other) for other, own in OWN_OPTIONS.items() if name in own)
+        raise InvalidRequest(f"{name}: needs decoding={owners}", name)
+    return values

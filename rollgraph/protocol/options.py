@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -16,7 +16,7 @@ from pydantic import (
 
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol import limits
-from rollgraph.protocol.decoding import PARAMETERS, DecoderOptions
+from rollgraph.protocol.decoding import DecoderName, DecoderOptions, checked, with_defaults
 from rollgraph.types import LogprobsMode
 
 DEFAULT_POLICY = "default"
@@ -33,14 +33,16 @@ class Strict(BaseModel):
     """A model that refuses unknown keys, NaN and infinity."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    extra_keys: ClassVar[tuple[str, ...]] = ()  # known too, though they are not fields
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys_only(cls, given: Any) -> Any:
         if isinstance(given, Mapping):
+            fields = cls.model_fields
             for key in given:
-                if key not in cls.model_fields:
-                    raise UnknownKey(f"{key!s:.200}", cls.model_fields)
+                if key not in fields and key not in cls.extra_keys:
+                    raise UnknownKey(f"{key!s:.200}", [*fields, *cls.extra_keys])
         return given
 
 
@@ -69,7 +71,12 @@ class Selection(Strict):
     images: list[str] | None = None
 
 
-class Options(DecoderOptions, Selection):
+class Options(Selection):
+    """How to sample one prompt. The options of its decoder, if it has one, are in `model_extra`."""
+
+    model_config = ConfigDict(extra="allow")
+    extra_keys = tuple(DecoderOptions.model_fields)
+
     n: int = Field(1, ge=1)
     max_tokens: int | None = Field(None, ge=1)
     min_tokens: int = Field(0, ge=0)
@@ -101,6 +108,12 @@ class Options(DecoderOptions, Selection):
     on_update: Literal["finish", "switch"] = "finish"
     deadline_s: float | None = Field(None, gt=0)
     first: int | None = Field(None, ge=1)
+    decoding: DecoderName | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _decoder_defaults(cls, given: Any) -> Any:
+        return with_defaults(given) if isinstance(given, Mapping) else given
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -123,6 +136,8 @@ class Options(DecoderOptions, Selection):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if extra := self.model_extra:
+            extra.update(checked(self.decoding, extra))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequest("min_tokens: must not exceed max_tokens", "min_tokens")
         if self.first is not None and self.first > self.n:
@@ -141,8 +156,7 @@ class Options(DecoderOptions, Selection):
         return self
 
     def as_dict(self) -> dict[str, Any]:
-        """Without the parameters of decoders, but for those that were given."""
-        return self.model_dump(exclude=set(PARAMETERS - self.model_fields_set))
+        return self.model_dump()
 
     @property
     def constraint(self) -> str | None:

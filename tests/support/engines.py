@@ -22,7 +22,6 @@ from deployments.backends.base import (
     SamplingParams,
     Scoring,
 )
-from deployments.decoders.driver import Driver
 from deployments.replica.outputs import OutputProcessor
 from deployments.router.admission.admission import Admission
 from deployments.router.sessions.sessions import Sessions
@@ -166,9 +165,9 @@ class Pool:
         pool = SimpleNamespace(kinds=lambda: {self.name: self.capabilities}, failure=None)
         sessions = Sessions(settings.limits, lambda *_: None)
         self.admission = Admission(engine.info, settings, {self.name: pool}, sessions)
-        tokenizer = Tokenizer.from_str(engine.info.tokenizer_json)
-        self._driver = Driver(engine.backend, tokenizer, engine.max_sequences)
-        self._outputs = OutputProcessor(tokenizer)
+        self._tokenizer = Tokenizer.from_str(engine.info.tokenizer_json)
+        self._stepper = engine.backend
+        self._outputs = OutputProcessor(self._tokenizer)
         self._caller = SimpleNamespace(stream=False)
         self._tickets = itertools.count(1 << 20)  # The engine's own ids stay below these.
         self._rollouts = {}
@@ -198,8 +197,8 @@ class Pool:
         return scores
 
     def step(self):
-        if ended := self._outputs.record(self._driver.step()):
-            self._driver.abort(ended)
+        if ended := self._outputs.record(self._stepper.step()):
+            self._stepper.abort(ended)
         for progress in self._outputs.take():
             extend(self._rollouts[progress.id], progress.gained)
 
@@ -210,7 +209,7 @@ class Pool:
     def abort(self):
         """End all the work."""
         unfinished = self._outputs.hand_back(self._outputs.live_ids)
-        self._driver.abort(unfinished)
+        self._stepper.abort(unfinished)
         self._outputs.take()
         for attempt_id in unfinished:
             self._rollouts[attempt_id].finish_reason = "abort"
@@ -236,7 +235,12 @@ class Pool:
             self._rollouts |= {attempt_id: unit.rollout for attempt_id, unit in units.items()}
             work = replace(job.work(units), stream=True)  # The ledger then holds nothing back.
             self._outputs.open(work)
-            self._driver.add(work.task, work.plan)
+            if work.decoder:
+                self._stepper = work.decoder.start(
+                    work.task, self._stepper, self._tokenizer, self.engine.max_sequences
+                )
+            else:
+                self._stepper.add(work.task)
         return [unit.rollout for unit in job.samples]
 
 

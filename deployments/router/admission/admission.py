@@ -1,6 +1,5 @@
 """Checks a request, and makes requests of it."""
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
@@ -8,7 +7,7 @@ from typing import TypeVar
 from deployments.backends.base import ImageInput, SamplingParams
 from deployments.backends.capabilities import Capabilities
 from deployments.backends.grammar import Grammars
-from deployments.decoders import planning
+from deployments.decoders.planning import Planner
 from deployments.router import response_cache
 from deployments.router.admission.images import Images
 from deployments.router.admission.prompt_tokenizer import PromptTokenizer
@@ -45,7 +44,9 @@ class Admission:
         self.prompts = PromptTokenizer(model, settings.chat_template, settings.chat_template_kwargs)
         self._grammars = Grammars(model)
         self._images = Images(model, settings.images, self.prompts)
-        self._planner = planning.Planner(model, self.prompts, settings.steering_datasets)
+        self._planner = Planner(
+            model, settings.steering_datasets, self.prompts.piece, self.prompts.decode
+        )
         self._settings, self._pools = settings, pools
         self.adapter_policies = {adapter_policy(name) for name in settings.adapters}
 
@@ -137,16 +138,15 @@ class Admission:
                 f"the prompt has {len(prompt)} tokens, which leaves none of max_model_len, {most}",
                 "messages" if chat else "prompt",
             )
-        options = _with_dynamic_temperature(self._planner.settled(options, message.input), prompt)
-        sampling, plan = self._planner.plan(
-            options, prompt, self._sampling(options, most - len(prompt))
-        )
+        sampling = self._sampling(options, most - len(prompt))
+        options, sampling, decoder = self._planner.plan(options, message.input, prompt, sampling)
 
         def check(capabilities: Capabilities) -> None:
             capabilities.check_sampling(sampling)
-            planning.check(plan, sampling, capabilities)
+            if decoder:
+                decoder.check(capabilities, sampling)
             continued = (
-                plan or options.on_update == "switch" or (message.rollouts and not caller.stream)
+                decoder or options.on_update == "switch" or (message.rollouts and not caller.stream)
             )
             if continued and not capabilities.continues(sampling):
                 name = "presence_penalty" if sampling.presence_penalty else "frequency_penalty"
@@ -156,7 +156,7 @@ class Admission:
         targets = self._targets(options, check)
         request = self._job(caller, message.index, prompt, options, targets)
         request.sampling, request.text = sampling, text if options.session else None
-        request.plan, request.image_inputs = plan, image_inputs
+        request.decoder, request.image_inputs = decoder, image_inputs
         if self._settings.limits.reply_cache and not (message.rollouts or message.replica):
             request.reply_key = response_cache.key(prompt, options)
         history = self._sessions.history(options.session)
@@ -267,14 +267,3 @@ class Admission:
         if refusal and not targets:
             raise refusal
         return targets
-
-
-def _with_dynamic_temperature(options: Options, prompt: list[int]) -> Options:
-    """optillm's: warmer for a long and varied prompt. The group then tells a trainer the result."""
-    if not options.dynamic_temperature:
-        return options
-    shares = [count / len(prompt) for count in Counter(prompt).values()]
-    variety = -sum(share * math.log(share) for share in shares)
-    factor = min(max(len(prompt) / 100, 0.5), 2) * min(max(variety / 4, 0.5), 1.5)
-    temperature = min(max(options.temperature * factor, 0.1), 2)
-    return options.model_copy(update={"temperature": temperature, "dynamic_temperature": False})

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from deployments.router.admission.chat_template import ChatTemplate, part_text
+from deployments.router.admission.chat_template import ChatTemplate
 from deployments.router.sessions.history import History
 from deployments.vocabulary import Vocabulary
 from rollgraph.errors import InvalidRequest
@@ -78,16 +78,6 @@ class PromptTokenizer:
                 f"decoding: the tokenizer makes nothing of {text!r:.80}", "decoding"
             )
         return ids
-
-    def question(self, prompt: Any) -> str:
-        """A chat's last user message, or all of another prompt."""
-        if isinstance(prompt, str):
-            return prompt
-        if not isinstance(prompt[0], dict):
-            return self.decode(prompt)
-        content = next((m["content"] for m in prompt[::-1] if m["role"] == "user"), "")
-        parts = content if isinstance(content, list) else [content]
-        return "\n".join(filter(None, map(part_text, parts)))
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
         self._check_length(token_ids, "token_ids")

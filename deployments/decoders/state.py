@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 
 from tokenizers import Tokenizer
 
@@ -20,7 +19,7 @@ from deployments.backends.base import (
 
 @dataclass(eq=False)
 class DecoderState:
-    """One decoded sample. Its *legs* are ordinary samples on the engine."""
+    """Owns the branches of one decoded sample, which are ordinary samples on the engine."""
 
     task: Generation
     sample: Sample
@@ -37,19 +36,18 @@ class DecoderState:
         sampling: SamplingParams,
         steering: Steering | None = None,
     ) -> list[int]:
-        """Replace the legs with one for each stream and output so far. Returns their ids."""
+        """Replace the branches with one for each seed and output so far. Returns their ids."""
         self.cancel(set(self.branches))
-        samples = [Sample(self.new_id(), stream, list(tokens)) for stream, tokens in starts]
+        samples = [Sample(self.new_id(), seed, list(tokens)) for seed, tokens in starts]
         task = replace(self.task, samples=samples, sampling=sampling, steering=steering)
         if steering:
-            task = replace(
-                task, salt=hashlib.sha256(repr((task.salt, steering)).encode()).hexdigest()
-            )
+            salt = hashlib.sha256(repr((task.salt, steering)).encode()).hexdigest()
+            task = replace(task, salt=salt)
         self.launch(self, task)
         return task.ids
 
     def score(self, output: list[int], count: int) -> None:
-        """Replace the legs with one that scores the last `count` tokens, with no steering."""
+        """Replace the branches with one that scores the last `count` tokens, with no steering."""
         self.cancel(set(self.branches))
         task = self.task
         token_ids = task.prompt + output
@@ -75,14 +73,10 @@ class DecoderState:
         return token
 
     def emit(self, token: Token) -> None:
-        token.id, token.forced = self.sample.id, bool(token.forced)
+        token.id = self.sample.id
+        token.forced = bool(token.forced)
         self.deliver(token)
 
 
 Feed = Callable[[Token], None]
-"""Takes each token of a course's legs."""
-
-
-class Plan(Protocol):
-    def begin(self, state: DecoderState) -> Feed:
-        """Start, or go on from the sample's tokens: they are all the state that there is."""
+"""Takes each token that the engine gives a sample's branches."""
