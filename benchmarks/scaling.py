@@ -87,8 +87,8 @@ def main(home: Path) -> None:
     from ray import serve
 
     import rollgraph
+    from deployments.config import load
     from deployments.replica.deployment import Replica
-    from graphs.config import load
     from graphs.rollout import bind
 
     class InstantReplica(Replica):

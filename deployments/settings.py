@@ -1,117 +1,132 @@
-"""The config, as the deployments take it."""
+"""The config, resolved once for one start of the graph. Every deployment is given the result.
 
-from dataclasses import dataclass, field
+The settings are subclasses of the config: they have all of its keys, with the open ones decided.
+"""
+
+import uuid
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
 
-from pydantic import Field
-
-from deployments.backends.base import Dtype, Sharing
+from deployments.backends.base import Sharing
 from deployments.backends.capabilities import Capabilities
-from rollgraph.protocol.options import Strict
-from rollgraph.types import LogprobsMode
+from deployments.config import GraphConfig, PoolConfig
+from rollgraph.protocol import wire
+from weights.api import adapter_policy
+from weights.config import Settings
 
-ToolFormatName = Literal["auto", "qwen", "llama", "deepseek_v3", "deepseek_v31"]
-
-
-class ImageSettings(Strict):
-    hosts: list[str] = Field(default_factory=list)
-    max_mb: float = Field(20, gt=0)
-    max_megapixels: float = Field(25, gt=0)
-    max_count: int = Field(32, ge=1)
-    splitting: bool | None = None
-    longest_edge: int | None = Field(None, ge=1)
-
-    @property
-    def processor_options(self) -> dict[str, Any]:
-        size = self.longest_edge and {"longest_edge": self.longest_edge}
-        options = {"do_image_splitting": self.splitting, "size": size}
-        return {name: value for name, value in options.items() if value is not None}
+_SEQUENCES = {"mlx": 32, "tinygrad": 2}  # tinygrad runs one, and has the next at hand
 
 
-@dataclass(frozen=True)
-class SharingSettings:
-    mode: Sharing
-    file: str | None
-    base: Path  # of relative paths
-    run: str  # differs each time that the graph is deployed
+class PoolSettings(PoolConfig):
+    """A pool, with its size and its GPUs decided."""
 
-
-@dataclass(frozen=True, kw_only=True)
-class PoolSettings:
-    name: str
-    backend: str
-    model: str | None = None  # its own copy
-    approximate: bool | None = False  # None until a replica has seen its copy
-    engine: dict[str, Any] = field(default_factory=dict)
-    capabilities: dict[str, Capabilities]  # by backend: an `auto` pool may turn out to be any
-    max_sequences: int
     min_replicas: int
     max_replicas: int
-    resources: dict[str, float] = field(default_factory=dict)  # of one replica, or of each shard
-    label_selector: dict[str, str] = field(default_factory=dict)
-    cpus: int | None = None  # None: a share of the node's
-    dtype: Dtype = "auto"
-    shards: int = 1
-    sharing: SharingSettings | None = None
-    suffix: str = ""  # of its model's deployments
+    num_gpus: float
+    max_sequences: int
+    capabilities: dict[str, Capabilities]  # by backend: an `auto` pool may turn out to be any
+    suffix: str  # of its model's deployments
 
     @property
     def deployment(self) -> str:
         return f"pool-{self.name}{self.suffix}"
 
-
-@dataclass(frozen=True, kw_only=True)
-class Limits:
-    max_body_mb: float
-    max_adapter_mb: float
-    max_prompts: int
-    max_n: int
-    max_queued: int
-    max_sessions: int
-    max_session_tokens: int
-    session_ttl_s: float
-    reply_cache: int
+    @property
+    def bundle(self) -> dict[str, float]:
+        """All that Ray reserves for one replica, or for each of its shards."""
+        cpus = self.devices if self.num_cpus is None else self.num_cpus
+        amounts = {"CPU": cpus, "GPU": self.num_gpus, **self.resources}
+        return {name: amount for name, amount in amounts.items() if amount}
 
 
-@dataclass(frozen=True, kw_only=True)
-class GraphSettings:
-    pools: list[PoolSettings]
-    limits: Limits
-    logprobs_mode: LogprobsMode
-    chat_template: str | None
-    chat_template_kwargs: dict[str, Any]
-    trust_remote_code: bool
-    allow_approximate: bool
-    move_stragglers: bool
-    queue_timeout_s: float
-    hang_timeout_s: float
-    images: ImageSettings
-    adapters: list[str]
-    steering_datasets: dict[str, str]  # each name's source
+class GraphSettings(GraphConfig, Settings):
+    """One model's settings. Each model has a router, a weights actor and pools of its own."""
+
+    pools: Sequence[PoolSettings]
+    steering_sources: dict[str, str]  # the file or hub id of each of `steering_datasets`
     listed: str | None  # its model's name, if that is one of the config's `models`
-    models: list[str]  # all of those
-    run: str  # differs each time that the graph is deployed
+    listed_names: list[str]  # all of those
 
     @property
     def sharing(self) -> Sharing | None:
-        return next((pool.sharing.mode for pool in self.pools if pool.sharing), None)
+        return next((pool.shared_weights for pool in self.pools if pool.shared_weights), None)
 
 
-@dataclass(frozen=True, kw_only=True)
-class IngressSettings:
-    limits: Limits
-    run: str  # differs each time that the graph is deployed
-    base: Path  # of relative paths
-    adapter_roots: list[Path]
-    allowed_hosts: list[str]
-    key_digests: dict[str, bytes]  # by environment variable
-    dtype: Dtype
-    has_gpus: bool
-    sharing: Sharing | None
-    logprobs_mode: LogprobsMode
-    return_sampling_mask: bool
-    tool_format: ToolFormatName
-    reasoning_content: bool
-    chat_template_kwargs: dict[str, Any]
-    models: dict[str, "IngressSettings"]
+def resolve(config: GraphConfig, base: Path, cluster_has_gpus: bool) -> list[GraphSettings]:
+    """The settings of each model, the default one first. Relative paths start at `base`."""
+    listed = config.listed_configs()
+    names = [own.model for own in listed]
+    run = uuid.uuid4().hex
+    return [_resolve_model(own, base, names, run, cluster_has_gpus) for own in (config, *listed)]
+
+
+def _resolve_model(
+    config: GraphConfig, base: Path, listed_names: list[str], run: str, cluster_has_gpus: bool
+) -> GraphSettings:
+    listed = config.model if config.model in listed_names else None
+    pools = [_resolve_pool(config, pool, base, listed, cluster_has_gpus) for pool in config.pools]
+    decided = {
+        "pools": pools,
+        "state_dir": _path(base, config.state_dir),
+        "weights_dir": config.weights_dir and _path(base, config.weights_dir),
+        "adapter": config.adapter and _source(base, config.adapter),
+        "adapter_roots": [_path(base, root) for root in config.adapter_roots],
+    }
+    if config.chat_template and "{" not in config.chat_template:
+        decided["chat_template"] = str(_path(base, config.chat_template))
+    return GraphSettings.model_construct(
+        **dict(config) | decided,
+        run=run,
+        base=base,
+        listed=listed,
+        listed_names=listed_names,
+        source=_source(base, config.model),
+        adapter_sources={adapter_policy(name): _source(base, name) for name in config.adapters},
+        steering_sources={name: _source(base, name) for name in config.steering_datasets},
+        own_copies=[pool.name for pool in pools if pool.model],
+        unversioned=any(pool.shared_weights == "unannounced" for pool in pools),
+        # The router tells of `auto` pools, once their replicas have chosen a backend.
+        refusals={
+            pool.name: pool.capabilities[pool.backend].adapter_refusal
+            for pool in pools
+            if pool.backend != "auto"
+        },
+    )
+
+
+def _resolve_pool(
+    config: GraphConfig, pool: PoolConfig, base: Path, listed: str | None, cluster_has_gpus: bool
+) -> PoolSettings:
+    pool = config.backend_of(pool)
+    gpus = pool.num_gpus
+    if gpus is None:
+        device = str(pool.engine.get("device")).lower()
+        wants_gpu = pool.backend != "mlx" and device not in ("cpu", "mps", "metal")
+        gpus = pool.devices if wants_gpu and cluster_has_gpus else 0
+    decided = {
+        "model": pool.model and _source(base, pool.model),
+        "num_gpus": gpus,
+        "min_replicas": pool.bounds[0],
+        "max_replicas": pool.bounds[1],
+        "max_sequences": pool.max_sequences or _SEQUENCES.get(pool.backend, 256 if gpus else 64),
+    }
+    return PoolSettings.model_construct(
+        **dict(pool) | decided,
+        suffix=wire.suffix(listed),
+        capabilities={
+            backend: options.capabilities(config.logprobs_mode, gpus)
+            for backend, options in pool.candidates().items()
+        },
+    )
+
+
+def _path(base: Path, path: str | Path) -> Path:
+    return (base / Path(path).expanduser()).resolve()
+
+
+def _source(base: Path, name: str) -> str:
+    """An absolute path, if `name` is a path, and else the hub id that it is."""
+    path = _path(base, name)
+    if path.is_file():  # a link's name may have the ending that its target lacks
+        return str(_path(base, Path(name).parent) / Path(name).name)
+    return str(path) if path.is_dir() or name.startswith((".", "/", "~")) else name

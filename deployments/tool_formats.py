@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from deployments.settings import ToolFormatName
+from deployments.config import ToolFormatName
 
 VARIABLE = "rollgraph_tool_format"  # of the chat template: the format that the ingress will read
 

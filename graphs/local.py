@@ -88,7 +88,7 @@ def main() -> None:
     import ray
     from ray import serve
 
-    from graphs.config import load
+    from deployments.config import load
     from graphs.rollout import bind
 
     try:

@@ -7,10 +7,10 @@ from pathlib import Path
 from ray import serve
 from ray.serve.schema import ApplicationStatus
 
+from deployments.config import GraphConfig, PoolConfig
 from deployments.router.admission.admission import Admission
 from deployments.router.sessions.sessions import Sessions
-from graphs.config import GraphConfig, PoolConfig
-from graphs.settings import ModelSettings, resolve
+from deployments.settings import GraphSettings, resolve
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import UnknownKey
 from weights.model.info import SetupError
@@ -25,10 +25,9 @@ def replaces_a_graph() -> bool:
 
 def rehearse(config: GraphConfig, base: Path) -> None:
     """Raise the mistakes that the deployments would find as they start, as far as this node can."""
-    _, models = resolve(config, base, cluster_has_gpus=False)
-    for model in models:
+    for model in resolve(config, base, cluster_has_gpus=False):
         _read_files(model)
-        for pool in model.config.pools:
+        for pool in model.pools:
             _check_engine_options(pool)
 
 
@@ -40,13 +39,12 @@ def _is_graph(application: str) -> bool:
     return True
 
 
-def _read_files(model: ModelSettings) -> None:
+def _read_files(own: GraphSettings) -> None:
     from weights.model.describe import describe  # slow, and a first start does not need it
 
-    own = model.weights
     info = describe(own.model, own.source, own.revision, own.max_model_len, own.trust_remote_code)
-    sessions = Sessions(model.graph.limits, lambda session, is_open: None)
-    Admission(replace(info, image_options=own.image_options), model.graph, {}, sessions)
+    sessions = Sessions(own, lambda session, is_open: None)
+    Admission(replace(info, image_options=own.images.processor_options), own, {}, sessions)
 
 
 def _check_engine_options(pool: PoolConfig) -> None:

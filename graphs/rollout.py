@@ -9,15 +9,15 @@ from ray import serve
 from ray.serve import Application
 from ray.serve.exceptions import RayServeException
 
+from deployments.config import GraphConfig, load
 from deployments.ingress.app import Ingress
+from deployments.ingress.auth import key_digests
 from deployments.protocol import ReplicaApi, RouterApi
 from deployments.replica.deployment import Replica
 from deployments.router.deployment import Router, Unstartable
 from deployments.router.fleet.pools import HOLDS_PER_REPLICA
-from deployments.settings import IngressSettings, PoolSettings
-from graphs.config import GraphConfig, PoolConfig, load
+from deployments.settings import GraphSettings, PoolSettings, resolve
 from graphs.redeploy import rehearse, replaces_a_graph
-from graphs.settings import ModelSettings, resolve
 from rollgraph.protocol import wire
 from rollgraph.transport.serve import ServeRuntime
 from weights import actor
@@ -62,60 +62,60 @@ def build(args: Mapping[str, Any]) -> Application:
         if is_redeployment:  # Serve would try the build again after an error of any other class
             raise RayServeException(f"{error} (the running graph is unchanged)") from None
         router = serve.deployment(Unstartable).options(name=wire.ROUTER, **_ON_HEAD)
-        settings, _ = resolve(GraphConfig(model="none"), Path.cwd(), cluster_has_gpus=False)
-        return _ingress(settings, [router.bind(str(error))])
+        models = resolve(GraphConfig(model="none"), Path.cwd(), cluster_has_gpus=False)
+        return _ingress(models, [router.bind(str(error))])
 
 
 def bind(config: GraphConfig, base: Path, replica: type[Replica] = Replica) -> Application:
     """Relative paths start at `base`."""
-    ingress, models = resolve(config, base, "GPU" in ray.cluster_resources())
-    return _ingress(ingress, [_router(model, replica) for model in models])
+    models = resolve(config, base, "GPU" in ray.cluster_resources())
+    return _ingress(models, [_router(model, replica) for model in models])
 
 
-def _router(model: ModelSettings, replica: type[Replica]) -> Application:
-    config, settings, runtime = model.config, model.graph, ServeRuntime()
+def _router(settings: GraphSettings, replica: type[Replica]) -> Application:
+    runtime = ServeRuntime()
     suffix = wire.suffix(settings.listed)
     weights = serve.deployment(actor.WeightsActor).options(name=wire.WEIGHTS + suffix, **_ON_HEAD)
-    parts = [weights.bind(runtime, model.weights)]
-    for pool, own in zip(config.pools, settings.pools, strict=True):
+    parts = [weights.bind(runtime, settings)]
+    for pool in settings.pools:
         try:
-            deployment = serve.deployment(replica).options(**_pool_options(pool, own))
+            deployment = serve.deployment(replica).options(**_pool_options(pool))
         except (ValueError, TypeError) as error:  # Ray's own checks of resources and labels
             raise SetupError(f"config: pool {pool.name!r}: {error}") from error
-        parts.append(deployment.bind(runtime, settings, own))
+        parts.append(deployment.bind(runtime, settings, pool))
     router = serve.deployment(Router).options(name=wire.ROUTER + suffix, **_ON_HEAD)
     application: Application = router.bind(runtime, settings, *parts)
     return application
 
 
-def _ingress(settings: IngressSettings, routers: list[Application]) -> Application:
+def _ingress(models: list[GraphSettings], routers: list[Application]) -> Application:
     ingress = serve.deployment(serve.ingress()(Ingress)).options(name="ingress", **_ON_HEAD)
-    application: Application = ingress.bind(ServeRuntime(), settings, *routers)
+    application: Application = ingress.bind(ServeRuntime(), models, key_digests(), *routers)
     return application
 
 
-def _pool_options(pool: PoolConfig, settings: PoolSettings) -> dict[str, Any]:
+def _pool_options(pool: PoolSettings) -> dict[str, Any]:
     options = {
         **_COMMON,
-        "name": settings.deployment,
+        "name": pool.deployment,
         "ray_actor_options": {
-            "num_cpus": settings.resources.get("CPU", 0),
-            "num_gpus": settings.resources.get("GPU", 0),
+            "num_cpus": pool.bundle.get("CPU", 0),
+            "num_gpus": pool.num_gpus,
             "resources": pool.resources,
             "label_selector": pool.label_selector,
             "runtime_env": pool.runtime_env,
         },
     }
     if pool.shards > 1:  # all or none get their resources, on one node if it has room
-        options["placement_group_bundles"] = [settings.resources] * pool.shards
+        options["placement_group_bundles"] = [pool.bundle] * pool.shards
         options["placement_group_strategy"] = "PACK"
         if selector := options["ray_actor_options"].pop("label_selector"):
             options["placement_group_bundle_label_selector"] = [selector]
-    if settings.min_replicas == settings.max_replicas:
-        return {**options, "num_replicas": settings.min_replicas}
+    if pool.min_replicas == pool.max_replicas:
+        return {**options, "num_replicas": pool.min_replicas}
     autoscaling = {
-        "min_replicas": settings.min_replicas,
-        "max_replicas": settings.max_replicas,
+        "min_replicas": pool.min_replicas,
+        "max_replicas": pool.max_replicas,
         "target_ongoing_requests": HOLDS_PER_REPLICA,
         "upscale_delay_s": pool.upscale_delay_s,
         "downscale_delay_s": pool.downscale_delay_s,

@@ -11,10 +11,10 @@ from typing import Any
 
 from deployments.backends import BACKENDS, best_for_this_node
 from deployments.backends.base import Backend, EngineSpec, Generation, Sample, SamplingParams
+from deployments.config import load
 from deployments.protocol import Assignment, TextRules
 from deployments.replica.outputs import OutputProcessor
 from deployments.router.admission.prompt_tokenizer import PromptTokenizer
-from graphs.config import load
 from rollgraph.errors import InvalidRequest, RollgraphError
 from rollgraph.protocol.options import DEFAULT_POLICY, Options, parse
 from weights.adapter import VersionKey

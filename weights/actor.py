@@ -24,16 +24,9 @@ from rollgraph.transport.runtime import Runtime
 from rollgraph.transport.streams import Streaming
 from rollgraph.types import Verification, Version
 from weights.adapter import VersionKey, base_key
-from weights.api import (
-    LOADED_BY,
-    Catalog,
-    CurrentVersion,
-    RouterState,
-    Settings,
-    StoredFacts,
-    Wanted,
-)
+from weights.api import LOADED_BY, Catalog, CurrentVersion, RouterState, StoredFacts, Wanted
 from weights.checkpoint import Manifest
+from weights.config import Settings
 from weights.model.info import ModelInfo, SetupError
 from weights.publisher import UNVERSIONED, Publisher
 from weights.sources.atropos.receiver import Receiver
@@ -301,7 +294,7 @@ class WeightsActor(Streaming):
             from weights.model.describe import describe
 
         self._model = describe(s.model, s.source, s.revision, s.max_model_len, s.trust_remote_code)
-        self._model = replace(self._model, image_options=s.image_options)
+        self._model = replace(self._model, image_options=s.images.processor_options)
         self._shelf = shelf = Shelf(s, self._model)
         self._registry, self._store = shelf.registry, shelf.store
         self._publisher = publisher = Publisher(self._runtime, s, self._model, shelf)

@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from rollgraph.errors import RollgraphError
@@ -33,36 +32,6 @@ class Wanted(NamedTuple):
 def adapter_policy(name: str) -> str:
     """The policy of one of the config's `adapters`."""
     return f"+{name}"
-
-
-@dataclass(frozen=True)
-class CollectiveSettings:
-    addresses: list[str]  # host:port, of the trainers that may be joined
-    lora_alpha: float | None  # None if each trainer gives its own
-    device: str | None
-
-
-@dataclass(frozen=True)
-class Settings:
-    model: str
-    source: str
-    revision: str | None
-    max_model_len: int | None
-    state_dir: Path
-    run: str  # differs each time that the graph is deployed
-    resume: bool | None
-    keep_versions: int
-    max_adapter_bytes: int
-    first_adapter: str | None
-    adapters: dict[str, str]  # the source of each that requests may name, by its policy
-    image_options: dict[str, Any]
-    refusals: dict[str, Refusal]  # by pool
-    own_copies: list[str]  # pools that full weights would not reach
-    unversioned: bool  # a trainer changes the weights, and does not say when
-    collective: CollectiveSettings
-    trust_remote_code: bool
-    weights_dir: Path | None
-    base: Path  # of relative paths
 
 
 @dataclass(frozen=True)

@@ -28,8 +28,8 @@ from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.protocol.tensors import Buffer, pack, unpack
 from rollgraph.transport.runtime import Runtime
 from weights.adapter import base_key, to_buffer
-from weights.api import Settings
 from weights.checkpoint import CheckpointWriter
+from weights.config import Settings
 from weights.disk import with_retries
 from weights.model.info import ModelInfo, SetupError
 from weights.store.folder import Record
@@ -65,8 +65,8 @@ class Publisher:
                 f"{UNVERSIONED}, and {self._store.root} has some: use another state_dir"
             )
         starts_anew = settings.resume is False or not self._registry.listed(DEFAULT_POLICY)
-        if settings.first_adapter and shelf.begins_run and starts_anew:
-            self._first(settings.first_adapter)
+        if settings.adapter and shelf.begins_run and starts_anew:
+            self._first(settings.adapter)
 
     async def adapter(self, request: wire.PublishRequest) -> int:
         return await self._new_adapter(request, lambda: (request.config, request.tensors))
@@ -105,7 +105,7 @@ class Publisher:
         async with self._adopting[policy]:
             if self._adopted.get(policy) == self._registry.latest(policy):
                 return None
-            source = self._settings.adapters[policy]
+            source = self._settings.adapter_sources[policy]
             try:
                 config, tensors = await asyncio.to_thread(_export, source)
                 content = hashlib.sha256(repr(config).encode() + tensors.tobytes()).hexdigest()

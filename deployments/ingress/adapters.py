@@ -9,7 +9,7 @@ from pathlib import Path
 
 from deployments.ingress.gateway import MB, Gateway
 from deployments.ingress.responses import Json
-from deployments.settings import IngressSettings
+from deployments.settings import GraphSettings
 from rollgraph.errors import InvalidAdapter, InvalidRequest, UnknownVersion
 from rollgraph.export import adapters, checkpoints
 from rollgraph.protocol import wire
@@ -45,7 +45,7 @@ async def publish_checkpoint(gateway: Gateway, path: str, param: str) -> int:
     return await weights.send(gateway.call, head)
 
 
-def available(settings: IngressSettings) -> list[str]:
+def available(settings: GraphSettings) -> list[str]:
     """The names of the adapter folders directly under a root."""
     found: set[str] = set()
     for root in settings.adapter_roots:
@@ -54,18 +54,16 @@ def available(settings: IngressSettings) -> list[str]:
     return sorted(found)
 
 
-def _read(settings: IngressSettings, path: str, param: str) -> adapters.Export:
+def _read(settings: GraphSettings, path: str, param: str) -> adapters.Export:
     folder, checked = _confine(settings, path, param)
     inner = adapters.find(folder) or folder
     for file in (checked(inner / name) for name in adapters.FILES):
-        if file.exists() and file.stat().st_size > settings.limits.max_adapter_mb * MB:
+        if file.exists() and file.stat().st_size > settings.max_adapter_mb * MB:
             raise InvalidAdapter(f"{param}: {file.name} is over max_adapter_mb", param)
     return adapters.from_folder(folder, checked)
 
 
-def _confine(
-    settings: IngressSettings, path: str, param: str
-) -> tuple[Path, Callable[[Path], Path]]:
+def _confine(settings: GraphSettings, path: str, param: str) -> tuple[Path, Callable[[Path], Path]]:
     """The folder, and a check for each file that is read from it, since any may be a link."""
 
     def checked(candidate: Path, is_folder: bool = False) -> Path:

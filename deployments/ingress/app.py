@@ -13,7 +13,7 @@ from deployments.ingress.compat import atropos, mlxsmith, nccl
 from deployments.ingress.dashboard import routes
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import Json, error_body, json_response, status_of
-from deployments.settings import IngressSettings
+from deployments.settings import GraphSettings
 from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable, UnknownVersion
 from rollgraph.process.log import get_logger
 from rollgraph.protocol import wire
@@ -26,15 +26,23 @@ logger = get_logger()
 
 
 class Ingress:
-    def __init__(self, runtime: Runtime, settings: IngressSettings, *_bound: object) -> None:
-        self._gateway = Gateway(runtime, settings)
-        keys = sorted(settings.key_digests | key_digests())
+    def __init__(
+        self,
+        runtime: Runtime,
+        models: list[GraphSettings],
+        digests: dict[str, bytes],
+        *_bound: object,
+    ) -> None:
+        """`digests` are of the keys in the builder's environment, which this process may lack."""
+        self._gateway = Gateway(runtime, models[0], models[1:])
+        self._digests = digests | key_digests()
+        keys = sorted(self._digests)
         logger.info("HTTP is guarded by %s", " and ".join(keys) or "no API key")
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         # No documentation pages: they load their scripts from another site.
         app, gateway = FastAPI(title="rollgraph", docs_url=None, redoc_url=None), self._gateway
-        app.add_middleware(Guard, settings=gateway.settings)
+        app.add_middleware(Guard, self._digests, gateway.settings.allowed_hosts)
         for protocol in (openai, vllm, atropos, nccl, mlxsmith, routes, rpc):
             app.include_router(protocol.routes(gateway))
         _answer_errors(app)

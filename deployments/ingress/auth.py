@@ -15,7 +15,6 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.ingress.responses import error_body, json_response
-from deployments.settings import IngressSettings
 from rollgraph.errors import Unauthorized
 from rollgraph.transport.http import ADMIN_KEY, API_KEY
 
@@ -51,10 +50,10 @@ def is_known(request: Request) -> bool:
 class Guard:
     """Middleware, so that a route is guarded without having to ask for it."""
 
-    def __init__(self, app: ASGIApp, settings: IngressSettings) -> None:
+    def __init__(self, app: ASGIApp, digests: dict[str, bytes], allowed_hosts: list[str]) -> None:
         self._app = app
-        self._digests = settings.key_digests | key_digests()
-        hosts = ("localhost", socket.gethostname(), *settings.allowed_hosts)
+        self._digests = digests
+        hosts = ("localhost", socket.gethostname(), *allowed_hosts)
         self._hosts = {host.lower() for host in hosts}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVarTuple
 
@@ -12,7 +12,7 @@ from starlette.requests import Request
 from deployments.ingress.auth import is_restricted
 from deployments.ingress.responses import Json
 from deployments.protocol import RouterApi
-from deployments.settings import IngressSettings
+from deployments.settings import GraphSettings
 from deployments.vocabulary import Vocabulary
 from rollgraph.errors import InvalidAdapter, InvalidRequest, UnknownVersion
 from rollgraph.protocol import wire
@@ -52,12 +52,12 @@ class _Relay(HandleTransport):
 
 class Gateway:
     def __init__(
-        self, runtime: Runtime, settings: IngressSettings, listed: str | None = None
+        self, runtime: Runtime, settings: GraphSettings, listed: Sequence[GraphSettings] = ()
     ) -> None:
-        self.transport = _Relay(runtime, listed)
+        self.transport = _Relay(runtime, settings.listed)
         self.router = self.transport.remote(wire.ROUTER).typed(RouterApi)
         self.weights = self.transport.remote(wire.WEIGHTS).typed(WeightsApi)
-        self.listed = {name: Gateway(runtime, own, name) for name, own in settings.models.items()}
+        self.listed = {own.model: Gateway(runtime, own) for own in listed}
         self.settings = settings
         self._served: Served | None = None
         self._describing = asyncio.Lock()
@@ -107,7 +107,7 @@ class Gateway:
         return names[0] if names else "auto"
 
     async def body(self, request: Request, limit: str = "max_body_mb") -> bytearray:
-        most, body = getattr(self.settings.limits, limit), bytearray()
+        most, body = getattr(self.settings, limit), bytearray()
         kind = InvalidAdapter if limit == "max_adapter_mb" else InvalidRequest
         too_large = kind(f"the request's body is over {limit}, {most:g}", limit)
         if int(request.headers.get("content-length", 0)) > most * MB:

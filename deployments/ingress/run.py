@@ -100,7 +100,7 @@ class Run:
                 yield update
 
     async def _as_ids(self, prompts: list[PromptRequest]) -> list[list[int]]:
-        if len(prompts) > (most := self._gateway.settings.limits.max_prompts):
+        if len(prompts) > (most := self._gateway.settings.max_prompts):
             raise InvalidRequest(f"there are more prompts than max_prompts, {most}", "prompt")
         keep = self.extras.truncate_prompt_tokens or 0
         options = self.options.model_copy(update={"tools": None, "chat_template_kwargs": None})
@@ -133,7 +133,7 @@ class Run:
 
     def _nothing_sampled(self, ids: list[list[int]]) -> Update:
         update, options = Update(), self.options
-        if options.n > (most := self._gateway.settings.limits.max_n):
+        if options.n > (most := self._gateway.settings.max_n):
             raise InvalidRequest(f"n is over max_n, {most}", "n")
         for index, (prompt, score) in enumerate(zip(ids, self.scores, strict=True)):
             rollouts = [Rollout(finish_reason="length") for _ in range(options.n)]

@@ -126,8 +126,10 @@ class Replica(Endpoint):
 
     async def _start_engine(self) -> None:
         pool, mode = self._pool, self._graph.logprobs_mode
-        gpus = pool.resources.get("GPU", 0)
-        name = best_for_this_node(gpus, pool.dtype) if pool.backend == "auto" else pool.backend
+        gpus = pool.num_gpus
+        name = (
+            best_for_this_node(gpus, self._graph.dtype) if pool.backend == "auto" else pool.backend
+        )
         options = BACKENDS[name].model_validate(pool.engine)
         self._info = replace(
             self._info, backend=name, capabilities=options.capabilities(mode, gpus)
@@ -138,9 +140,11 @@ class Replica(Endpoint):
         model = await asyncio.to_thread(local_model, shared, pool.model)
         # Nothing says how close a copy with other weights files is.
         inexact = options.approximate or model.quantized or model.fingerprint != shared.fingerprint
-        cpus = pool.cpus or self._share_of_cpus()
-        sharing = pool.sharing.mode if pool.sharing else None
-        spec = EngineSpec(model, pool.dtype, mode, pool.max_sequences, cpus, gpus, shards, sharing)
+        cpus = self._share_of_cpus() if pool.num_cpus is None else max(1, int(pool.num_cpus))
+        sharing = pool.shared_weights
+        spec = EngineSpec(
+            model, self._graph.dtype, mode, pool.max_sequences, cpus, gpus, shards, sharing
+        )
         if shards:
             self._info = replace(self._info, shards=await shards.describe(model))
         engine_loop = EngineLoop(
@@ -152,10 +156,10 @@ class Replica(Endpoint):
         )
         self._backend = await asyncio.wrap_future(engine_loop.backend)
         bridge_file = None
-        if pool.sharing:
+        if sharing:
             facts = cast(SharingBackend, self._backend).describe_weights()
             facts |= {"model": shared.name, "replica": self._info.id}
-            bridge_file = write_bridge_file(pool.sharing, facts)
+            bridge_file = write_bridge_file(self._graph, pool, facts)
         self._weight_loader = WeightLoader(
             engine_loop, self._weight_files, shards, bridge_file, self._wake.set
         )

@@ -30,7 +30,7 @@ PING_S = 1.0
 class RayShards:
     def __init__(self, pool: PoolSettings) -> None:
         self.count = pool.shards - 1
-        group, resources = get_current_placement_group(), dict(pool.resources)
+        group, resources = get_current_placement_group(), dict(pool.bundle)
         assert group
         cpus, gpus = resources.pop("CPU", 0), resources.pop("GPU", 0)
         self._actors: list[Any] = [

@@ -53,7 +53,7 @@ class Router(Streaming):
         self._scheduler = Scheduler(names_versions=settings.sharing != "unannounced")
         self._fleet = Fleet(settings, self._scheduler, runtime)
         self._leases = Leases(self._weights, self._state_to_keep)
-        self._sessions = Sessions(settings.limits, self._session_changed)
+        self._sessions = Sessions(settings, self._session_changed)
         self._rollouts: RolloutService | None = None
         self._failure: str | None = None
         self._booted = asyncio.Event()
@@ -131,7 +131,7 @@ class Router(Streaming):
             "max_model_len": model.max_model_len,
             "run": self._settings.run,
         }
-        return {"state": state, "message": message, **facts, "models": self._settings.models}
+        return {"state": state, "message": message, **facts, "models": self._settings.listed_names}
 
     async def status(self, _: None = None) -> dict[str, Any]:
         weights: dict[str, Any] = {"policies": self._fleet.latest, "weights": None}
@@ -244,7 +244,7 @@ class Router(Streaming):
             lost = await retrying(self._weights.sessions)
             sessions.note_lost(lost, "the router restarted; close it to use its name again")
             rollouts = RolloutService(
-                admission, settings.limits, self._scheduler, fleet, self._leases, sessions
+                admission, settings, self._scheduler, fleet, self._leases, sessions
             )
             self._shared_step = SharedStep(settings, self._scheduler, fleet, rollouts)
             self._rollouts, fleet.fingerprint = rollouts, model.fingerprint

@@ -18,7 +18,7 @@ from deployments.router.scheduling.scheduler import Scheduler
 from deployments.router.sessions.history import History
 from deployments.router.sessions.sessions import Session, Sessions
 from deployments.router.waiting import WaitingCall
-from deployments.settings import Limits
+from deployments.settings import GraphSettings
 from rollgraph.errors import InvalidRequest, Overloaded, RollgraphError, Unavailable
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import Options
@@ -37,7 +37,7 @@ class RolloutService:
     def __init__(
         self,
         admission: Admission,
-        limits: Limits,
+        limits: GraphSettings,
         scheduler: Scheduler,
         fleet: Fleet,
         leases: Leases,

@@ -6,18 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from deployments.backends.scratch import scratch_folder
-from deployments.settings import SharingSettings
+from deployments.settings import GraphSettings, PoolSettings
 from rollgraph.shared_weights.bridge import locked
 from weights.model.info import SetupError
 
 
-def write_bridge_file(settings: SharingSettings, facts: dict[str, Any]) -> str:
+def write_bridge_file(settings: GraphSettings, pool: PoolSettings, facts: dict[str, Any]) -> str:
     """Only the unannounced mode puts it where Atropos's trainer looks."""
-    if settings.mode == "announced":
+    if pool.shared_weights == "announced":
         file = scratch_folder() / "bridge.json"
     else:
         usual = Path(os.environ.get("LOGDIR", ".")) / "vllm_bridge_config.json"
-        file = settings.base / (settings.file or os.environ.get("VLLM_BRIDGE_CONFIG_PATH") or usual)
+        file = settings.base / (
+            pool.bridge_file or os.environ.get("VLLM_BRIDGE_CONFIG_PATH") or usual
+        )
     if _run_of(file) == settings.run:  # it would serve the untrained weights, without a word
         raise SetupError(
             "the replica that shared its weights was lost, and the trainer has the only copy: "

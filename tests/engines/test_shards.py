@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 
-from graphs.config import load
+from deployments.config import load
 from tests.support import models
 from tests.support.engines import Engine, need
 from tests.support.models import TOLERANCE, assert_true_to, gap, ids

@@ -16,7 +16,7 @@ from ray.serve.schema import ServeDeploySchema
 
 import rollgraph
 from benchmarks.server import ROOT
-from graphs.config import load
+from deployments.config import load
 from tests.support.docs import BLOCKS, block
 from tests.support.engines import need
 from tests.support.models import EOS, TOLERANCE, assert_sampled_from, assert_true_to, ids

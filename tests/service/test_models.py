@@ -6,7 +6,7 @@ import shutil
 import httpx
 import pytest
 
-from graphs.config import load
+from deployments.config import load
 from rollgraph import InvalidAdapter, InvalidRequest, Prompt, UnknownVersion
 from tests.support import memory, models
 from tests.support.graphs import Stream, pool

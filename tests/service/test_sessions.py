@@ -4,10 +4,9 @@ import openai
 import pytest
 
 import rollgraph
+from deployments.config import load
 from deployments.router.sessions.sessions import Sessions
 from deployments.vocabulary import Vocabulary
-from graphs.config import load
-from graphs.settings import _limits
 from rollgraph import Rollout, UnknownSession, UnknownVersion
 from tests.support import sentencepiece
 from tests.support.graphs import eventually
@@ -150,7 +149,7 @@ def test_a_session_lost_with_the_router_says_so(graph, policy):
 def test_sessions_are_bounded_in_number_size_and_age():
     config = load({"model": "m", "max_sessions": 3, "max_session_tokens": 20, "session_ttl_s": 10})
     vocabulary = Vocabulary(sentencepiece.backend("llama"))
-    sessions = Sessions(_limits(config), lambda *_: None)
+    sessions = Sessions(config, lambda *_: None)
 
     def turn(name, now, size=1):
         rollouts = [Rollout(token_ids=[1], logprobs=[0.0])]

@@ -22,11 +22,11 @@ from deployments.backends.base import (
     SamplingParams,
     Scoring,
 )
+from deployments.config import load
 from deployments.replica.outputs import OutputProcessor
 from deployments.router.admission.admission import Admission
 from deployments.router.sessions.sessions import Sessions
-from graphs.config import load
-from graphs.settings import resolve
+from deployments.settings import resolve
 from rollgraph import Group, Rollout, to_tensors
 from rollgraph.client.prompts import continuations, prompt_requests
 from rollgraph.export import adapters
@@ -161,9 +161,9 @@ class Pool:
         self.engine, self.backend, self.load = engine, engine.backend, engine.load
         self.name, self.capabilities = engine.name, engine.capabilities
         config |= {"model": "m", "logprobs_mode": engine.logprobs_mode}
-        settings = resolve(load(config), Path.cwd(), cluster_has_gpus=False)[1][0].graph
+        settings = resolve(load(config), Path.cwd(), cluster_has_gpus=False)[0]
         pool = SimpleNamespace(kinds=lambda: {self.name: self.capabilities}, failure=None)
-        sessions = Sessions(settings.limits, lambda *_: None)
+        sessions = Sessions(settings, lambda *_: None)
         self.admission = Admission(engine.info, settings, {self.name: pool}, sessions)
         self._tokenizer = Tokenizer.from_str(engine.info.tokenizer_json)
         self._stepper = engine.backend

@@ -18,8 +18,8 @@ from ray import serve
 from ray.cluster_utils import Cluster as RayCluster
 
 import rollgraph
+from deployments.config import load
 from deployments.replica.deployment import Replica
-from graphs.config import load
 from graphs.local import free_port
 from graphs.rollout import bind
 from rollgraph import Group, Rollout, Span

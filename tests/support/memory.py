@@ -28,11 +28,12 @@ from ray.exceptions import ObjectLostError
 from transformers import PreTrainedModel
 
 import rollgraph
+from deployments.config import load
 from deployments.ingress.app import Ingress
+from deployments.ingress.auth import key_digests
 from deployments.replica.deployment import Replica
 from deployments.router.deployment import Router
-from graphs.config import load
-from graphs.settings import resolve
+from deployments.settings import resolve
 from rollgraph.client.connect import ready_client
 from rollgraph.errors import RollgraphError
 from rollgraph.protocol import wire
@@ -274,14 +275,14 @@ class Graph(BaseGraph):
         """End every process, and start the graph again at the same address, as a new cluster."""
         self._stop()
         self._config = self._config | changes
-        ingress, models = resolve(load(self._config), Path.cwd(), cluster_has_gpus=False)
-        wanted = [("ingress", Ingress, (ingress,), 1)]
+        models = resolve(load(self._config), Path.cwd(), cluster_has_gpus=False)
+        wanted = [("ingress", Ingress, (models, key_digests()), 1)]
         for model in models:
-            suffix = wire.suffix(model.graph.listed)
-            wanted.append((wire.WEIGHTS + suffix, WeightsActor, (model.weights,), 1))
-            wanted.append((wire.ROUTER + suffix, Router, (model.graph,), 1))
-            for own in model.graph.pools:
-                wanted.append((own.deployment, self._replica, (model.graph, own), own.min_replicas))
+            suffix = wire.suffix(model.listed)
+            wanted.append((wire.WEIGHTS + suffix, WeightsActor, (model,), 1))
+            wanted.append((wire.ROUTER + suffix, Router, (model,), 1))
+            for own in model.pools:
+                wanted.append((own.deployment, self._replica, (model, own), own.min_replicas))
         with self._changing:
             self.deployments = {name: [] for name, *_ in wanted}
             for name, kind, args, count in wanted:

@@ -8,9 +8,9 @@ import yaml
 from benchmarks.server import ROOT
 from deployments.backends import BACKENDS, best_for_this_node
 from deployments.backends.base import EngineSpec
-from graphs.config import load
+from deployments.config import load
+from deployments.settings import resolve
 from graphs.rollout import _pool_options
-from graphs.settings import resolve
 from tests.support.graphs import pool
 from weights.model.describe import describe
 from weights.model.info import SetupError
@@ -76,8 +76,8 @@ def test_parallel_sizes_reserve_gpus_and_reach_vllm(tiny):
     engine = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "max_loras": 2}
     config = load({"model": "m", "pools": [{"backend": "vllm", "engine": engine}]})
     [own] = config.pools
-    _, [model] = resolve(config, ROOT, cluster_has_gpus=True)
-    actor = _pool_options(own, model.graph.pools[0])["ray_actor_options"]
+    [model] = resolve(config, ROOT, cluster_has_gpus=True)
+    actor = _pool_options(model.pools[0])["ray_actor_options"]
     assert (actor["num_gpus"], actor["num_cpus"]) == (4, 4)
     spec = EngineSpec(describe(tiny.source, tiny.source, None, None), gpus=4)
     arguments = engine_arguments(spec, own.candidates()["vllm"])

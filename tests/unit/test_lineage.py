@@ -16,8 +16,8 @@ from huggingface_hub import constants
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from transformers import AutoModelForCausalLM
 
-from graphs.config import load
-from graphs.settings import resolve
+from deployments.config import load
+from deployments.settings import resolve
 from rollgraph import InvalidAdapter, Unavailable
 from rollgraph.export import adapters, checkpoints
 from rollgraph.protocol import wire
@@ -36,7 +36,7 @@ class Desk:
 
     def __init__(self, model, state_dir, **config):
         config = load({"model": model.source, "state_dir": str(state_dir), **config})
-        settings = resolve(config, Path.cwd(), cluster_has_gpus=False)[1][0].weights
+        settings = resolve(config, Path.cwd(), cluster_has_gpus=False)[0]
         self.shelf = Shelf(settings, model)
         self._publisher = Publisher(memory.Runtime(None), settings, model, self.shelf)
 

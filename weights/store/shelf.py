@@ -11,7 +11,8 @@ from rollgraph.errors import (
 from rollgraph.process.log import get_logger
 from rollgraph.protocol.tensors import Buffer
 from weights.adapter import VersionKey
-from weights.api import RouterState, Settings
+from weights.api import RouterState
+from weights.config import Settings
 from weights.disk import with_retries
 from weights.model.info import ModelInfo, SetupError
 from weights.store.folder import Damaged, Record, Store

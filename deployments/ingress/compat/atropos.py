@@ -186,7 +186,7 @@ def _bridge(gateway: Gateway) -> APIRouter:
                 "update_count": active.published,
                 "last_update_time": active.created,
                 "model_name": (await gateway.served()).model.name,
-                "device": "cuda" if gateway.settings.has_gpus else "cpu",
+                "device": "cuda" if any(p.num_gpus for p in gateway.settings.pools) else "cpu",
             }
         )
 

@@ -13,6 +13,7 @@ from starlette.responses import Response
 
 from deployments import tool_formats
 from deployments.backends.grammar import rule
+from deployments.config import ToolFormatName
 from deployments.ingress.bodies import decoded, split, to_options
 from deployments.ingress.choices import Candidate, positions, prompt_logprobs
 from deployments.ingress.gateway import Gateway
@@ -22,7 +23,6 @@ from deployments.ingress.openai.parser import THINK, THINK_END, MessageParser
 from deployments.ingress.reply import Reply
 from deployments.ingress.responses import Json
 from deployments.ingress.run import Run
-from deployments.settings import ToolFormatName
 from deployments.tool_formats import Schemas, ToolCall
 from deployments.vocabulary import Vocabulary
 from rollgraph.errors import InvalidRequest

@@ -45,7 +45,7 @@ class Admission:
         self._grammars = Grammars(model)
         self._images = Images(model, settings.images, self.prompts)
         self._planner = Planner(
-            model, settings.steering_datasets, self.prompts.piece, self.prompts.decode
+            model, settings.steering_sources, self.prompts.piece, self.prompts.decode
         )
         self._settings, self._pools = settings, pools
         self.adapter_policies = {adapter_policy(name) for name in settings.adapters}
@@ -125,8 +125,8 @@ class Admission:
 
     def _generation_job(self, message: PromptRequest, caller: Caller) -> Request:
         options, most = self.selected(message.options), self.model.max_model_len
-        if options.n > self._settings.limits.max_n:
-            raise InvalidRequest(f"n is over max_n, {self._settings.limits.max_n}", "n")
+        if options.n > self._settings.max_n:
+            raise InvalidRequest(f"n is over max_n, {self._settings.max_n}", "n")
         if options.on_update == "switch" and options.version is not None:
             raise InvalidRequest("on_update='switch' cannot keep to a named version", "on_update")
         prompt, text, options, image_inputs = self._encode(message.input, options, must_fit=True)
@@ -157,7 +157,7 @@ class Admission:
         request = self._job(caller, message.index, prompt, options, targets)
         request.sampling, request.text = sampling, text if options.session else None
         request.decoder, request.image_inputs = decoder, image_inputs
-        if self._settings.limits.reply_cache and not (message.rollouts or message.replica):
+        if self._settings.reply_cache and not (message.rollouts or message.replica):
             request.reply_key = response_cache.key(prompt, options)
         history = self._sessions.history(options.session)
         if history and (turn := history.begun_by_ids(prompt)):

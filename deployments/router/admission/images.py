@@ -11,10 +11,10 @@ import httpx
 from deployments.backends.base import ImageInput
 from deployments.router.admission.chat_template import IMAGE
 from deployments.router.admission.prompt_tokenizer import PromptTokenizer
-from deployments.settings import ImageSettings
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.limits import MAX_MESSAGES
 from rollgraph.protocol.wire import Input
+from weights.config import ImageConfig
 from weights.model import vision
 from weights.model.info import ModelInfo
 
@@ -34,7 +34,7 @@ class Image:
 
 
 class Images:
-    def __init__(self, model: ModelInfo, settings: ImageSettings, prompts: PromptTokenizer) -> None:
+    def __init__(self, model: ModelInfo, settings: ImageConfig, prompts: PromptTokenizer) -> None:
         self._model, self._settings, self._prompts = model, settings, prompts
 
     def gather(self, prompt: Input, given: list[str] | None) -> tuple[Input, list[str]]:

@@ -164,11 +164,11 @@ class Pool:
     def _fits(self, node: Mapping[str, Any]) -> bool:
         resources, labels = node["Resources"], node["Labels"]
         return all(
-            resources.get(name, 0) >= amount for name, amount in self.settings.resources.items()
+            resources.get(name, 0) >= amount for name, amount in self.settings.bundle.items()
         ) and all(_selects(rule, labels.get(k)) for k, rule in self.settings.label_selector.items())
 
     def _needs(self) -> str:
-        needs = [f"{amount:g} {name}" for name, amount in self.settings.resources.items()]
+        needs = [f"{amount:g} {name}" for name, amount in self.settings.bundle.items()]
         needs += [f"the label {key}={rule}" for key, rule in self.settings.label_selector.items()]
         shards = self.settings.shards
         return " and ".join(needs) + (f" (for each of {shards} shards)" if shards > 1 else "")

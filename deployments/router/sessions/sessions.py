@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from deployments.router.sessions.history import History
-from deployments.settings import Limits
+from deployments.settings import GraphSettings
 from rollgraph.errors import Unauthorized, UnknownSession
 from rollgraph.types import Trajectory
 from weights.adapter import VersionKey
@@ -23,7 +23,7 @@ class Session:
 
 
 class Sessions:
-    def __init__(self, limits: Limits, changed: Callable[[Session, bool], None]) -> None:
+    def __init__(self, limits: GraphSettings, changed: Callable[[Session, bool], None]) -> None:
         """`changed` hears that a session has opened, or has gone."""
         self._limits, self._changed = limits, changed
         self._open: OrderedDict[str, Session] = OrderedDict()  # least recently used first

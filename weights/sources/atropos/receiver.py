@@ -22,7 +22,7 @@ from rollgraph.protocol import wire
 from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.protocol.tensors import Array
 from weights.adapter import PEFT_PREFIX
-from weights.api import Settings
+from weights.config import Settings
 from weights.sources.atropos.group_member import JOIN_S, Layout, Member, TrainerLeft
 from weights.store.shelf import on_disk
 

@@ -1,17 +1,20 @@
 """The `args` of serve_config.yaml. docs/reference/config.md describes each key."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from deployments.backends import AUTO, BACKENDS, EngineOptions
 from deployments.backends.base import Dtype, Sharing
-from deployments.settings import ImageSettings, ToolFormatName
 from rollgraph.protocol.options import Strict, UnknownKey, invalid
 from rollgraph.types import LogprobsMode
+from weights.config import WeightsConfig
 from weights.model import gguf
 from weights.model.info import SetupError
+
+ToolFormatName = Literal["auto", "qwen", "llama", "deepseek_v3", "deepseek_v31"]
 
 # The keys of an entry of `models`: those that start from the graph's values, and those that do not.
 INHERITED = ("dtype", "logprobs_mode", "resume", "keep_versions", "allow_approximate", "images")
@@ -23,6 +26,8 @@ OWN = (
 
 
 class PoolConfig(Strict):
+    """An entry of `pools`: replicas that are alike."""
+
     name: str = Field("main", pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$")
     backend: str = "auto"
     model: str | None = Field(None, min_length=1)
@@ -108,20 +113,10 @@ class PoolConfig(Strict):
         return None if self.model else False
 
 
-class CollectiveConfig(Strict):
-    addresses: list[Annotated[str, Field(pattern=r"^[\w.:\[\]-]+:\d+$")]] = Field(
-        default_factory=list
-    )
-    lora_alpha: float | None = Field(None, gt=0)
-    device: str | None = Field(None, pattern=r"^(cpu|cuda(:\d+)?)$")
+class GraphConfig(WeightsConfig):
+    """All the keys. A new one is declared here or in `WeightsConfig`, and nowhere else."""
 
-
-class GraphConfig(Strict):
-    model: str = Field(min_length=1)
-    revision: str | None = None
-    trust_remote_code: bool = False
     dtype: Dtype = "auto"
-    max_model_len: int | None = Field(None, ge=2)
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     tool_format: ToolFormatName = "auto"
@@ -129,34 +124,25 @@ class GraphConfig(Strict):
     logprobs_mode: LogprobsMode = "processed"
     return_sampling_mask: bool = False
     allow_approximate: bool = False
-    adapter: str | None = None
-    adapters: list[Annotated[str, Field(pattern=r"^[^+@]{1,199}$")]] = Field(default_factory=list)
     steering_datasets: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
-    images: ImageSettings = ImageSettings()
     reply_cache: int = Field(0, ge=0)
-    adapter_roots: list[str] = Field(["."])
-    weights_dir: str | None = Field(None, min_length=1)
-    collective: CollectiveConfig = CollectiveConfig()
+    adapter_roots: list[Path] = Field([Path(".")])
     allowed_hosts: list[str] = Field(default_factory=list)
-    state_dir: str = Field(".rollgraph", min_length=1)
-    resume: bool | None = None
-    keep_versions: int = Field(8, ge=1)
     move_stragglers: bool = True
     queue_timeout_s: float = Field(600, gt=0)
     hang_timeout_s: float = Field(120, gt=0)
     max_body_mb: float = Field(512, gt=0)
-    max_adapter_mb: float = Field(8192, gt=0)
     max_prompts: int = Field(65_536, ge=1)
     max_n: int = Field(4096, ge=1)
     max_queued: int = Field(524_288, ge=1)
     max_sessions: int = Field(65_536, ge=1)
     max_session_tokens: int = Field(100_000_000, ge=1)
     session_ttl_s: float = Field(3600, gt=0)
-    pools: list[PoolConfig] = Field([PoolConfig()], min_length=1)
+    pools: Sequence[PoolConfig] = Field([PoolConfig()], min_length=1)
     models: list[str | dict[str, Any]] = Field(default_factory=list)
     idle_s: float = Field(300, ge=0)
 
-    def listed(self) -> list["GraphConfig"]:
+    def listed_configs(self) -> list["GraphConfig"]:
         """A whole config for each of `models`."""
         shared = self.model_dump(exclude={*OWN, "models", "weights_dir", "collective"})
         configs = []
@@ -180,7 +166,7 @@ class GraphConfig(Strict):
 
     @model_validator(mode="after")
     def _distinct_models(self) -> Self:
-        listed = self.listed()
+        listed = self.listed_configs()
         names = [self.model, *(config.model for config in listed)]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"models: {twice[0]!r} is there twice")
@@ -190,7 +176,7 @@ class GraphConfig(Strict):
 
     @field_validator("pools")
     @classmethod
-    def _distinct_names(cls, pools: list[PoolConfig]) -> list[PoolConfig]:
+    def _distinct_names(cls, pools: Sequence[PoolConfig]) -> Sequence[PoolConfig]:
         names = [pool.name for pool in pools]
         if twice := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two pools have the name {twice[0]!r}")
