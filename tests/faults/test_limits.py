@@ -267,10 +267,9 @@ def test_an_adapter_of_ten_times_the_rank_costs_in_line(served, remote, tiny):
         ({"grammar": f"start: %json {json.dumps(ref_chain(3000))}"}, "too deep"),
         ({"grammar": "start: " + "(" * 50_000 + '"a"' + ")" * 50_000}, "grammar"),
         ({"regex": "(" * 50_000 + "a" + ")" * 50_000}, "regex"),
-        ({"json_schema": {"type": "array", "minItems": 10**9}}, "1024 MB|over 5 s"),
         ({"grammar": gbnf_chain(30_000)}, "over 5 s"),
     ],
-    ids=["refs", "lark", "gbnf", "json in lark", "groups", "regex", "memory", "time"],
+    ids=["refs", "lark", "gbnf", "json in lark", "groups", "regex", "time"],
 )
 def test_a_constraint_that_cannot_be_compiled_costs_the_graph_nothing(served, constraint, cause):
     reply, cost = send(served, COMPLETE, {"prompt": "a", **constraint})
@@ -279,8 +278,20 @@ def test_a_constraint_that_cannot_be_compiled_costs_the_graph_nothing(served, co
     assert_cheap(cost)
 
 
+def test_a_constraint_that_would_fill_the_memory_costs_the_graph_nothing(served):
+    """llguidance 1.7 makes a rule for each item, and is stopped. Later ones count, and serve it."""
+    schema = {"type": "array", "minItems": 10**9}
+    reply, cost = send(served, COMPLETE, {"prompt": "a", "json_schema": schema, "max_tokens": 1})
+    if reply.status_code != 200:
+        assert reply.status_code == 400
+        assert re.search("1024 MB|over 5 s", reply.json()["error"]["message"])
+    assert_cheap(cost)
+
+
 def test_a_forced_call_that_cannot_be_compiled_is_refused(served):
-    tool = {"name": "f", "parameters": {"properties": {"a": {"minItems": 10**9}}}}
+    chain = ref_chain(3000)
+    parameters = {"properties": {"a": {"$ref": chain["$ref"]}}, "$defs": chain["$defs"]}
+    tool = {"name": "f", "parameters": parameters}
     reply, cost = send(served, TALK, chat(tools=[tool], tool_choice="required"))
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "tools")
     assert_cheap(cost)

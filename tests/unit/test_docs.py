@@ -7,10 +7,10 @@ import pytest
 import typer
 import yaml
 from pydantic_core import to_jsonable_python
-from rollgraph._cli import app
 
 from deployments.backends import BACKENDS
 from deployments.config import INHERITED, OWN, GraphConfig, PoolConfig, load
+from rollgraph.cli import app
 from tests.support.docs import DOCS, PAGES, ROOT
 
 REFERENCE = DOCS / "reference"
@@ -54,7 +54,7 @@ def declared(schema):
     """Each key with its default. That is None if it is empty, or has a table of its own."""
 
     def shown(default):
-        default = to_jsonable_python(default)
+        default = to_jsonable_python(default, fallback=lambda required: None)
         if isinstance(default, list):
             return default if default and isinstance(default[0], str) else None
         return default if isinstance(default, str | int | float) else None
