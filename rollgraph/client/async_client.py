@@ -36,10 +36,11 @@ class AsyncClient:
     """Made by `connect_async`. Its methods are those of `Client`, which documents them."""
 
     def __init__(
-        self, ways: Mapping[str, Transport], defaults: Mapping[str, Any], context: int
+        self, transports: Mapping[str, Transport], defaults: Mapping[str, Any], context: int
     ) -> None:
-        """`ways` are to each model, the graph's default first."""
-        self._ways, self._transport = ways, next(iter(ways.values()))
+        """There is a transport for each model, the graph's default first."""
+        self._transports = transports
+        self._transport = next(iter(transports.values()))
         self.url = self._transport.url
         self.max_model_len = context
         self._defaults = defaults
@@ -81,7 +82,7 @@ class AsyncClient:
         if len(starts) != len(ids):
             raise InvalidRequest(f"start has {len(starts)} items for {len(ids)} sequences", "start")
         request = wire.ScoreRequest(ids, [_integer(s, "start") for s in starts], parsed)
-        return await scores(self._way_to(parsed.model), request)
+        return await scores(self._transport_for(parsed.model), request)
 
     async def trajectory(self, session: str, *, model: str | None = None) -> list[Trajectory]:
         return await self._call(wire.TRAJECTORY, _session(session), model)
@@ -110,19 +111,23 @@ class AsyncClient:
         self, *, policy: str | None = None, model: str | None = None
     ) -> list[Version]:
         return await self._call(
-            wire.VERSIONS, wire.PolicyRequest(*self._line(model, policy)), model
+            wire.VERSIONS, wire.PolicyRequest(*self._model_and_policy(model, policy)), model
         )
 
     async def pin(
         self, version: int, *, policy: str | None = None, model: str | None = None
     ) -> None:
-        request = wire.PinRequest(*self._line(model, policy), _integer(version, "version"), True)
+        request = wire.PinRequest(
+            *self._model_and_policy(model, policy), _integer(version, "version"), True
+        )
         await self._call(wire.PIN, request, model)
 
     async def unpin(
         self, version: int, *, policy: str | None = None, model: str | None = None
     ) -> None:
-        request = wire.PinRequest(*self._line(model, policy), _integer(version, "version"), False)
+        request = wire.PinRequest(
+            *self._model_and_policy(model, policy), _integer(version, "version"), False
+        )
         await self._call(wire.PIN, request, model)
 
     async def rollback(
@@ -130,14 +135,20 @@ class AsyncClient:
     ) -> int:
         number = _integer(version, "version")
         request = wire.RollbackRequest(
-            *self._line(model, policy), uuid.uuid4().hex, {"rollback_of": number}, None, number
+            *self._model_and_policy(model, policy),
+            uuid.uuid4().hex,
+            {"rollback_of": number},
+            None,
+            number,
         )
         return await self._call(wire.ROLLBACK, request, model)
 
     async def delete_policy(self, name: str, *, model: str | None = None) -> None:
         if not isinstance(name, str):  # None must not fall back to the default policy
             raise InvalidRequest(f"name must be a policy's name, not {name!r}", "name")
-        await self._call(wire.DELETE_POLICY, wire.PolicyRequest(*self._line(model, name)), model)
+        await self._call(
+            wire.DELETE_POLICY, wire.PolicyRequest(*self._model_and_policy(model, name)), model
+        )
 
     async def pause(
         self, mode: PauseMode = "abort", policy: str | None = None, *, model: str | None = None
@@ -203,10 +214,12 @@ class AsyncClient:
     async def _groups(
         self, requests: list[PromptRequest], metadata: list[Any]
     ) -> AsyncGenerator[Group, None]:
-        ways = {self._way_to(model) for model in {request.options.model for request in requests}}
-        if len(ways) > 1:
+        transports = {
+            self._transport_for(model) for model in {request.options.model for request in requests}
+        }
+        if len(transports) > 1:
             raise InvalidRequest("model: a call is for one model; `submit` can mix them", "model")
-        call = Call(ways.pop() if ways else self._transport, requests)
+        call = Call(transports.pop() if transports else self._transport, requests)
         async with contextlib.aclosing(call.updates()) as updates:
             async for update in updates:
                 for group in update.groups:
@@ -226,7 +239,7 @@ class AsyncClient:
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"metadata must be a JSON object: {error}", "metadata") from None
         expected = None if expect_latest is None else _integer(expect_latest, "expect_latest")
-        head = *self._line(model, policy), uuid.uuid4().hex, plain, expected
+        head = *self._model_and_policy(model, policy), uuid.uuid4().hex, plain, expected
         if isinstance(exported, checkpoints.Checkpoint):
             return await exported.send(
                 partial(self._call, model=model), wire.NewVersionRequest(*head)
@@ -235,7 +248,9 @@ class AsyncClient:
 
     async def _latest(self) -> int:
         """The version that a call gets now if it names none."""
-        return await self._call(wire.LATEST, wire.PolicyRequest(*self._line(None, None)))
+        return await self._call(
+            wire.LATEST, wire.PolicyRequest(*self._model_and_policy(None, None))
+        )
 
     def _verify_request(
         self, version: int | None, policy: str | None, model: str | None
@@ -247,18 +262,18 @@ class AsyncClient:
         return await self._call(wire.LEND, wire.LendRequest(None, None))
 
     async def _call(self, route: Route[Req, Rep], request: Req, model: str | None = None) -> Rep:
-        way = self._way_to(self._with_defaults({"model": model})["model"])
-        attempt = partial(way.call, route, request)
+        transport = self._transport_for(self._with_defaults({"model": model})["model"])
+        attempt = partial(transport.call, route, request)
         if route.deployment == wire.ROUTER:
-            return await resending(way, attempt)
+            return await resending(transport, attempt)
         return await retrying(attempt)
 
-    def _way_to(self, model: str | None) -> Transport:
+    def _transport_for(self, model: str | None) -> Transport:
         if model is None:
             return self._transport
-        if (name := wire.named_model(model, self._ways)) is None:
-            raise wire.unknown_model(model, self._ways)
-        return self._ways[name]
+        if (name := wire.named_model(model, self._transports)) is None:
+            raise wire.unknown_model(model, self._transports)
+        return self._transports[name]
 
     def _one_request(
         self, prompt: Any, options: Mapping[str, Any]
@@ -266,9 +281,9 @@ class AsyncClient:
         prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
         parsed = parse(Options, {**self._with_defaults(options), **prompt.options})
         request = PromptRequest(0, plain_input(prompt.input), parsed)
-        return self._way_to(parsed.model), request, prompt.metadata
+        return self._transport_for(parsed.model), request, prompt.metadata
 
-    def _line(self, model: str | None, policy: str | None) -> tuple[str | None, str]:
+    def _model_and_policy(self, model: str | None, policy: str | None) -> tuple[str | None, str]:
         selection = parse(Selection, self._with_defaults({"model": model, "policy": policy}))
         return selection.model, selection.policy
 

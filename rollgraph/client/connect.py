@@ -18,7 +18,7 @@ from rollgraph.transport.http import API_KEY, HttpTransport
 from rollgraph.transport.origin import FromRun
 
 # How long each state is waited out when the caller names no timeout.
-PATIENCE_S = {"unreachable": 60.0, "waiting": 15.0, "starting": 1800.0}
+WAIT_S = {"unreachable": 60.0, "waiting": 15.0, "starting": 1800.0}
 POLL_S = 0.25
 
 logger = logging.getLogger("rollgraph")
@@ -89,16 +89,18 @@ async def ready_client(
     """Wait for the graph. `check` sees each state that is not ready, and may raise."""
     try:
         health = await _wait(transport, timeout_s, check)
-        way = FromRun(transport, health["run"])
-        ways = {health["model"]: way} | {name: way.to(name) for name in health["models"]}
+        default = FromRun(transport, health["run"])
+        transports = {health["model"]: default} | {
+            name: default.to(name) for name in health["models"]
+        }
         if model is not None:
-            if (name := wire.named_model(model, ways)) is None:
-                raise wire.unknown_model(model, ways)
-            health = await _wait(ways[name], timeout_s, check)
+            if (name := wire.named_model(model, transports)) is None:
+                raise wire.unknown_model(model, transports)
+            health = await _wait(transports[name], timeout_s, check)
     except BaseException:
         await transport.close()
         raise
-    return AsyncClient(ways, {"model": model, "policy": policy}, health["max_model_len"])
+    return AsyncClient(transports, {"model": model, "policy": policy}, health["max_model_len"])
 
 
 async def _wait(
@@ -125,6 +127,6 @@ async def _wait(
                 logger.warning("rollgraph is waiting: %s", message)
         if state == "failed":
             raise Unavailable(message)
-        if now > (changed + PATIENCE_S[state] if timeout_s is None else began + timeout_s):
+        if now > (changed + WAIT_S[state] if timeout_s is None else began + timeout_s):
             raise Unavailable(f"rollgraph is not ready after {now - began:.0f} s: {message}")
         await asyncio.sleep(POLL_S)

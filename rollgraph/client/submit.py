@@ -83,14 +83,18 @@ class _Submission:
 
 
 class Submitter:
+    """Owns the calls that carry submissions. Each keeps its own seed, and a bad one fails alone."""
+
     def __init__(self) -> None:
         self._gathered: dict[Transport, list[_Submission]] = {}
         self._tasks: dict[asyncio.Task[None], list[_Submission]] = {}
 
-    def submit(self, way: Transport, request: PromptRequest, metadata: Any) -> AsyncGroupFuture:
-        if not (batch := self._gathered.get(way)) or len(batch) == MAX_PROMPTS_PER_CALL:
-            batch = self._gathered[way] = []
-            self._tasks[task := asyncio.create_task(self._send(way, batch))] = batch
+    def submit(
+        self, transport: Transport, request: PromptRequest, metadata: Any
+    ) -> AsyncGroupFuture:
+        if not (batch := self._gathered.get(transport)) or len(batch) == MAX_PROMPTS_PER_CALL:
+            batch = self._gathered[transport] = []
+            self._tasks[task := asyncio.create_task(self._send(transport, batch))] = batch
             task.add_done_callback(self._tasks.pop)
         request.index = len(batch)
         batch.append(_Submission(request, metadata))
@@ -102,11 +106,11 @@ class Submitter:
             _fail(batch, Unavailable("the client was closed"))
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _send(self, way: Transport, batch: list[_Submission]) -> None:
+    async def _send(self, transport: Transport, batch: list[_Submission]) -> None:
         await asyncio.sleep(GATHER_S)
-        if batch is self._gathered.get(way):
-            del self._gathered[way]
-        call = Call(way, [item.request for item in batch], independent=True)
+        if batch is self._gathered.get(transport):
+            del self._gathered[transport]
+        call = Call(transport, [item.request for item in batch], independent=True)
         for index, item in enumerate(batch):
             item.future._aborting.add_done_callback(partial(_abort, call, index))
         try:
