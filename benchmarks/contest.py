@@ -16,7 +16,7 @@ import httpx
 
 import rollgraph
 from benchmarks.peers import CACHE_GB, MAX_SEQUENCES
-from benchmarks.server import Server, serve_run, vllm_serve
+from benchmarks.server import ROOT, Server, serve_run, vllm_serve
 from benchmarks.workload import (
     DTYPE_NAME,
     MODEL,
@@ -42,15 +42,15 @@ def private() -> Iterator[contextlib.ExitStack]:
 
 
 @contextlib.contextmanager
-def graph(backend: str = "torch", replicas: int = CORES) -> Iterator[Server]:
-    """With the adapter published. Tuned: a replica a core, so no thread waits for another."""
+def graph(backend: str = "torch", replicas: int = 1, checkout: Path = ROOT) -> Iterator[Server]:
+    """With the adapter published. By default its pool is that of the config that ships."""
     pool: dict[str, Any] = {"backend": backend, "num_gpus": 0, "replicas": replicas}
-    if backend == "torch":
+    if backend == "torch" and replicas > 1:
         pool |= {
             "max_sequences": MAX_SEQUENCES // replicas,
             "engine": {"cache_gb": CACHE_GB / replicas},
         }
-    with serve_run(dtype=DTYPE_NAME, pools=[pool]) as server:
+    with serve_run(checkout=checkout, dtype=DTYPE_NAME, pools=[pool]) as server:
         with rollgraph.connect(server.url) as client:
             client.publish(adapted_model())
             while sum(r["state"] == "ready" for r in client.status()["replicas"]) < replicas:

@@ -129,7 +129,11 @@ def main() -> None:
     rounds = parser.parse_args().rounds
 
     model = adapted_model(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
-    with contest.private(), contest.graph() as server, rollgraph.connect(server.url) as client:
+    with (
+        contest.private(),
+        contest.graph(replicas=2) as server,
+        rollgraph.connect(server.url) as client,
+    ):
         os.environ.update(server.env)  # its Ray's folder and token
         clients = {"through Ray": rollgraph.connect(), "over HTTP": client}
         first_tokens(server, clients, model, rounds)

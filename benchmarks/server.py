@@ -57,14 +57,16 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve_run(http_options: dict[str, Any] | None = None, **args: Any) -> Iterator[Server]:
-    """`args` replace those of the config file."""
+def serve_run(
+    http_options: dict[str, Any] | None = None, checkout: Path = ROOT, **args: Any
+) -> Iterator[Server]:
+    """`args` replace those of the config file. The graph's code is that of `checkout`."""
     with tempfile.TemporaryDirectory(prefix="rg", dir=temp_root()) as folder:
         home, config = Path(folder), yaml.safe_load((ROOT / "serve_config.yaml").read_text())
         config["http_options"] |= {"port": (port := free_port()), **(http_options or {})}
         config["applications"][0]["args"] |= args
         (home / "serve_config.yaml").write_text(yaml.safe_dump(config))
-        env = {**os.environ, **private_env(home), "RAY_TMPDIR": folder}
+        env = {**os.environ, **private_env(home), "RAY_TMPDIR": folder, "PYTHONPATH": str(checkout)}
         env.pop("RAY_ADDRESS", None)
         command = [str(Path(sys.executable).with_name("serve")), "run", "serve_config.yaml"]
         with (home / "log").open("wb") as log:

@@ -17,26 +17,33 @@ from benchmarks.workload import DTYPE_NAME, MODEL, Workload
 
 SETTLE_S = 3  # for a thawed server to catch up with its timers
 GRAPH, VLLM, TRANSFORMERS = "the graph", "vllm serve", "transformers + peft"
+BASELINE = "the baseline"
 ENGINE, PRODUCTS = "the engine alone", "matrix products alone"
 TITLES = {"a": "equal lengths", "b": "a GRPO step", "c": "agents", "d": "separate requests"}
 
 Rates = dict[str, dict[str, list[float]]]  # by workload, then by peer
 
 
-def measure(
-    workloads: dict[str, Workload], backend: str, replicas: int, rounds: int, everyone: str
-) -> Rates:
+def measure(workloads: dict[str, Workload], args: argparse.Namespace) -> Rates:
+    backend, rounds = args.backend, args.rounds
     rates: Rates = {}
     with contest.private() as stack:
-        servers: dict[str, Server] = {GRAPH: stack.enter_context(contest.graph(backend, replicas))}
+        servers: dict[str, Server] = {
+            GRAPH: stack.enter_context(contest.graph(backend, args.replicas))
+        }
         runs = {GRAPH: contest.launch(stack, peers.over_http, servers[GRAPH].url, MODEL)}
-        if backend == "torch":
+        if args.baseline:
+            servers[BASELINE] = stack.enter_context(
+                contest.graph(backend, args.replicas, args.baseline.resolve())
+            )
+            runs[BASELINE] = contest.launch(stack, peers.over_http, servers[BASELINE].url, MODEL)
+        elif backend == "torch":
             servers[VLLM] = stack.enter_context(contest.tuned_vllm())
             runs[VLLM] = contest.launch(stack, peers.over_http, servers[VLLM].url, contest.ADAPTER)
         for name, work in workloads.items():
             print(f"({name}) {TITLES[name]}", flush=True)
             with contextlib.ExitStack() as brief:  # all at once would take over 20 GB
-                others = _others(backend, name) if name in everyone else {}
+                others = _others(backend, name) if name in args.everyone else {}
                 entered = runs | {peer: contest.launch(brief, how) for peer, how in others.items()}
                 seeds = range(len(rates) * rounds, (len(rates) + 1) * rounds)
                 rates[name] = _take_turns(entered, servers, work, seeds)
@@ -108,7 +115,8 @@ def main() -> None:
         "--everyone", default="a", help="workloads for the peers that are no servers"
     )
     parser.add_argument("--backend", choices=["torch", "vllm"], default="torch")
-    parser.add_argument("--replicas", type=int, default=contest.CORES)
+    parser.add_argument("--replicas", type=int, default=1)
+    parser.add_argument("--baseline", type=Path, help="another checkout, in place of vllm serve")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path, default=Path("throughput.png"))
     args = parser.parse_args()
@@ -122,13 +130,7 @@ def main() -> None:
         known["b"] = workload.grpo_step(args.prompts)
     if not args.workloads or set(args.workloads) - known.keys():
         parser.error("--workloads takes letters from a to d, and b needs --prompts")
-    rates = measure(
-        {n: known[n] for n in args.workloads},
-        args.backend,
-        args.replicas,
-        args.rounds,
-        args.everyone,
-    )
+    rates = measure({name: known[name] for name in args.workloads}, args)
     print_table(rates)
     plot(rates, args.plot)
 
