@@ -15,24 +15,28 @@ from mlx_lm.tuner import linear_to_lora_layers
 from task import MAX_TOKENS, advantages, mean_reward, problems, worth_training_on
 
 import rollgraph
-from rollgraph import Group
+from rollgraph import Batch, Group
+
+
+def log_ratio(model: nn.Module, batch: Batch) -> mx.array:
+    """`Batch.log_ratio` in MLX, without the first column: no logits predict the first token."""
+    ids = mx.array(batch.input_ids.numpy())
+    temperatures = mx.array(batch.temperatures.numpy())[:, 1:]
+    sampler = mx.array(batch.tempered_logprobs.numpy())[:, 1:]
+    drawn = temperatures > 0  # Elsewhere the token was not sampled, or had no alternative.
+    logits = model(ids[:, :-1]) / mx.where(drawn, temperatures, 1)[..., None]
+    trainer = -nn.losses.cross_entropy(logits, ids[:, 1:])
+    return mx.where(drawn, trainer - sampler, 0)
 
 
 def loss(model: nn.Module, groups: list[Group]) -> tuple[mx.array, mx.array]:
     """GRPO's loss, and the mean gap between the sampler's logprobs and ours."""
-    terms, gaps = [], []
-    for group in groups:
-        width = max(len(rollout.token_ids) for rollout in group.rollouts)
-        tokens = mx.array([r.token_ids + [0] * (width - len(r.token_ids)) for r in group.rollouts])
-        prompt = mx.repeat(mx.array([group.prompt_token_ids]), len(tokens), 0)
-        logits = model(mx.concatenate([prompt, tokens[:, :-1]], 1))[:, -width:]
-        logprobs = -nn.losses.cross_entropy(logits, tokens)
-        for own, rollout, advantage in zip(
-            logprobs, group.rollouts, advantages(group), strict=True
-        ):
-            gaps.append(own[: len(rollout.logprobs)] - mx.array(rollout.logprobs))
-            terms.append(-mx.exp(gaps[-1]) * advantage)
-    return mx.concatenate(terms).mean(), mx.concatenate(gaps).abs().mean()
+    batch = rollgraph.to_tensors(groups)
+    mask = mx.array(batch.mask.numpy())[:, 1:]
+    advantage = mx.array([one for group in groups for one in advantages(group)])[:, None]
+    gaps = log_ratio(model, batch)
+    objective = mx.exp(gaps) * advantage * mask
+    return -objective.sum() / mask.sum(), gaps.abs().sum() / mask.sum()
 
 
 def main() -> None:
