@@ -13,10 +13,68 @@ from weights.adapter import VersionKey
 from weights.api import Catalog
 from weights.model.info import ModelInfo
 
-# In place of a base, which is the number of a version with full weights:
-ASLEEP = -1  # the engine has given up its memory
-LENT = -2  # a trainer is changing the weights in place
-SPOILED = -3  # and did not finish
+
+@dataclass(frozen=True)
+class Serving:
+    """The engine runs work on one set of base weights, with adapters on top."""
+
+    base: int  # the number of the version with those weights; 0 is the configured model
+
+
+@dataclass(frozen=True)
+class Asleep:
+    """The engine has given up its memory."""
+
+    base: int  # what it served last
+
+
+@dataclass(frozen=True)
+class Lent:
+    """A trainer is changing the weights in place. The replica leaves this state on its own."""
+
+    asleep: bool
+
+
+@dataclass(frozen=True)
+class Dirty:
+    """A trainer began to change the weights in place, and did not finish."""
+
+
+WeightsState = Serving | Asleep | Lent | Dirty
+
+
+@dataclass(frozen=True)
+class Load:
+    """Become `Serving(base)`. If the weights cannot be fetched, the state stays as it is."""
+
+    base: int
+
+
+@dataclass(frozen=True)
+class Sleep:
+    """Become `Asleep`, until the next `Load`."""
+
+
+@dataclass(frozen=True)
+class Lend:
+    """Become `Lent`. See `deployments.shared_weights`."""
+
+
+@dataclass(frozen=True)
+class ResetPrefixCache:
+    """Forget every cached prefix."""
+
+
+WeightsCommand = Load | Sleep | Lend
+Command = WeightsCommand | ResetPrefixCache
+
+
+@dataclass(frozen=True)
+class Ack:
+    """A replica's answer to a `Command`. The report that carries it shows the new state."""
+
+    error: str | None = None
+
 
 ReplicaPhase = Literal["starting", "ready", "draining", "dead", "failed"]
 """A `failed` replica could not load its engine; a `dead` one lost it, and Serve replaces it."""
@@ -24,6 +82,8 @@ ReplicaPhase = Literal["starting", "ready", "draining", "dead", "failed"]
 
 @dataclass(frozen=True, kw_only=True)
 class ReplicaInfo:
+    """What a replica says of itself, in every report."""
+
     id: str
     pool: str
     backend: str
@@ -38,12 +98,9 @@ class ReplicaInfo:
     versions: list[str] = field(default_factory=list)
     digests: dict[str, str] = field(default_factory=dict)  # of what it loaded, by version
     stats: dict[str, int] = field(default_factory=dict)
-    base: int = 0  # the version whose full weights it has
-    asleep: bool = False
-    last_rebase: tuple[int, str | None] = 0, None  # its number, and why it failed
+    weights: WeightsState = Serving(0)
     shards: list[dict[str, Any]] = field(default_factory=list)  # `node` and `pid` of the others
     bridge_file: str | None = None  # on its node, if it shares its weights
-    last_reset: tuple[int, bool] = 0, True  # of its prefix cache: the number, and its success
 
 
 @dataclass(frozen=True)
@@ -66,6 +123,8 @@ class Decoder(Protocol):
 
 @dataclass(frozen=True)
 class Assignment:
+    """Samples of one request, or one scoring, for a replica to run."""
+
     task: Task
     rules: TextRules | None = None  # a scoring has no text
     sent_chars: dict[int, int] = field(default_factory=dict)  # text that the router has, by id
@@ -77,16 +136,15 @@ class Assignment:
 
 @dataclass
 class Commands:
-    """Applied in the order of the fields."""
+    """One message to a replica, which applies it in the order of the fields."""
 
     catalog: Catalog | None = None
     work: list[Assignment] = field(default_factory=list)
     preempt: list[int] = field(default_factory=list)  # stop these, and hand them back
-    reset: int = 0  # if not 0, empty the prefix cache and report this number
-    rebase: tuple[int, int] | None = None  # a number to report, and the base to load, or ASLEEP
+    acknowledged: dict[int, Command] = field(default_factory=dict)  # by the id for their `Ack`
 
     def __bool__(self) -> bool:
-        return bool(self.catalog or self.work or self.preempt or self.reset or self.rebase)
+        return bool(self.catalog or self.work or self.preempt or self.acknowledged)
 
 
 @dataclass
@@ -104,9 +162,12 @@ class Progress:
 
 @dataclass(frozen=True)
 class Report:
+    """One message from a replica."""
+
     connection_id: str
     info: ReplicaInfo
     progress: list[Progress]
+    acks: dict[int, Ack] = field(default_factory=dict)  # by command id
 
 
 class RouterApi(Protocol):

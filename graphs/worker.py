@@ -97,19 +97,19 @@ class Worker:
 
     def _run(self, work: Assignment) -> str:
         engine = self._engine = self._engine or self._options.engine()(self._spec)
-        ledger = OutputProcessor(self._tokenizer)
-        ledger.open(work)
+        outputs = OutputProcessor(self._tokenizer)
+        outputs.open(work)
         try:
             engine.add(work.task)
-            while ledger:
-                if ended := ledger.record(engine.step()):
+            while outputs:
+                if ended := outputs.record(engine.step()):
                     engine.abort(ended)
         except Exception:
             self.close()  # it is dead, and the next request gets a new one
             raise
-        [progress] = ledger.take()
-        if progress.gained.error:
-            raise RollgraphError(progress.gained.error)
+        [progress] = outputs.take()
+        if error := progress.fault or progress.gained.error:
+            raise RollgraphError(error)
         return progress.gained.text
 
 

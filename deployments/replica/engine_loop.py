@@ -1,103 +1,90 @@
-"""The thread that owns an engine. It obeys commands between steps."""
+"""The thread that runs an engine: it drains commands, takes one step, and notes the outputs."""
 
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from tokenizers import Tokenizer
 
-from deployments.backends.base import Backend, Generation, SampleError, Stepper, Token
-from deployments.protocol import ASLEEP, Assignment, Commands, Progress
+from deployments.backends.base import Backend, Generation, Stepper
+from deployments.protocol import Assignment, Commands, Serving, WeightsState
+from deployments.replica.adapter_cache import AdapterCache
 from deployments.replica.outputs import OutputProcessor
 from rollgraph.process.log import get_logger
-from weights.adapter import VersionKey, base_key
-from weights.api import Catalog
+from weights.adapter import VersionKey
+from weights.api import WeightsApi
 
-IDLE_VERSIONS = 4  # kept in the engine, with their prefix caches, while no work uses them
+T = TypeVar("T")
 
 logger = get_logger()
 
 
 class EngineLoop:
-    """Public methods are for any thread. The rest runs on the engine's."""
+    """Owns a backend and its thread. Public methods are for any thread; the rest run on its own."""
 
     def __init__(
         self,
         create: Callable[[], Backend],
         tokenizer: Tokenizer,
         max_sequences: int,
-        load: Callable[[VersionKey], Future[None]],
-        notify: Callable[[], None],
+        weights: WeightsApi,
+        report_soon: Callable[[], None],
     ) -> None:
-        """`load` puts a version into the backend. `notify` asks for a report."""
         self.backend: Future[Backend] = Future()
         self.backend.set_running_or_notify_cancel()  # a load cannot be called off
-        self._error: str | None = None
-        self.warm = False  # it has had a catalog, and loaded the latest versions
-        self.versions: list[VersionKey] = []  # in the engine, least recently used first
+        self.weights: WeightsState = Serving(0)
         self.stats: dict[str, int] = {}
-        self.last_reset = 0, True
-        self.base = self.newest_base = 0  # the one that it has, and the highest announced
-        self._load, self._notify = load, notify
+        self.outputs = OutputProcessor(tokenizer)
+        self.adapters = AdapterCache(self.backend, weights, partial(self._call, self._loaded))
         self._tokenizer = tokenizer
         self._max_sequences = max_sequences
-        self._outputs, self._lock = OutputProcessor(tokenizer), threading.Lock()
-        self._loading: dict[VersionKey, list[Assignment]] = {}  # and the work that waits for each
-        self._faults: dict[int, tuple[str, VersionKey | None]] = {}  # unsent, by id
-        self._catalog: Catalog | None = None
-        self._in_engine: set[int] = set()
+        self._report_soon = report_soon
+        self._waiting: dict[VersionKey, list[Assignment]] = {}  # for their adapters to load
+        self._running: set[int] = set()  # the ids that the engine has
         self._advanced_at = time.monotonic()
+        self._error: str | None = None
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, args=[create], name="engine", daemon=True)
         self._thread.start()
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._outputs)
-
-    def death(self, hang_timeout_s: float) -> str | None:
-        """Why the engine is of no more use, if it is not."""
-        try:
-            self._engine.check()
-        except Exception as error:
-            return self._error or repr(error)
-        if self._in_engine and time.monotonic() - self._advanced_at > hang_timeout_s:
-            return self._error or f"its engine made no progress for {hang_timeout_s:g} s"
-        return self._error
 
     def obey(self, commands: Commands) -> None:
         self._inbox.put(partial(self._obey, commands))
 
     def preempt_all(self) -> Future[None]:
-        done: Future[None] = Future()
-        done.set_running_or_notify_cancel()
-        self._inbox.put(lambda: self._preempt(self._outputs.live_ids))
-        self._inbox.put(partial(done.set_result, None))
-        return done
+        return self._call(self._hand_back, self.outputs.live_ids)
 
-    def rebase(self, base: int, change: Callable[[], object]) -> Future[None]:
-        """`change` gives the idle engine `base`. If it raises, the future never ends."""
-        done: Future[None] = Future()
-        done.set_running_or_notify_cancel()
-        self._inbox.put(partial(self._rebase, base, change))
-        self._inbox.put(partial(done.set_result, None))
-        return done
+    def reset_prefix_cache(self) -> Future[bool]:
+        return self._call(self._engine.reset_prefix_cache)
 
-    def take_progress(self) -> list[Progress]:
-        with self._lock:
-            reports = self._outputs.take()
-            for progress in reports:
-                if progress.id in self._faults:
-                    progress.fault, progress.unloadable = self._faults.pop(progress.id)
-            return reports
+    def change_weights(self, change: Callable[[], object], state: WeightsState) -> Future[None]:
+        """Hand all work back, and call `change`, which brings the engine to `state`."""
+        return self._call(self._change_weights, change, state)
+
+    def death(self, hang_timeout_s: float) -> str | None:
+        """Why the engine is of no more use, or None if it is well."""
+        try:
+            self._engine.check()
+        except Exception as error:
+            return self._error or repr(error)
+        if self._running and time.monotonic() - self._advanced_at > hang_timeout_s:
+            return self._error or f"its engine made no progress for {hang_timeout_s:g} s"
+        return self._error
 
     def stop(self, timeout_s: float) -> None:
         self._inbox.put(None)
         self._thread.join(timeout_s)
+
+    def _call(self, function: Callable[..., T], *args: object) -> Future[T]:
+        """Call `function` between steps. If it raises, the engine is dead, and no result comes."""
+        done: Future[T] = Future()
+        done.set_running_or_notify_cancel()
+        self._inbox.put(lambda: done.set_result(function(*args)))
+        return done
 
     def _run(self, create: Callable[[], Backend]) -> None:
         try:
@@ -108,141 +95,89 @@ class EngineLoop:
         self._stepper: Stepper = self._engine  # until a decoder wraps it
         self.backend.set_result(self._engine)
         try:
-            while self._read_inbox():
+            while self._drain_inbox():
                 self._step()
         except Exception as error:
             logger.exception("the engine died")
             self._error = repr(error)
-            self._notify()
+            self._report_soon()
         finally:
             self._engine.close()
 
-    def _read_inbox(self) -> bool:
-        """Wait until there is something to compute. False means stop."""
-        while not self._in_engine or not self._inbox.empty():
+    def _drain_inbox(self) -> bool:
+        """Returns once there is something to compute, or with False when the loop must stop."""
+        while not self._running or not self._inbox.empty():
             if (command := self._inbox.get()) is None:
                 return False
-            if not self._in_engine:
+            if not self._running:
                 self._advanced_at = time.monotonic()
             command()
-            self._settle(tidy=True)
+            self._settle(trim=True)
         return True
 
     def _step(self) -> None:
-        results, before = self._stepper.step(), self.stats
-        tokens: list[Token | SampleError] = []
-        faults: dict[int, str] = {}
-        for result in results:
-            if isinstance(result, SampleError):
-                faults.setdefault(result.id, result.message)
-            elif result.id not in faults:
-                tokens.append(result)
-        with self._lock:
-            ended = self._outputs.record(tokens)
-        self._drop(ended)
-        if faults:
-            self._give_up(faults)
-        self._settle(tidy=bool(ended or faults))
-        if results or self.stats != before:
+        stats_before = self.stats
+        results = self._stepper.step()
+        ended = self.outputs.record(results)
+        self._abort(ended)
+        self._settle(trim=bool(ended))
+        if results or self.stats != stats_before:
             self._advanced_at = time.monotonic()
+
+    def _settle(self, trim: bool) -> None:
+        self.stats = self._engine.stats()
+        trim = trim and isinstance(self.weights, Serving)
+        if (trim and self.adapters.trim(self.outputs.versions())) or self.outputs.urgent:
+            self._report_soon()
 
     def _obey(self, commands: Commands) -> None:
         if commands.catalog:
-            known = self._catalog.latest if self._catalog else {}
-            self._catalog = commands.catalog
-            self.newest_base = max(self.newest_base, commands.catalog.base)
-            fresh = [(p, n) for p, n in commands.catalog.latest.items() if n and known.get(p) != n]
-            for policy, number in fresh[-IDLE_VERSIONS:]:
-                if (policy, number) != base_key(commands.catalog.base):
-                    self._ready(VersionKey(policy, number))
-        for work in commands.work:
-            with self._lock:
-                self._outputs.open(work)
-            if work.base != self.base:  # placed by a router that had not heard of a change
-                self._preempt(set(work.task.ids))
-            elif self._ready(work.task.version):
-                self._start(work)
+            self.adapters.prefetch(commands.catalog)
+        for assignment in commands.work:
+            task = assignment.task
+            self.outputs.open(assignment)
+            if self.weights != Serving(assignment.base):  # the router had not heard of a change
+                self._hand_back(set(task.ids))
+            elif self.adapters.ensure(task.version):
+                self._start(assignment)
             else:
-                self._loading[work.task.version].append(work)
-        self._preempt(set(commands.preempt))
-        if commands.reset:
-            self.last_reset = commands.reset, self._engine.reset_prefix_cache()
-            self._notify()
+                self._waiting.setdefault(task.version, []).append(assignment)
+        self._hand_back(set(commands.preempt))
 
-    def _rebase(self, base: int, change: Callable[[], object]) -> None:
-        self._preempt(self._outputs.live_ids)
-        change()
-        self.base = base
-
-    def _ready(self, version: VersionKey) -> bool:
-        """Whether the engine has `version`. If not, it is on its way."""
-        if version in self.versions:
-            self.versions = [*(other for other in self.versions if other != version), version]
-        elif version.number and version not in self._loading:
-            self._loading[version] = []
-            self._load(version).add_done_callback(
-                lambda done: self._inbox.put(partial(self._loaded, version, done))
-            )
-        return version not in self._loading
-
-    def _loaded(self, version: VersionKey, done: Future[None]) -> None:
-        waiting, live = self._loading.pop(version), self._outputs.live_ids
-        if error := done.exception():
-            message = f"version {version} could not be loaded: {error}"
-            if not waiting:  # else the router logs it
-                logger.warning("%s", message)
-            self._give_up({id: message for work in waiting for id in work.task.ids}, version)
+    def _loaded(self, version: VersionKey, done: Future[str]) -> None:
+        waiting = self._waiting.pop(version, [])
+        if fault := self.adapters.finish_load(version, done):
+            if not waiting:  # otherwise the router logs it
+                logger.warning("%s", fault)
+            ids = {id for assignment in waiting for id in assignment.task.ids}
+            self.outputs.hand_back(ids, fault, unloadable=version)
             return
-        self.versions = [*self.versions, version]
-        self._notify()
-        for work in waiting:  # some may have been preempted meanwhile
-            if isinstance(task := work.task, Generation):
-                task = replace(task, samples=[s for s in task.samples if s.id in live])
-            if live.intersection(task.ids):
-                self._start(replace(work, task=task))
+        self._report_soon()
+        live = self.outputs.live_ids
+        for assignment in waiting:  # some samples may have been preempted meanwhile
+            if isinstance(task := assignment.task, Generation):
+                task = replace(task, samples=[one for one in task.samples if one.id in live])
+            if not live.isdisjoint(task.ids):
+                self._start(replace(assignment, task=task))
 
-    def _start(self, work: Assignment) -> None:
-        self._in_engine.update(work.task.ids)
-        if work.decoder:
-            self._stepper = work.decoder.start(
-                work.task, self._stepper, self._tokenizer, self._max_sequences
-            )
+    def _start(self, assignment: Assignment) -> None:
+        task = assignment.task
+        self._running.update(task.ids)
+        if decoder := assignment.decoder:
+            self._stepper = decoder.start(task, self._stepper, self._tokenizer, self._max_sequences)
         else:
-            self._stepper.add(work.task)
+            self._stepper.add(task)
 
-    def _preempt(self, ids: set[int]) -> None:
-        with self._lock:
-            ids = self._outputs.hand_back(ids)
-        self._drop(ids)
+    def _change_weights(self, change: Callable[[], object], state: WeightsState) -> None:
+        self._hand_back(self.outputs.live_ids)
+        change()
+        self.weights = state
+        self._report_soon()
 
-    def _give_up(self, faults: dict[int, str], unloadable: VersionKey | None = None) -> None:
-        """Hand work back with the cause. The router knows whether another replica can do it."""
-        with self._lock:
-            ids = self._outputs.hand_back(set(faults))
-            self._faults |= {id: (faults[id], unloadable) for id in ids}
-        self._drop(ids)
+    def _hand_back(self, ids: Set[int]) -> None:
+        self._abort(self.outputs.hand_back(ids))
 
-    def _drop(self, ids: set[int]) -> None:
-        if ids := ids & self._in_engine:
+    def _abort(self, ids: set[int]) -> None:
+        if ids := ids & self._running:
             self._stepper.abort(ids)
-            self._in_engine -= ids
-
-    def _settle(self, tidy: bool) -> None:
-        self.stats = self._engine.stats()
-        if tidy and self._catalog and self.base != ASLEEP:
-            self._unload_unused(self._catalog)
-            if not self.warm and not self._loading:
-                self.warm = True
-                self._notify()
-        if self._outputs.urgent:
-            self._notify()
-
-    def _unload_unused(self, catalog: Catalog) -> None:
-        used = self._outputs.versions()
-        idle = [version for version in self.versions if version not in used]
-        worth = [version for version in idle if version in catalog.stored]
-        worth.sort(key=lambda version: catalog.latest.get(version.policy) == version.number)
-        for version in set(idle) - set(worth[-IDLE_VERSIONS:]):
-            self._engine.unload_adapter(version)
-            self.versions = [other for other in self.versions if other != version]
-            self._notify()
+            self._running -= ids

@@ -1,6 +1,8 @@
-"""A replica's unfinished samples, and what they have gained since the last report."""
+"""Turns an engine's tokens into the progress that a replica reports: tokens, text and endings."""
 
+import threading
 import time
+from collections.abc import Set
 from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
@@ -10,140 +12,168 @@ from deployments.detokenizer import Detokenizer
 from deployments.protocol import Assignment, Progress
 from rollgraph.protocol.limits import MAX_MASK_IDS, SPARE_MASK_IDS
 from rollgraph.protocol.rollouts import extend_optional, joined
+from rollgraph.types import Rollout
 from weights.adapter import VersionKey
 
-QUIET_S = 0.5
+QUIET_S = 0.5  # how long tokens that nobody waits for are kept out of reports
 MASKS_TOO_LARGE = (
     f"sampling_mask: the masks hold over {MAX_MASK_IDS} ids a token; lower top_p, or set top_k"
 )
 
 
 @dataclass
-class _Entry:
-    work: Assignment
+class _Output:
+    """The state of one sample or scoring."""
+
+    assignment: Assignment
     text: Detokenizer | None = None
-    count: int = 0
-    skip_chars: int = 0
-    finished: list[int] = field(default_factory=list)  # shared by the samples of one work
-    reported: bool = False
+    token_count: int = 0
+    skip_chars: int = 0  # of a continuation's text, which the router has already
+    finished: list[int] = field(default_factory=list)  # shared by the samples of one assignment
     mask_room: int = SPARE_MASK_IDS
+    reported: bool = False
+    unsent_since: float = 0.0
 
 
 class OutputProcessor:
+    """Owns the unfinished samples, and their progress since the last report.
+
+    Another thread may call `take`.
+    """
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._live: dict[int, _Entry] = {}
-        self._unsent: dict[int, tuple[Progress, _Entry, float]] = {}
+        self._live: dict[int, _Output] = {}
+        self._unsent: dict[int, tuple[Progress, _Output]] = {}
+        self._lock = threading.RLock()
+        self.live_ids: Set[int] = self._live.keys()  # a view, so it is always current
         self.urgent = False  # someone is waiting for what is unsent
-
-    @property
-    def live_ids(self) -> set[int]:
-        return set(self._live)
 
     def __len__(self) -> int:
         return len(self._live)
 
     def versions(self) -> set[VersionKey]:
-        return {entry.work.task.version for entry in self._live.values()}
+        return {output.assignment.task.version for output in self._live.values()}
 
-    def open(self, work: Assignment) -> None:
-        task = work.task
-        if not isinstance(task, Generation) or work.rules is None:
-            self._live[task.ids[0]] = _Entry(work)
+    def open(self, assignment: Assignment) -> None:
+        task = assignment.task
+        if not isinstance(task, Generation) or assignment.rules is None:
+            self._live[task.ids[0]] = _Output(assignment)
             return
         finished: list[int] = []
         for sample in task.samples:
-            text = Detokenizer(self._tokenizer, task.prompt, work.rules)
-            for token_id in sample.token_ids:  # a stop string may span the seam
+            text = Detokenizer(self._tokenizer, task.prompt, assignment.rules)
+            for token_id in sample.token_ids:  # a stop string may begin in the earlier tokens
                 text.add(token_id, may_stop=False)
-            sent = work.sent_chars.get(sample.id, 0)
-            self._live[sample.id] = _Entry(work, text, len(sample.token_ids), sent, finished)
+            sent = assignment.sent_chars.get(sample.id, 0)
+            self._live[sample.id] = _Output(assignment, text, len(sample.token_ids), sent, finished)
 
     def record(self, results: list[Token | SampleError]) -> set[int]:
         """Note a step's results. Returns the ids that the engine must drop."""
-        dropped, spare = set(), set()
-        for result in results:
-            if (entry := self._live.get(result.id)) is None:
-                continue
-            gained = self._progress(result.id).gained
-            if isinstance(result, Token) and result.mask:
-                entry.mask_room += MAX_MASK_IDS - len(result.mask)
-            if isinstance(result, SampleError):
-                gained.finish_reason, gained.error = "error", result.message
-            elif entry.mask_room < 0:
-                gained.finish_reason, gained.error = "error", MASKS_TOO_LARGE
-            else:
-                self._append(entry, result)
-            self.urgent |= entry.work.stream
-            if gained.finish_reason:
-                del self._live[result.id]
-                dropped.add(result.id)
-                self.urgent = True
-                if gained.finish_reason != "error":
-                    entry.finished.append(result.id)
-                if len(entry.finished) == entry.work.enough:
-                    spare.update(entry.work.task.ids)
-        return dropped | self.hand_back(spare)
+        ended: set[int] = set()
+        surplus: set[int] = set()
+        with self._lock:
+            for result in results:
+                if (output := self._live.get(result.id)) is None:
+                    continue
+                if isinstance(result, SampleError):  # the router may find a replica that can do it
+                    ended |= self.hand_back({result.id}, result.message)
+                    continue
+                delta = self._progress(result.id).gained
+                _add_token(output, delta, result)
+                self.urgent |= output.assignment.stream
+                if delta.finish_reason:
+                    del self._live[result.id]
+                    ended.add(result.id)
+                    self.urgent = True
+                    if delta.finish_reason != "error":
+                        output.finished.append(result.id)
+                    if len(output.finished) == output.assignment.enough:
+                        surplus.update(output.assignment.task.ids)
+            return ended | self.hand_back(surplus)
 
-    def hand_back(self, ids: set[int]) -> set[int]:
-        ids = ids & self._live.keys()
-        for id in ids:
-            self._progress(id).returned = self.urgent = True
-            del self._live[id]
-        return ids
+    def hand_back(
+        self, ids: Set[int], fault: str | None = None, unloadable: VersionKey | None = None
+    ) -> set[int]:
+        """Return samples to the router unfinished. Returns those of `ids` that were live."""
+        with self._lock:
+            returned = self._live.keys() & ids
+            for id in returned:
+                progress = self._progress(id)
+                progress.returned = True
+                progress.fault = fault
+                progress.unloadable = unloadable
+                del self._live[id]
+                self.urgent = True
+            return returned
 
     def take(self) -> list[Progress]:
         """What is worth sending. One rollout's end does not report all the others' few tokens."""
-        now, taken, self.urgent = time.monotonic(), [], False
-        for id, (progress, entry, since) in list(self._unsent.items()):
-            if (
-                id in self._live
-                and entry.reported
-                and not entry.work.stream
-                and now - since < QUIET_S
-            ):
-                continue
-            del self._unsent[id]
-            taken.append(progress)
-            entry.reported = True
-            progress.age_s = now - since
-            if entry.text:
-                text, held = entry.text.take()
-                if progress.gained.finish_reason:
-                    text, held = text + held, ""
-                progress.gained.text, progress.held_text = text[entry.skip_chars :], held
-                entry.skip_chars = max(0, entry.skip_chars - len(text))
-        return taken
+        with self._lock:
+            now = time.monotonic()
+            self.urgent = False
+            taken = []
+            for id, (progress, output) in list(self._unsent.items()):
+                progress.age_s = now - output.unsent_since
+                can_wait = id in self._live and output.reported and not output.assignment.stream
+                if can_wait and progress.age_s < QUIET_S:
+                    continue
+                del self._unsent[id]
+                output.reported = True
+                _add_text(output, progress)
+                taken.append(progress)
+            return taken
 
     def _progress(self, id: int) -> Progress:
         if id not in self._unsent:
-            self._unsent[id] = Progress(id), self._live[id], time.monotonic()
+            output = self._live[id]
+            output.unsent_since = time.monotonic()
+            self._unsent[id] = Progress(id), output
         return self._unsent[id][0]
 
-    def _append(self, entry: _Entry, token: Token) -> None:
-        gained, task = self._progress(token.id).gained, entry.work.task
-        length = len(gained.token_ids)
-        if token.temperature != 1 or gained.temperatures:
-            gained.temperatures = joined(gained.temperatures, length, [token.temperature], 1, 1.0)
-        if token.offset != 0 or gained.logprob_offsets:
-            gained.logprob_offsets = joined(gained.logprob_offsets, length, [token.offset], 1, 0.0)
-        gained.token_ids.append(token.token_id)
-        gained.logprobs.append(token.logprob)
-        if token.top_token_ids is not None:
-            extend_optional(gained, "top_token_ids", [token.top_token_ids])
-            extend_optional(gained, "top_logprobs", [token.top_logprobs])
-            extend_optional(gained, "ranks", [token.rank])
-        if token.mask is not None:
-            extend_optional(gained, "sampling_mask", [token.mask])
-        if token.forced is not None:
-            extend_optional(gained, "forced", [token.forced])
-        if token.confidence is not None:
-            gained.confidence = token.confidence
-        gained.finish_reason = token.finish
-        entry.count += 1
-        if token.finish == "stop":  # a stop token has no text, as in vLLM
-            gained.stop_reason = token.token_id
-        elif entry.text and isinstance(task, Generation):
-            stop = entry.text.add(token.token_id, entry.count > task.sampling.min_tokens)
-            if stop is not None:
-                gained.finish_reason, gained.stop_reason = "stop", stop
+
+def _add_token(output: _Output, delta: Rollout, token: Token) -> None:
+    if token.mask:
+        output.mask_room += MAX_MASK_IDS - len(token.mask)
+        if output.mask_room < 0:
+            delta.finish_reason = "error"
+            delta.error = MASKS_TOO_LARGE
+            return
+    length = len(delta.token_ids)
+    if token.temperature != 1 or delta.temperatures:
+        delta.temperatures = joined(delta.temperatures, length, [token.temperature], 1, 1.0)
+    if token.offset != 0 or delta.logprob_offsets:
+        delta.logprob_offsets = joined(delta.logprob_offsets, length, [token.offset], 1, 0.0)
+    delta.token_ids.append(token.token_id)
+    delta.logprobs.append(token.logprob)
+    if token.top_token_ids is not None:
+        extend_optional(delta, "top_token_ids", [token.top_token_ids])
+        extend_optional(delta, "top_logprobs", [token.top_logprobs])
+        extend_optional(delta, "ranks", [token.rank])
+    if token.mask is not None:
+        extend_optional(delta, "sampling_mask", [token.mask])
+    if token.forced is not None:
+        extend_optional(delta, "forced", [token.forced])
+    if token.confidence is not None:
+        delta.confidence = token.confidence
+    delta.finish_reason = token.finish
+    output.token_count += 1
+    task = output.assignment.task
+    if token.finish == "stop":  # a stop token has no text, as in vLLM
+        delta.stop_reason = token.token_id
+    elif output.text and isinstance(task, Generation):
+        stop = output.text.add(token.token_id, output.token_count > task.sampling.min_tokens)
+        if stop is not None:
+            delta.finish_reason = "stop"
+            delta.stop_reason = stop
+
+
+def _add_text(output: _Output, progress: Progress) -> None:
+    if output.text:
+        text, held = output.text.take()
+        if progress.gained.finish_reason:
+            text += held
+        else:
+            progress.held_text = held
+        progress.gained.text = text[output.skip_chars :]
+        output.skip_chars = max(0, output.skip_chars - len(text))

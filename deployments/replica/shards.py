@@ -28,11 +28,16 @@ PING_S = 1.0
 
 
 class RayShards:
+    """Owns those actors, and is the `Shards` that the backend gets."""
+
     def __init__(self, pool: PoolSettings) -> None:
         self.count = pool.shards - 1
-        group, resources = get_current_placement_group(), dict(pool.bundle)
+        self.places: list[dict[str, Any]] = []  # the node and the process of each
+        group = get_current_placement_group()
         assert group
-        cpus, gpus = resources.pop("CPU", 0), resources.pop("GPU", 0)
+        resources = dict(pool.bundle)
+        cpus = resources.pop("CPU", 0)
+        gpus = resources.pop("GPU", 0)
         self._actors: list[Any] = [
             ray.remote(_Shard)
             .options(
@@ -47,9 +52,9 @@ class RayShards:
         self._pings: list[Future[Any]] = []
         self._pinged_at = 0.0
 
-    async def describe(self, model: ModelInfo) -> list[dict[str, Any]]:
-        """Each one's node and process, once it has found `model` there."""
-        return await self._gather("describe", model)
+    async def check_model(self, model: ModelInfo) -> None:
+        """Raises unless each one finds `model` on its node."""
+        self.places = await self._gather("describe", model)
 
     async def fetch(self, base: int) -> None:
         await self._gather("fetch", base)
@@ -82,11 +87,13 @@ class RayShards:
 
 
 class _Shard:
+    """Owns one part of the model, and its node's copy of the base weights."""
+
     def __init__(self, app: str, suffix: str) -> None:
-        self._weight_files = WeightFiles(
-            ServeRuntime(app).remote(wire.WEIGHTS + suffix).typed(WeightsApi)
-        )
-        self._fetched: tuple[int, Path | None] = 0, None
+        weights = ServeRuntime(app).remote(wire.WEIGHTS + suffix).typed(WeightsApi)
+        self._weight_files = WeightFiles(weights)
+        self._base = 0
+        self._folder: Path | None = None
         self._thread = ThreadPoolExecutor(1)  # an engine belongs to one thread
 
     async def describe(self, model: ModelInfo) -> dict[str, Any]:
@@ -100,11 +107,12 @@ class _Shard:
         return await asyncio.wrap_future(self._thread.submit(getattr(self._part, method), *args))
 
     async def fetch(self, base: int) -> None:
-        self._fetched = base, await self._weight_files.fetch(base)
+        self._folder = await self._weight_files.fetch(base)
+        self._base = base
 
     async def load_weights(self) -> None:
-        await self.call("load", self._fetched[1])
-        self._weight_files.keep_only(self._fetched[0])
+        await self.call("load", self._folder)
+        self._weight_files.keep_only(self._base)
 
     async def ping(self) -> None:
         pass

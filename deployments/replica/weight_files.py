@@ -15,6 +15,8 @@ from weights.disk import with_retries
 
 
 class WeightFiles:
+    """Owns a scratch folder for each set of base weights that this process has fetched."""
+
     def __init__(self, weights: WeightsApi) -> None:
         self.digests: dict[int, str] = {}
         self._weights = weights
@@ -25,17 +27,18 @@ class WeightFiles:
         if not base:
             return None
         self._root = self._root or scratch_folder()
-        folder, earlier = self._root / str(base), [self._root / str(n) for n in self.digests]
+        folder = self._root / str(base)
         if base in self.digests:
             return folder
-        manifest: Manifest = await retrying(lambda: self._weights.manifest(base))
+        earlier = [self._root / str(number) for number in self.digests]
+        manifest = await retrying(lambda: self._weights.manifest(base))
         try:
-            draft = await asyncio.to_thread(CheckpointWriter, folder, manifest, earlier)
-            for pieces in chunks(draft.missing):
+            writer = await asyncio.to_thread(CheckpointWriter, folder, manifest, earlier)
+            for pieces in chunks(writer.missing):
                 part = Manifest([manifest.by_name[name] for name, _, _ in pieces], "")
                 data = await retrying(partial(self._weights.chunk, base, part, pieces))
-                await asyncio.to_thread(with_retries, draft.write, pieces, data)
-            await asyncio.to_thread(with_retries, draft.finish)
+                await asyncio.to_thread(with_retries, writer.write, pieces, data)
+            await asyncio.to_thread(with_retries, writer.finish)
         except BaseException as error:
             shutil.rmtree(folder, ignore_errors=True)
             if isinstance(error, InvalidAdapter):

@@ -90,9 +90,13 @@ class Router(Streaming):
     async def wake(self, _: None = None) -> None:
         await (await self._ready()).sleep(None)
 
-    async def lend(self, request: wire.LendRequest) -> wire.Loan:
+    async def loan(self, request: wire.LoanRequest) -> wire.Loan:
         await self._ready()
-        return await self._shared_step.lend(request)
+        return await self._shared_step.loan(request.replica)
+
+    async def begin_step(self, request: wire.StepRequest) -> None:
+        await self._ready()
+        await self._shared_step.begin(request)
 
     async def verify(self, request: wire.VerifyRequest) -> list[Verification]:
         async with self._examined(request) as (key, evidence):
@@ -246,7 +250,7 @@ class Router(Streaming):
             rollouts = RolloutService(
                 admission, settings, self._scheduler, fleet, self._leases, sessions
             )
-            self._shared_step = SharedStep(settings, self._scheduler, fleet, rollouts)
+            self._shared_step = SharedStep(settings.sharing, fleet, rollouts.held)
             self._rollouts, fleet.fingerprint = rollouts, model.fingerprint
         except (RollgraphError, SetupError) as error:
             self._failure = str(error)

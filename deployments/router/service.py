@@ -145,7 +145,7 @@ class RolloutService:
         await self._fleet.until(self._fleet.weight_sync.settled)
 
     @contextlib.asynccontextmanager
-    async def held(self, abort: bool) -> AsyncIterator[None]:
+    async def held(self, abort: bool) -> AsyncIterator[Callable[[], bool]]:
         """New calls wait for their version, and work that follows updates waits for the next."""
         scheduler = self._scheduler
         self._open.clear()
@@ -158,7 +158,7 @@ class RolloutService:
             )
         self._fleet.dispatch()
         try:
-            yield
+            yield lambda: all(map(scheduler.is_paused, scheduler.requests))
         finally:
             await self._follow_latest()
             scheduler.holds = lambda request: False

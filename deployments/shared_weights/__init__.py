@@ -1,1 +1,4 @@
-"""The graph's side of training on a replica's own parameters."""
+"""Training on a replica's own parameters: `step` runs in the router, and `lender` in the replica.
+
+The trainer's side is `rollgraph.shared_weights`.
+"""

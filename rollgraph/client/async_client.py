@@ -15,9 +15,9 @@ from rollgraph.errors import InvalidRequest, Unavailable
 from rollgraph.export import adapters, checkpoints
 from rollgraph.process.forks import PerProcess
 from rollgraph.protocol import wire
-from rollgraph.protocol.options import Options, ScoreOptions, Selection, parse
+from rollgraph.protocol.options import DEFAULT_POLICY, Options, ScoreOptions, Selection, parse
 from rollgraph.protocol.wire import PromptRequest, Rep, Req, Route
-from rollgraph.shared_weights.trainer import AsyncSharedWeights
+from rollgraph.shared_weights.trainer import AsyncSharedWeights, GraphCalls
 from rollgraph.training.judge import judge
 from rollgraph.transport.base import Transport, resending, retrying
 from rollgraph.types import (
@@ -105,7 +105,8 @@ class AsyncClient:
         return await self._publish(exported, metadata, expect_latest, policy, model)
 
     async def attach(self) -> AsyncSharedWeights:
-        return AsyncSharedWeights(self, await self._loan())
+        graph = self._trainer_calls()
+        return AsyncSharedWeights(graph, await graph.loan(wire.LoanRequest(None)))
 
     async def versions(
         self, *, policy: str | None = None, model: str | None = None
@@ -258,8 +259,12 @@ class AsyncClient:
         given = self._with_defaults({"version": version, "policy": policy, "model": model})
         return wire.VerifyRequest(parse(Selection, given))
 
-    async def _loan(self) -> wire.Loan:
-        return await self._call(wire.LEND, wire.LendRequest(None, None))
+    def _trainer_calls(self) -> GraphCalls:
+        return GraphCalls(
+            loan=partial(self._call, wire.LOAN),
+            begin_step=partial(self._call, wire.BEGIN_STEP),
+            publish=partial(self._publish, expect_latest=None, policy=DEFAULT_POLICY, model=None),
+        )
 
     async def _call(self, route: Route[Req, Rep], request: Req, model: str | None = None) -> Rep:
         transport = self._transport_for(self._with_defaults({"model": model})["model"])

@@ -120,7 +120,7 @@ class Client:
 
     def attach(self) -> SharedWeights:
         """Open the parameters of the replica with `shared_weights`, to train them in place."""
-        return SharedWeights(self._async, self._run(self._async._loan()), self._run)
+        return SharedWeights(self._async._trainer_calls(), self._run)
 
     def versions(self, *, policy: str | None = None, model: str | None = None) -> list[Version]:
         """The stored versions, oldest first. Version 0, the base model, is not among them."""

@@ -244,12 +244,15 @@ class SleepRequest:
 
 
 @dataclass
-class LendRequest:
-    """With a `mode`, hold generation for a step. Without, wait until the weights are the latest."""
+class LoanRequest:
+    replica: str | None  # None for whichever shares its weights
 
-    replica: str | None
-    mode: Literal["wait", "abort"] | None
-    id: str = ""
+
+@dataclass
+class StepRequest:
+    replica: str
+    mode: Literal["wait", "abort"]
+    id: str
 
 
 @dataclass
@@ -319,7 +322,8 @@ PAUSE = Route(ROUTER, "pause", PauseRequest, type(None))
 RESUME = Route(ROUTER, "resume", ResumeRequest, type(None))
 SLEEP = Route(ROUTER, "sleep", SleepRequest, type(None))
 WAKE = Route(ROUTER, "wake", type(None), type(None))
-LEND = Route(ROUTER, "lend", LendRequest, Loan)
+LOAN = Route(ROUTER, "loan", LoanRequest, Loan)
+BEGIN_STEP = Route(ROUTER, "begin_step", StepRequest, type(None))
 TOKENIZE = Route(ROUTER, "tokenize", TokenizeRequest, list[int])
 DETOKENIZE = Route(ROUTER, "detokenize", DetokenizeRequest, str)
 TRAJECTORY = Route(ROUTER, "trajectory", SessionRequest, list[Trajectory])
@@ -343,4 +347,17 @@ ROUTES: dict[str, Route[Any, Any]] = {
 # These run long, so they are streams, which end when their caller does.
 STREAMS = (GENERATE, SCORE)
 # These change weights or state, so over HTTP they need the admin key.
-CHANGES = (PAUSE, RESUME, SLEEP, WAKE, LEND, PUBLISH, OFFER, UPLOAD, ROLLBACK, PIN, DELETE_POLICY)
+CHANGES = (
+    PAUSE,
+    RESUME,
+    SLEEP,
+    WAKE,
+    LOAN,
+    BEGIN_STEP,
+    PUBLISH,
+    OFFER,
+    UPLOAD,
+    ROLLBACK,
+    PIN,
+    DELETE_POLICY,
+)

@@ -1,46 +1,53 @@
-"""Training on a replica's own parameters."""
+"""What `Client.attach` returns: a replica's own parameters, and the steps that change them."""
 
 import asyncio
 import contextlib
 import uuid
 import warnings
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from rollgraph.errors import InvalidRequest, RollgraphError
 from rollgraph.export import checkpoints
 from rollgraph.protocol import wire
-from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.shared_weights import bridge
-
-if TYPE_CHECKING:
-    from rollgraph.client.async_client import AsyncClient
 
 StepMode = Literal["wait", "abort"]
 
 
+@dataclass(frozen=True)
+class GraphCalls:
+    """All that a trainer needs from its client."""
+
+    loan: Callable[[wire.LoanRequest], Coroutine[Any, Any, wire.Loan]]
+    begin_step: Callable[[wire.StepRequest], Awaitable[None]]
+    publish: Callable[[checkpoints.Checkpoint, Mapping[str, Any] | None], Awaitable[int]]
+
+
 class _Attached:
-    def __init__(self, client: "AsyncClient", loan: wire.Loan) -> None:
+    """Owns the opened model. The blocking class and the async one share it."""
+
+    def __init__(self, graph: GraphCalls, loan: wire.Loan) -> None:
         self.model = bridge.open_model(loan.bridge_file, loan.replica)
         """A transformers model. Change its parameters only inside `step`."""
         self.version = loan.version
         """The version that the last step made, or that the weights were when they were attached."""
-        self._client, self._loan = client, loan
+        self._graph = graph
+        self._loan = loan
         self._writes = self._count_writes()
 
     async def _begin(self, mode: StepMode) -> None:
-        await self._client._call(
-            wire.LEND, wire.LendRequest(self._loan.replica, mode, uuid.uuid4().hex)
-        )
+        await self._graph.begin_step(wire.StepRequest(self._loan.replica, mode, uuid.uuid4().hex))
 
     async def _publish(self, weights: Any, metadata: Mapping[str, Any] | None) -> int:
-        self.version = await self._client._publish(weights, metadata, None, DEFAULT_POLICY, None)
+        self.version = await self._graph.publish(weights, metadata)
         return self.version
 
     async def _settle(self) -> None:
-        """Until the replica has taken the new version, or has put the last one back."""
+        """Wait until the replica has taken the new version, or has put the last one back."""
         self._writes = self._count_writes()
-        await self._client._call(wire.LEND, wire.LendRequest(self._loan.replica, None))
+        await self._graph.loan(wire.LoanRequest(self._loan.replica))
 
     def _check(self, mode: StepMode) -> None:
         if mode not in ("wait", "abort"):
@@ -59,13 +66,8 @@ class _Attached:
 class SharedWeights(_Attached):
     """Made by `Client.attach`."""
 
-    def __init__(
-        self,
-        client: "AsyncClient",
-        loan: wire.Loan,
-        run: Callable[[Coroutine[Any, Any, Any]], Any],
-    ) -> None:
-        super().__init__(client, loan)
+    def __init__(self, graph: GraphCalls, run: Callable[[Coroutine[Any, Any, Any]], Any]) -> None:
+        super().__init__(graph, run(graph.loan(wire.LoanRequest(None))))
         self._run = run
 
     @contextlib.contextmanager

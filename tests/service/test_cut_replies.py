@@ -10,6 +10,7 @@ import pytest
 
 from deployments.backends.base import SampleError
 from deployments.replica.outputs import OutputProcessor
+from deployments.router.scheduling import setbacks
 from rollgraph import to_tensors
 from tests.support.graphs import eventually
 
@@ -26,14 +27,15 @@ ROUTES = {
 
 @pytest.fixture
 def one_fails(monkeypatch):
-    """The next token that any engine samples becomes a fault."""
+    """The next token that any engine samples becomes a fault, and no other replica is tried."""
     record, due = OutputProcessor.record, iter([True])
 
-    def failing(ledger, results):
+    def failing(outputs, results):
         if results and next(due, False):
             results = [SampleError(results[0].id, "the engine slipped"), *results[1:]]
-        return record(ledger, results)
+        return record(outputs, results)
 
+    monkeypatch.setattr(setbacks, "MAX_DETOURS", 0)
     monkeypatch.setattr(OutputProcessor, "record", failing)
 
 
@@ -55,11 +57,12 @@ def test_one_failed_choice_fails_the_reply(graph, one_fails, route):
 def test_a_rollout_that_failed_after_some_tokens_is_out_of_the_mask(graph, monkeypatch):
     record, counts = OutputProcessor.record, itertools.count(1)
 
-    def fail_the_third_token(ledger, results):
+    def fail_the_third_token(outputs, results):
         if results and next(counts) == 3:
             results = [SampleError(results[0].id, "the engine slipped")]
-        return record(ledger, results)
+        return record(outputs, results)
 
+    monkeypatch.setattr(setbacks, "MAX_DETOURS", 0)
     monkeypatch.setattr(OutputProcessor, "record", fail_the_third_token)
     options = {"max_tokens": 5, "ignore_eos": True}
     groups = [graph.client.generate(["a"], **options)[0] for _ in range(2)]

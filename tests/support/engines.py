@@ -200,6 +200,8 @@ class Pool:
         if ended := self._outputs.record(self._stepper.step()):
             self._stepper.abort(ended)
         for progress in self._outputs.take():
+            if progress.fault:  # as the router does when no other replica can take it
+                progress.gained.finish_reason, progress.gained.error = "error", progress.fault
             extend(self._rollouts[progress.id], progress.gained)
 
     def run(self):

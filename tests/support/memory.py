@@ -340,8 +340,8 @@ class Graph(BaseGraph):
 def brisk():
     """The graph spaces its messages out to save Serve's calls, which cost nothing here."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("deployments.replica.deployment.BUSY_REPORT_S", 0.05)
-        patch.setattr("deployments.replica.deployment.REPORT_GAP_S", 0.002)
+        patch.setattr("deployments.replica.link.BUSY_REPORT_S", 0.05)
+        patch.setattr("deployments.replica.link.REPORT_GAP_S", 0.002)
         patch.setattr("deployments.replica.outputs.QUIET_S", 0)
         patch.setattr("deployments.router.leases.RELEASE_GAP_S", 0.01)
         patch.setattr("deployments.router.deployment.REVIEW_S", 0.1)

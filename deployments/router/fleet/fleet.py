@@ -1,13 +1,20 @@
 """The replicas that are attached to the router, and the health of their pools."""
 
 import asyncio
-import itertools
 import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from deployments.protocol import Commands, ReplicaInfo, Report
+from deployments.protocol import (
+    Asleep,
+    Commands,
+    Lent,
+    ReplicaInfo,
+    Report,
+    ResetPrefixCache,
+    Serving,
+)
 from deployments.router.fleet.meter import Meter
 from deployments.router.fleet.pools import Pool
 from deployments.router.fleet.weight_sync import WeightSync
@@ -24,7 +31,7 @@ from rollgraph.transport.runtime import Runtime
 from weights.api import Catalog
 
 STALL_S = 5.0  # between two reviews
-INTERNAL = ("capabilities", "fingerprint", "last_reset", "last_rebase")  # not shown in the status
+INTERNAL = ("capabilities", "fingerprint", "weights")  # not shown in the status
 
 logger = get_logger()
 
@@ -53,7 +60,6 @@ class Fleet:
         self._dispatch_due = False
         self._dispatched = asyncio.Event()
         self._reviewed_at = time.monotonic()
-        self._resets = itertools.count(time.time_ns())  # above an earlier router's
 
     async def attach(self, connection_id: str, info: ReplicaInfo) -> AsyncGenerator[Commands, None]:
         if (pool := self.pools.get(info.pool)) is None:  # of the config before a redeployment
@@ -89,7 +95,7 @@ class Fleet:
         self.meter.note(replica, report.progress)
         self._stragglers.note(replica, report.progress, link.heard_at)
         self._scheduler.report(replica, report.progress)
-        self.weight_sync.note(replica, info)
+        self.weight_sync.note(replica, report)
         if info.state == "ready":
             replica.tags = frozenset((link.pool.tag_of(info), info.id))
         elif replica.tags:
@@ -98,13 +104,21 @@ class Fleet:
         return info.state != "ready" and link.pool.keeps_failing
 
     @property
+    def replicas(self) -> list[ReplicaState]:
+        return [link.replica for link in self._links.values()]
+
+    @property
+    def latest_base(self) -> int:
+        return self._catalog.base if self._catalog else 0
+
+    @property
     def latest(self) -> dict[str, int]:
         return self._catalog.latest if self._catalog else {}
 
     def announce(self, catalog: Catalog) -> None:
-        self._catalog, self.weight_sync.latest = catalog, catalog.base
-        for link in self._links.values():
-            link.replica.commands.catalog = catalog
+        self._catalog = catalog
+        for replica in self.replicas:
+            replica.commands.catalog = catalog
         self.dispatch()
 
     def dispatch(self) -> None:
@@ -120,20 +134,9 @@ class Fleet:
 
     async def reset_prefix_caches(self) -> bool:
         """Whether every replica that serves has emptied its cache."""
-        number, results = next(self._resets), []
-        links = [link for link in self._links.values() if link.replica.tags]
-        for link in links:
-            link.replica.commands.reset = number
+        sent = [replica.send(ResetPrefixCache()) for replica in self.replicas]
         self.dispatch()
-        for link in links:
-            while (
-                link.replica.tags
-                and link.pool.replicas[link.replica.connection_id].last_reset[0] < number
-            ):
-                await asyncio.sleep(0.005)
-            if link.replica.tags:
-                results.append(link.pool.replicas[link.replica.connection_id].last_reset[1])
-        return all(results)
+        return not any(ack and ack.error for ack in await asyncio.gather(*sent))
 
     async def review(self) -> None:
         """Called regularly: sees to silent replicas, stragglers, pool sizes and stranded work."""
@@ -172,10 +175,8 @@ class Fleet:
             kind = {"backend": pool.settings.backend, "approximate": pool.approximate}
             pools.append({"name": name, **kind, "state": state, "message": message})
             for connection_id, info in pool.replicas.items():
-                facts = {key: value for key, value in asdict(info).items() if key not in INTERNAL}
-                replicas.append(
-                    {**facts, "running": len(self._links[connection_id].replica.samples)}
-                )
+                running = len(self._links[connection_id].replica.samples)
+                replicas.append(_replica_status(info) | {"running": running})
         return {"pools": pools, "replicas": replicas}
 
     def ready_replicas(self) -> list[ReplicaInfo]:
@@ -198,7 +199,7 @@ class Fleet:
         self._dispatch_due = False
         self._setbacks.fail_unloadable()
         if self._catalog:
-            self.weight_sync.plan()
+            self.weight_sync.plan(self._catalog.base)
         self._scheduler.assign()
         for link in self._links.values():
             if link.replica.commands:
@@ -219,6 +220,7 @@ class Fleet:
             self.meter.retries += len(replica.samples)
             logger.warning("lost %s, with %d rollouts: %s", replica.id, len(replica.samples), cause)
         self._scheduler.vacate(replica, cause and f"{replica.id}: {cause}")
+        replica.give_up_commands()
 
     def _fail_stranded(self, now: float) -> None:
         """Work waits for as long as it takes behind other work, but not for a replica."""
@@ -238,3 +240,11 @@ class Fleet:
                 for request in queue.requests_in(lane):
                     request.failure = Unavailable(message)
                     self._scheduler.cut(request, "error", message)
+
+
+def _replica_status(info: ReplicaInfo) -> dict[str, Any]:
+    facts = {key: value for key, value in asdict(info).items() if key not in INTERNAL}
+    weights = info.weights
+    facts["base"] = weights.base if isinstance(weights, Serving | Asleep) else -1
+    facts["asleep"] = weights.asleep if isinstance(weights, Lent) else isinstance(weights, Asleep)
+    return facts

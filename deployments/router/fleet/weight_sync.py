@@ -1,109 +1,131 @@
-"""Decides which full weights each replica has. No Ray and no clock.
+"""Decides which base weights each replica has.
 
-A replica changes over once it has run dry of work for the weights that it has. So accepted work
-ends under its own version, and the replicas change in turn while the others serve. Sleep is a
-change to no weights at all. A replica that shares its weights never goes back to earlier ones,
-since they are a trainer's too.
+A replica changes once it has run dry of work for the weights that it has. So accepted work ends
+under its own version, and the replicas change in turn while the others serve. Sleep is a change to
+no weights at all.
 """
 
-import itertools
-import time
+from typing import NamedTuple
 
-from deployments.protocol import ASLEEP, LENT, SPOILED, ReplicaInfo
+from deployments.protocol import Asleep, Dirty, Lent, Load, Report, ResetPrefixCache, Sleep
 from deployments.router.scheduling.replica_state import ReplicaState
 from deployments.router.scheduling.scheduler import Scheduler
 from rollgraph.errors import RollgraphError, Unavailable, UnknownVersion
 from rollgraph.process.log import get_logger
 from weights.adapter import base_key
 
-Need = tuple[int, frozenset[str]]  # of some work: its base, and the tags that can run it
-
 logger = get_logger()
 
 
+class Need(NamedTuple):
+    """Some work needs a replica with these base weights and one of these tags."""
+
+    base: int
+    tags: frozenset[str]
+
+
 class WeightSync:
+    """Owns the choice of which replica is sent `Load` or `Sleep`, and when."""
+
     def __init__(self, scheduler: Scheduler) -> None:
-        self.latest = 0  # the base of new calls
         self._scheduler = scheduler
-        self._numbers = itertools.count(time.time_ns())  # above an earlier router's
 
-    def note(self, replica: ReplicaState, info: ReplicaInfo) -> None:
-        replica.base = ASLEEP if info.asleep and info.base not in (LENT, SPOILED) else info.base
-        replica.shares = bool(info.bridge_file)
-        number, error = info.last_rebase
-        if replica.changing and replica.changing[0] == number:
-            base, replica.changing = replica.changing[1], None
-            replica.failed_base = base if error else None
-            if error:
-                message = f"{replica.id} could not load {base_key(base)}: {error}"
+    def note(self, replica: ReplicaState, report: Report) -> None:
+        replica.weights = report.info.weights
+        replica.bridge_file = report.info.bridge_file
+        for id, ack in report.acks.items():
+            command = replica.acknowledge(id, ack)
+            if isinstance(command, Load) and ack.error:
+                replica.failed_base = command.base
+                message = f"{replica.id} could not load {base_key(command.base)}: {ack.error}"
                 logger.error("%s", message)
-                self._fail(base, Unavailable, message)
+                self._fail(command.base, Unavailable, message)
+            elif not isinstance(command, ResetPrefixCache):
+                replica.failed_base = None
 
-    def plan(self) -> None:
+    def plan(self, latest: int) -> None:
+        """Send the commands that are due. New calls run on the base weights `latest`."""
         scheduler = self._scheduler
-        replicas = [replica for replica in scheduler.replicas.values() if replica.tags]
-        queued = {(lane.base, lane.targets) for lane in scheduler.queue.samples}
-        usual = ASLEEP if scheduler.asleep else self.latest
-        if all(s.base == usual and not s.closed for s in replicas) and all(
-            b == usual for b, _ in queued
-        ):
+        replicas = self._ready()
+        queued = {Need(lane.base, lane.targets) for lane in scheduler.queue.samples}
+        usual = Sleep() if scheduler.asleep else Load(latest)
+        steady = all(_has_obeyed(replica, usual) and not replica.closed for replica in replicas)
+        if steady and all(Load(need.base) == usual for need in queued):
             return
         parked = () if scheduler.asleep else scheduler.parked
-        kept = {(request.base, request.targets) for request in parked if not request.awaits_version}
-        free = [replica for replica in replicas if not replica.changing and replica.base != LENT]
-        goals: dict[ReplicaState, int] = {}
-        # Work that no replica has the weights for, as after a failover, gets one to itself.
-        for base, tags in sorted(queued, key=lambda need: need[0]):
-            if not any(_serves(replica, (base, tags)) for replica in replicas):
-                spare = [
-                    replica
-                    for replica in free
-                    if replica.tags & tags and replica not in goals
-                    if base == self.latest or not replica.shares
-                    if replica.base > base or not any(_serves(replica, need) for need in queued)
-                ]
-                if spare:
-                    goals[min(spare, key=lambda s: (s.failed_base == base, len(s.samples)))] = base
-                elif base != self.latest and {s.shares for s in replicas if s.tags & tags} == {
-                    True
-                }:
-                    message = f"a trainer shares the weights, so {base_key(base)} cannot be loaded"
-                    self._fail(base, UnknownVersion, message)
+        needs = queued | {Need(one.base, one.targets) for one in parked if not one.awaits_version}
+        free = [one for one in replicas if not one.changing and not isinstance(one.weights, Lent)]
+        claims = self._claim(free, queued, latest)
         for replica in free:
-            replica.closed = replica in goals
-            stays = replica.failed_base == usual or any(
-                _serves(replica, need) for need in queued | kept
-            )
-            goal = goals.get(replica, replica.base if stays else usual)
-            if replica.base == SPOILED:  # even in a sleep: the trainer waits for its weights
-                goal = SPOILED if replica.failed_base == self.latest else self.latest
-            if goal != replica.base and not replica.samples:
-                self.order(replica, goal)
-
-    def order(self, replica: ReplicaState, goal: int) -> None:
-        replica.changing = replica.commands.rebase = next(self._numbers), goal
+            replica.closed = replica in claims
+            if replica.samples:
+                continue
+            if replica in claims:
+                replica.send(Load(claims[replica]))
+                continue
+            # Dirty weights are put back even in a sleep, since their trainer waits for them.
+            goal = Load(latest) if isinstance(replica.weights, Dirty) else usual
+            has_failed = isinstance(goal, Load) and replica.failed_base == goal.base
+            is_needed = any(_serves(replica, need) for need in needs)
+            if not (_has_obeyed(replica, goal) or has_failed or is_needed):
+                replica.send(goal)
 
     def settled(self) -> bool:
-        """Whether every replica has obeyed the last `sleep` or `wake`."""
-        replicas, asleep = self._scheduler.replicas.values(), self._scheduler.asleep
-        return all(
-            (replica.base == ASLEEP) == asleep or (replica.failed_base is not None and not asleep)
-            for replica in replicas
-            if replica.tags
+        """Whether every replica has obeyed the last `sleep` or `wake`, or has failed to wake."""
+        if self._scheduler.asleep:
+            return all(isinstance(replica.weights, Asleep) for replica in self._ready())
+        return not any(
+            isinstance(replica.weights, Asleep) and replica.failed_base is None
+            for replica in self._ready()
         )
+
+    def _claim(
+        self, free: list[ReplicaState], queued: set[Need], latest: int
+    ) -> dict[ReplicaState, int]:
+        """Work that no replica has the weights for, as after a failover, gets one to itself."""
+        claims: dict[ReplicaState, int] = {}
+        for need in sorted(queued, key=lambda need: need.base):
+            suited = [replica for replica in self._ready() if replica.tags & need.tags]
+            if any(_serves(replica, need) for replica in suited):
+                continue
+            # Weights that are a trainer's too never go back to an earlier version.
+            able = [replica for replica in suited if need.base == latest or not replica.bridge_file]
+            spare = [
+                replica
+                for replica in able
+                if replica in free and replica not in claims
+                if (replica.base or 0) > need.base or not any(_serves(replica, n) for n in queued)
+            ]
+            if spare:
+                best = min(spare, key=lambda one: (one.failed_base == need.base, len(one.samples)))
+                claims[best] = need.base
+            elif suited and not able:
+                message = f"a trainer shares the weights, so {base_key(need.base)} cannot be loaded"
+                self._fail(need.base, UnknownVersion, message)
+        return claims
 
     def _fail(self, base: int, kind: type[RollgraphError], message: str) -> None:
         """Work that waits for `base` fails, unless another replica has it or will."""
-        replicas = [replica for replica in self._scheduler.replicas.values() if replica.tags]
+        replicas = self._ready()
         for request in self._scheduler.queue:
-            if request.base == base and not any(
-                _serves(s, (base, request.targets)) for s in replicas
-            ):
+            need = Need(request.base, request.targets)
+            if need.base == base and not any(_serves(replica, need) for replica in replicas):
                 request.failure = kind(message)
                 self._scheduler.cut(request, "error", message)
 
+    def _ready(self) -> list[ReplicaState]:
+        return [replica for replica in self._scheduler.replicas.values() if replica.ready]
+
+
+def _has_obeyed(replica: ReplicaState, command: Load | Sleep) -> bool:
+    if isinstance(command, Sleep):
+        return isinstance(replica.weights, Asleep)
+    return replica.base == command.base
+
 
 def _serves(replica: ReplicaState, need: Need) -> bool:
-    return (replica.changing[1] if replica.changing else replica.base) == need[0] and bool(
-        replica.tags & need[1]
-    )
+    """Now, or once its change of weights is done."""
+    base = replica.base
+    if replica.changing:
+        base = replica.changing.base if isinstance(replica.changing, Load) else None
+    return base == need.base and not replica.tags.isdisjoint(need.tags)

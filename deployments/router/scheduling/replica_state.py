@@ -1,33 +1,87 @@
 """What the router knows of one replica."""
 
+import asyncio
+import itertools
 from dataclasses import dataclass, field
 
-from deployments.protocol import Commands
+from deployments.protocol import (
+    Ack,
+    Command,
+    Commands,
+    ResetPrefixCache,
+    Serving,
+    WeightsCommand,
+    WeightsState,
+)
 from deployments.router.request import Request, SampleState
 from deployments.router.scheduling.queue import SUSPECT_CRASHES, Lane
 from weights.adapter import VersionKey
 
+_command_ids = itertools.count()
+
 
 @dataclass(eq=False)
 class ReplicaState:
-    """A replica, for as long as one attachment lasts."""
+    """A replica, for as long as one connection lasts. Owns its samples and its commands."""
 
     connection_id: str
     id: str
     capacity: int
-    tags: frozenset[str] = frozenset()  # none until it is ready
-    samples: dict[int, SampleState] = field(default_factory=dict)  # by ticket
+    tags: frozenset[str] = frozenset()  # none unless it is ready
+    samples: dict[int, SampleState] = field(default_factory=dict)  # by attempt id
     commands: Commands = field(default_factory=Commands)  # not yet sent
-    base: int = 0  # see changeover.py, for these five
-    changing: tuple[int, int] | None = None
-    closed: bool = False
-    failed_base: int | None = None
-    shares: bool = False
+    weights: WeightsState = Serving(0)  # noqa: RUF009 (it is frozen)
+    changing: WeightsCommand | None = None  # not yet acknowledged
+    closed: bool = False  # to new work, so that it runs dry and can load other weights
+    failed_base: int | None = None  # what its last command failed to load
+    bridge_file: str | None = None  # if it has one, its weights are a trainer's too
     unloadable: dict[VersionKey, tuple[float, str]] = field(default_factory=dict)  # when, and why
+    _awaited: dict[int, tuple[Command, asyncio.Future[Ack | None]]] = field(default_factory=dict)
+
+    @property
+    def ready(self) -> bool:
+        return bool(self.tags)
+
+    @property
+    def idle(self) -> bool:
+        return not self.samples and not self.changing
 
     @property
     def fill(self) -> float:
         return len(self.samples) / self.capacity
+
+    @property
+    def base(self) -> int | None:
+        """The base weights that it serves, if any."""
+        return self.weights.base if isinstance(self.weights, Serving) else None
+
+    def send(self, command: Command) -> asyncio.Future[Ack | None]:
+        """Queue a command for the next dispatch. The result is None if the replica is lost."""
+        id = next(_command_ids)
+        future: asyncio.Future[Ack | None] = asyncio.get_running_loop().create_future()
+        if not self.ready:
+            future.set_result(None)
+            return future
+        self.commands.acknowledged[id] = command
+        self._awaited[id] = command, future
+        if not isinstance(command, ResetPrefixCache):
+            self.changing = command
+        return future
+
+    def acknowledge(self, id: int, ack: Ack | None) -> Command | None:
+        """Returns the command, unless it had been given up."""
+        if id not in self._awaited:
+            return None
+        command, future = self._awaited.pop(id)
+        if not future.cancelled():
+            future.set_result(ack)
+        if command is self.changing:
+            self.changing = None
+        return command
+
+    def give_up_commands(self) -> None:
+        for id in list(self._awaited):
+            self.acknowledge(id, None)
 
     def suits(self, targets: frozenset[str], base: int, version: VersionKey) -> bool:
         if self.changing or self.closed or version in self.unloadable:
@@ -41,5 +95,5 @@ class ReplicaState:
         # Suspects never share a replica, so the next crash shows which one is guilty.
         return self.suits(lane.targets, lane.base, lane.version) and not (
             lane.suspect
-            and any(u.request.crash_count >= SUSPECT_CRASHES for u in self.samples.values())
+            and any(one.request.crash_count >= SUSPECT_CRASHES for one in self.samples.values())
         )

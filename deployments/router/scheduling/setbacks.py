@@ -80,7 +80,9 @@ class Setbacks:
         """Those that could run the lane's work, now or once they have changed their weights."""
         replicas = self._scheduler.replicas.values()
         return [
-            s for s in replicas if s.tags & lane.targets and (s.changing or s.base <= lane.base)
+            s
+            for s in replicas
+            if s.tags & lane.targets and (s.changing or (s.base or 0) <= lane.base)
         ]
 
     def _detour(self, replica: ReplicaState, sample: SampleState, progress: Progress) -> bool:
