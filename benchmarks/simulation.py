@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from deployments.backends.base import SamplingParams
 from deployments.protocol import Commands, Progress
-from deployments.router.request import Request, SampleState
+from deployments.router.request import GenerateSpec, Request, SampleState
 from deployments.router.scheduling.replica_state import ReplicaState
 from deployments.router.scheduling.scheduler import Scheduler
 from deployments.router.scheduling.stragglers import Stragglers
@@ -146,11 +146,18 @@ class Graph:
             ReplicaState(str(i), str(i), CAPACITY, TAGS): Engine(speed)
             for i, speed in enumerate(speeds)
         }
-        self.scheduler.replicas = {replica.connection_id: replica for replica in self._engines}
+        for replica in self._engines:
+            self.scheduler.replicas[replica.connection_id] = replica
 
-    def gained(self, sample: SampleState, gained: Rollout) -> None:
-        if gained.finish_reason:
-            assert len(sample.rollout.token_ids) == self._step[sample.request.index][sample.number]
+    def accepted(self, request: Request) -> None:
+        pass
+
+    def progressed(self, sample: SampleState, delta: Rollout) -> None:
+        if delta.finish_reason:
+            assert (
+                len(sample.rollout.token_ids)
+                == self._step[sample.request.spec.index][sample.number]
+            )
 
     def finished(self, request: Request) -> None:
         request.samples = []
@@ -158,18 +165,19 @@ class Graph:
     def run(self, step: Step) -> float:
         self._step, began = step, self._ticks
         self._version += 1
+        version = VersionKey("default", self._version)
         for index in range(len(step)):
-            request = Request(
-                caller=self,
+            spec = GenerateSpec(
                 index=index,
                 prompt=[index] * PROMPT_TOKENS,
                 options=Options(n=N),
-                version=VersionKey("default", self._version),
-                targets=TAGS,
-                resume_targets=TAGS,
+                wanted_version=version,
+                eligible_tags=TAGS,
+                resumable_tags=TAGS,
                 sampling=SamplingParams(max_tokens=MAX_TOKENS, end_token_ids=frozenset({0})),
             )
-            request.add_samples([Rollout() for _ in range(N)])
+            request = Request(spec, self, [Rollout() for _ in range(N)])
+            request.version = version
             self.scheduler.submit(request)
         while self.scheduler.requests:
             self._ticks += 1
@@ -191,7 +199,9 @@ class Graph:
             replica.commands = Commands()
             for work in commands.work:
                 samples = [replica.samples[id] for id in work.task.ids]
-                lengths = [self._step[sample.request.index][sample.number] for sample in samples]
+                lengths = [
+                    self._step[sample.request.spec.index][sample.number] for sample in samples
+                ]
                 engine.add_group(
                     work.task.ids, lengths, [len(u.rollout.token_ids) for u in samples]
                 )

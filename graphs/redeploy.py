@@ -9,7 +9,6 @@ from ray.serve.schema import ApplicationStatus
 
 from deployments.config import GraphConfig, PoolConfig
 from deployments.router.admission.admission import Admission
-from deployments.router.sessions.sessions import Sessions
 from deployments.settings import GraphSettings, resolve
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import UnknownKey
@@ -43,8 +42,7 @@ def _read_files(own: GraphSettings) -> None:
     from weights.model.describe import describe  # slow, and a first start does not need it
 
     info = describe(own.model, own.source, own.revision, own.max_model_len, own.trust_remote_code)
-    sessions = Sessions(own, lambda session, is_open: None)
-    Admission(replace(info, image_options=own.images.processor_options), own, {}, sessions)
+    Admission(replace(info, image_options=own.images.processor_options), own, {})
 
 
 def _check_engine_options(pool: PoolConfig) -> None:

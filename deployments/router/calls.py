@@ -1,52 +1,87 @@
 """One caller's open call: collects what its requests produce, until the caller reads it."""
 
 import asyncio
+import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
-from deployments.router.request import Request, SampleState
+from deployments.router.leases import Leases
+from deployments.router.request import GenerateSpec, Request, SampleState, ScoreSpec
 from rollgraph.errors import RollgraphError
-from rollgraph.protocol.options import Options
 from rollgraph.protocol.wire import Accepted, Delta, Failure, Update
+from rollgraph.transport.streams import link_broke
 from rollgraph.types import Group, Rollout, Score
 
 
-class OpenCall:
-    def __init__(
-        self, on_finish: Callable[[Request, bool], None], stream: bool, independent: bool
-    ) -> None:
-        self.stream = stream
-        self.requests: dict[int, Request] = {}  # the unfinished ones, by index
+@dataclass(eq=False)
+class Call:
+    """Owns a call's unfinished requests, their leases, and the news that is yet to be read."""
+
+    leases: Leases
+    on_finish: Callable[[Request, bool], None]  # also told whether the caller gets the result
+    stream: bool = False
+    independent: bool = False  # each prompt fails alone
+    relayed: bool = False  # its caller outlives the ingress, which may die with a group in hand
+    names: list[str] = field(default_factory=list)  # by which others may abort it
+
+    def __post_init__(self) -> None:
+        self.began = time.monotonic()
+        self.requests: dict[int, Request] = {}  # by index
         self.scores: dict[int, Score] = {}
-        self.gone = self.relayed = False
-        self.names: list[str] = []
-        self.independent = independent
-        self._on_finish = on_finish
+        self.deadlines: list[asyncio.Task[None]] = []
+        self.gone = False  # the caller has left, or has sent the call again
         self._update = Update()
         self._failure: RollgraphError | None = None
         self._has_tokens = False
         self._news = asyncio.Event()
+        self._news.set()  # the first update goes out even if it is empty
 
-    def accept(self, requests: list[Request], refusals: dict[int, RollgraphError]) -> None:
-        self.requests = {request.index: request for request in requests}
-        self._update.failures = {index: Failure.of(error) for index, error in refusals.items()}
-        for request in requests:
-            if request.sampling:
-                mode, prompt = (
-                    request.sampling.logprobs_mode,
-                    request.prompt if self.stream else None,
-                )
-                accepted = Accepted(
-                    request.index, request.version.number, request.repeat, mode, prompt
-                )
-                self._update.accepted.append(accepted)
-        self._has_tokens = any(
-            sample.rollout.token_ids for request in requests for sample in request.samples
-        )
+    def refuse(self, index: int, error: RollgraphError) -> None:
+        self._update.failures[index] = Failure.of(error)
         self._news.set()
 
+    def accepted(self, request: Request) -> None:
+        """A request that waits at the gate is accepted a second time, when it has its version."""
+        spec = request.spec
+        self.requests[spec.index] = request
+        self._has_tokens |= _has_tokens(request)
+        if self.relayed and _keeps_version(request):
+            self.leases.keep_for_return(self, [request])
+        if isinstance(spec, GenerateSpec):
+            version = request.version.number if request.has_version else None
+            prompt = spec.prompt if self.stream else None
+            mode = spec.sampling.logprobs_mode
+            self._update.accepted.append(Accepted(spec.index, version, spec.repeat, mode, prompt))
+        self._news.set()
+
+    def progressed(self, sample: SampleState, delta: Rollout) -> None:
+        self._has_tokens |= bool(delta.token_ids)
+        if self.stream and not sample.request.failure:
+            self._update.deltas.append(Delta(sample.request.spec.index, sample.number, delta))
+            self._news.set()
+
+    def finished(self, request: Request) -> None:
+        spec = request.spec
+        del self.requests[spec.index]
+        self.on_finish(request, not self.gone)
+        self.leases.release(request)
+        self._news.set()
+        if self.gone:
+            return
+        if isinstance(spec, ScoreSpec):
+            self._add_score(request)
+        # An error is raised only where that costs the caller no tokens.
+        elif request.failure and self.independent and not _has_tokens(request):
+            self.refuse(spec.index, request.failure)
+        elif request.failure and not self.independent and (self.stream or not self._has_tokens):
+            self._failure = request.failure
+        else:
+            self._add_group(request, spec)
+        # The samples point back at their request. This frees both without the collector.
+        request.samples = []
+
     async def next_update(self) -> Update | None:
-        """All the news since the last one; None once there will be no more."""
+        """All the news since the last update, or None once there will be no more."""
         if not self.requests and not self._news.is_set():
             return None
         await self._news.wait()
@@ -56,51 +91,35 @@ class OpenCall:
         update, self._update = self._update, Update()
         return update
 
-    def gained(self, sample: SampleState, gained: Rollout) -> None:
-        self._has_tokens |= bool(gained.token_ids)
-        if self.stream and not sample.request.failure:
-            self._update.deltas.append(Delta(sample.request.index, sample.number, gained))
-            self._news.set()
+    def close(self) -> None:
+        """If only the link broke, the caller will be back for the versions that it was given."""
+        if link_broke():
+            self.leases.keep_for_return(self, filter(_keeps_version, self.requests.values()))
+        self.leases.call_ended(self)
+        for deadline in self.deadlines:
+            deadline.cancel()
 
-    def finished(self, request: Request) -> None:
-        del self.requests[request.index]
-        self._on_finish(request, not self.gone)
-        self._news.set()
-        if self.gone:
-            return
-        if request.sampling is None or not isinstance(request.options, Options):
-            self._scored(request)
-        # An error is raised only where that costs the caller no tokens.
-        elif (
-            request.failure
-            and self.independent
-            and not any(u.rollout.token_ids for u in request.samples)
-        ):
-            self._update.failures[request.index] = Failure.of(request.failure)
-        elif request.failure and not self.independent and (self.stream or not self._has_tokens):
-            self._failure = request.failure
-        else:
-            options = {**request.options.as_dict(), "logprobs_mode": request.sampling.logprobs_mode}
-            group = Group(
-                index=request.index,
-                prompt_token_ids=request.prompt,
-                rollouts=[_with_tops(request, sample.rollout) for sample in request.samples],
-                policy=request.version.policy,
-                options=options,
-                logprobs_mode=request.sampling.logprobs_mode,
-                repeat=request.repeat,
-            )
-            self._update.groups.append(group)
-        # The samples point back at their request. This frees both without the collector.
-        request.samples = []
+    def _add_group(self, request: Request, spec: GenerateSpec) -> None:
+        mode = spec.sampling.logprobs_mode
+        group = Group(
+            index=spec.index,
+            prompt_token_ids=spec.prompt,
+            rollouts=[_with_empty_lists(sample.rollout, spec) for sample in request.samples],
+            policy=request.version.policy,
+            options={**spec.options.as_dict(), "logprobs_mode": mode},
+            logprobs_mode=mode,
+            repeat=spec.repeat,
+        )
+        self._update.groups.append(group)
 
-    def _scored(self, request: Request) -> None:
-        rollout = _with_tops(request, request.samples[0].rollout)
+    def _add_score(self, request: Request) -> None:
+        index = request.spec.index
+        rollout = _with_empty_lists(request.samples[0].rollout, request.spec)
         if rollout.error:
             self._failure = request.failure or RollgraphError(
-                f"sequences[{request.index}]: {rollout.error}"
+                f"sequences[{index}]: {rollout.error}"
             )
-        self.scores[request.index] = Score(
+        self.scores[index] = Score(
             logprobs=rollout.logprobs,
             version=request.version.number,
             top_token_ids=rollout.top_token_ids,
@@ -109,11 +128,22 @@ class OpenCall:
         )
 
 
-def _with_tops(request: Request, rollout: Rollout) -> Rollout:
-    if request.options.top_logprobs and not rollout.token_ids:
+def _has_tokens(request: Request) -> bool:
+    return any(sample.rollout.token_ids for sample in request.samples)
+
+
+def _keeps_version(request: Request) -> bool:
+    return request.has_version and not request.follows_updates
+
+
+def _with_empty_lists(rollout: Rollout, spec: GenerateSpec | ScoreSpec) -> Rollout:
+    """A rollout with no tokens still has the lists that were asked for."""
+    if rollout.token_ids:
+        return rollout
+    if spec.options.top_logprobs:
         rollout = replace(rollout, top_token_ids=[], top_logprobs=[], ranks=[])
-    if request.sampling and request.sampling.mask and not rollout.token_ids:
+    if isinstance(spec, GenerateSpec) and spec.sampling.mask:
         rollout = replace(rollout, sampling_mask=[])
-    if not rollout.token_ids and isinstance(request.options, Options) and request.options.decoding:
+    if isinstance(spec, GenerateSpec) and spec.options.decoding:
         rollout = replace(rollout, forced=[])
     return rollout

@@ -6,7 +6,6 @@ import gc
 import importlib
 import os
 import time
-import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
 from functools import partial
 from typing import Any, NoReturn
@@ -15,11 +14,13 @@ from deployments.protocol import Commands, ReplicaInfo, Report
 from deployments.router.admission.admission import Admission
 from deployments.router.fleet.fleet import Fleet
 from deployments.router.fleet.pools import first_refusal
+from deployments.router.following import Followers
+from deployments.router.gatekeeper import Gatekeeper
 from deployments.router.leases import Leases
 from deployments.router.scheduling.scheduler import Scheduler
 from deployments.router.service import RolloutService
-from deployments.router.sessions.sessions import Session, Sessions
-from deployments.router.verify import gather_evidence
+from deployments.router.sessions.turns import TurnRecorder
+from deployments.router.verify import examined
 from deployments.settings import GraphSettings
 from deployments.shared_weights.step import SharedStep
 from rollgraph.errors import RollgraphError, Unavailable
@@ -29,9 +30,8 @@ from rollgraph.protocol import wire
 from rollgraph.transport.base import retrying
 from rollgraph.transport.runtime import Runtime
 from rollgraph.transport.streams import Endpoint, Streaming
-from rollgraph.types import Group, Score, Trajectory, Verification
-from weights.adapter import VersionKey, base_key
-from weights.api import Catalog, Refusal, RouterState, Wanted, WeightsApi, describe_model
+from rollgraph.types import Score, Trajectory, Verification
+from weights.api import Catalog, Refusal, RouterState, WeightsApi, describe_model
 from weights.model.info import ModelInfo, SetupError
 
 REVIEW_S = 1.0
@@ -41,6 +41,8 @@ logger = get_logger()
 
 
 class Router(Streaming):
+    """Owns the router's parts and its background tasks, and passes each call to the right part."""
+
     async def __init__(self, runtime: Runtime, settings: GraphSettings, *_bound: object) -> None:  # type: ignore[misc]
         """The other deployments are bound only so that Serve starts them with this one."""
         Streaming.__init__(self)
@@ -52,9 +54,11 @@ class Router(Streaming):
         )
         self._scheduler = Scheduler(names_versions=settings.sharing != "unannounced")
         self._fleet = Fleet(settings, self._scheduler, runtime)
-        self._leases = Leases(self._weights, self._state_to_keep)
-        self._sessions = Sessions(settings, self._session_changed)
-        self._rollouts: RolloutService | None = None
+        self._leases = Leases(self._weights, settings.adapters, self._state_to_keep)
+        self._followers = Followers(self._scheduler, self._fleet, self._leases)
+        self._turns = TurnRecorder(settings, self._leases)
+        self._sessions = self._turns.sessions
+        self._service: RolloutService | None = None
         self._failure: str | None = None
         self._booted = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -75,20 +79,20 @@ class Router(Streaming):
         (await self._ready()).abort(request)
 
     async def pause(self, request: wire.PauseRequest) -> None:
-        rollouts = await self._ready()
         await self._check_policy(request.policy)
-        await rollouts.pause(request.policy, request.mode)
+        await self._gatekeeper.pause(request.policy, request.mode)
 
     async def resume(self, request: wire.ResumeRequest) -> None:
-        rollouts = await self._ready()
         await self._check_policy(request.policy)
-        await rollouts.resume(request.policy)
+        await self._gatekeeper.resume(request.policy)
 
     async def sleep(self, request: wire.SleepRequest) -> None:
-        await (await self._ready()).sleep(request.mode)
+        await self._ready()
+        await self._gatekeeper.sleep(request.mode)
 
     async def wake(self, _: None = None) -> None:
-        await (await self._ready()).sleep(None)
+        await self._ready()
+        await self._gatekeeper.wake()
 
     async def loan(self, request: wire.LoanRequest) -> wire.Loan:
         await self._ready()
@@ -99,11 +103,11 @@ class Router(Streaming):
         await self._shared_step.begin(request)
 
     async def verify(self, request: wire.VerifyRequest) -> list[Verification]:
-        async with self._examined(request) as (key, evidence):
+        async with examined(request, await self._ready(), self._weights) as (key, evidence):
             return await self._weights.judge(key, evidence)
 
     async def evidence(self, request: wire.VerifyRequest) -> wire.Evidence:
-        async with self._examined(request) as (_, evidence):
+        async with examined(request, await self._ready(), self._weights) as (_, evidence):
             return evidence
 
     async def tokenize(self, request: wire.TokenizeRequest) -> list[int]:
@@ -120,16 +124,15 @@ class Router(Streaming):
         self._sessions.close(request.name)
 
     async def detokenize(self, request: wire.DetokenizeRequest) -> str:
-        admission = (await self._ready()).admission
-        skip = admission.selected(request.options).skip_special_tokens
-        return await asyncio.to_thread(admission.prompts.decode, request.token_ids, skip)
+        return await asyncio.to_thread((await self._ready()).admission.detokenize, request)
 
     async def health(self, _: None = None) -> dict[str, Any]:
         if self._failure:
             return {"state": "failed", "message": self._failure}
-        if self._rollouts is None:
+        if self._service is None:
             return {"state": "starting", "message": "the model's files are being read"}
-        (state, message), model = self._fleet.health(), self._rollouts.admission.model
+        state, message = self._fleet.health()
+        model = self._service.admission.model
         facts = {
             "model": model.name,
             "max_model_len": model.max_model_len,
@@ -139,19 +142,19 @@ class Router(Streaming):
 
     async def status(self, _: None = None) -> dict[str, Any]:
         weights: dict[str, Any] = {"policies": self._fleet.latest, "weights": None}
-        if self._rollouts:
+        if self._service:
             with contextlib.suppress(RollgraphError, TimeoutError):  # it may be restarting
                 weights = await asyncio.wait_for(self._weights.status(), 3)
         scheduler = self._scheduler
-        hits = self._rollouts.replies.hits if self._rollouts else 0
-        running = sum(len(replica.samples) for replica in scheduler.replicas.values())
+        hits = self._service.cache.hits if self._service else 0
+        pauses = scheduler.gate.pauses.values()
         return {
             **await self.health(),
             **weights,
             **self._fleet.status(),
-            "queued": scheduler.unfinished - running,
-            "paused": [{"policy": p, "mode": pause.mode} for p, pause in scheduler.pauses.items()],
-            "asleep": scheduler.asleep,
+            "queued": scheduler.waiting,
+            "paused": [{"policy": pause.policy, "mode": pause.mode} for pause in pauses],
+            "asleep": scheduler.gate.asleep,
             "sessions": len(self._sessions),
             "totals": self._fleet.meter.totals()
             | {"moves": scheduler.moves, "cached_replies": hits},
@@ -186,34 +189,10 @@ class Router(Streaming):
         if self._crash:
             raise RuntimeError("a task of the router crashed") from self._crash
 
-    @contextlib.asynccontextmanager
-    async def _examined(
-        self, request: wire.VerifyRequest
-    ) -> AsyncIterator[tuple[VersionKey, wire.Evidence]]:
-        """The version, which is leased meanwhile, and what each replica samples under it."""
-        selection, holder = request.selection, object()
-        rollouts = await self._ready(selection.model)
-
-        async def generate(prompts: list[wire.PromptRequest]) -> list[Group]:
-            updates = rollouts.generate(wire.GenerateRequest(uuid.uuid4().hex, prompts))
-            return [group async for update in updates for group in update.groups]
-
-        wanted = Wanted(selection.policy, selection.version, request.run)
-        key = (await self._leases.resolve({holder: wanted}))[holder]
-        try:
-            if isinstance(key, RollgraphError):
-                raise key
-            replicas = self._fleet.ready_replicas
-            if not replicas():
-                raise Unavailable("there is no ready replica to verify")
-            base = base_key(self._leases.base_of(holder, key))
-            yield key, await gather_evidence(key, base, replicas, generate, self._weights)
-        finally:
-            self._leases.release(holder)
-
     async def _check_policy(self, policy: str | None) -> None:
         """A mistyped name must not pause or resume nothing without a word."""
-        if policy is not None and policy not in self._scheduler.pauses:
+        await self._ready()
+        if policy is not None and policy not in self._scheduler.gate.pauses:
             await self._weights.versions(wire.PolicyRequest(None, policy))
 
     def _state_to_keep(self) -> RouterState:
@@ -222,58 +201,66 @@ class Router(Streaming):
             for name, pool in self._fleet.pools.items()
             if pool.reported
         }
-        return RouterState(refusals=refusals, pauses=dict(self._scheduler.pauses))
+        return RouterState(refusals=refusals, pauses=self._scheduler.gate.pauses)
 
-    def _session_changed(self, session: Session, is_open: bool) -> None:
-        for version in () if is_open else session.holds:
-            self._leases.release((session, version))
-        self._leases.note_session(session.name, self._sessions.is_known(session.name))
-
-    async def _ready(self, model: str | None = None) -> RolloutService:
+    async def _ready(self) -> RolloutService:
         await self._booted.wait()
         if self._failure:
             raise Unavailable(self._failure)
-        if self._rollouts is None:  # it crashed, and Serve will replace it
+        if self._service is None:  # it crashed, and Serve will replace it
             raise wire.Disconnected(f"the router could not start: {self._crash!r}")
-        self._rollouts.admission.model.check_name(model)
-        return self._rollouts
+        return self._service
 
     async def _boot(self) -> None:
-        settings, fleet, sessions = self._settings, self._fleet, self._sessions
         try:
-            # Slow, and done while the weights actor reads the model.
-            await asyncio.to_thread(_import_tokenizers, settings.trust_remote_code)
-            model, self._scheduler.pauses = await describe_model(self._weights)
-            admission = await asyncio.to_thread(Admission, model, settings, fleet.pools, sessions)
-            lost = await retrying(self._weights.sessions)
-            sessions.note_lost(lost, "the router restarted; close it to use its name again")
-            rollouts = RolloutService(
-                admission, settings, self._scheduler, fleet, self._leases, sessions
-            )
-            self._shared_step = SharedStep(settings.sharing, fleet, rollouts.held)
-            self._rollouts, fleet.fingerprint = rollouts, model.fingerprint
+            model = await self._start_service()
         except (RollgraphError, SetupError) as error:
             self._failure = str(error)
             logger.error("cannot start: %s", error)
             return
         finally:
             self._booted.set()
-
-        def catalog_changed(catalog: Catalog) -> None:
-            fleet.announce(catalog)
-            rollouts.notice_updates()
-
-        self._spawn(self._leases.watch(catalog_changed, lambda: sessions.names))
+        self._spawn(self._leases.watch(self._catalog_changed, lambda: self._sessions.names))
         self._spawn(self._leases.keep_in_sync())
-        self._spawn(rollouts.keep_following())
-        if not settings.listed:
-            self._spawn(self._say_when_ready(model))
-        kinds = None
+        self._spawn(self._followers.keep_following())
+        self._spawn(self._keep_reviewing())
+        if not self._settings.listed:
+            await self._say_when_ready(model)
+
+    async def _start_service(self) -> ModelInfo:
+        """Read the model, and what the last router left with the weights actor."""
+        settings, fleet, sessions = self._settings, self._fleet, self._sessions
+        # This is slow, and is done while the weights actor reads the model.
+        await asyncio.to_thread(_import_tokenizers, settings.trust_remote_code)
+        model, pauses = await describe_model(self._weights)
+        for hold in pauses.values():
+            self._scheduler.gate.close(hold)
+        admission = await asyncio.to_thread(
+            Admission, model, settings, fleet.pools, sessions.history
+        )
+        lost = await retrying(self._weights.sessions)
+        sessions.note_lost(lost, "the router restarted; close it to use its name again")
+        fleet.fingerprint = model.fingerprint
+        self._service = RolloutService(
+            admission, settings, self._scheduler, fleet, self._leases, self._followers, self._turns
+        )
+        self._gatekeeper = Gatekeeper(self._service)
+        self._shared_step = SharedStep(settings.sharing, fleet, self._gatekeeper.closed_for_update)
+        return model
+
+    def _catalog_changed(self, catalog: Catalog) -> None:
+        self._fleet.announce(catalog)
+        self._followers.note(self._scheduler.requests)
+
+    async def _keep_reviewing(self) -> None:
+        known_kinds = None
         while True:
-            await fleet.review()
-            if kinds != (kinds := [pool.reported for pool in fleet.pools.values()]):
+            await self._fleet.review()
+            kinds = [pool.reported for pool in self._fleet.pools.values()]
+            if kinds != known_kinds:
+                known_kinds = kinds
                 self._leases.sync_soon()  # the weights actor checks adapters against them
-            sessions.trim(time.monotonic())
+            self._sessions.trim(time.monotonic())
             await asyncio.sleep(REVIEW_S)
 
     async def _say_when_ready(self, model: ModelInfo) -> None:

@@ -11,7 +11,7 @@ from rollgraph.errors import RollgraphError
 from rollgraph.transport.base import retrying
 from rollgraph.transport.streams import link_broke, reader_died
 from weights.adapter import VersionKey
-from weights.api import LEASE_S, Catalog, RouterState, Wanted, WeightsApi
+from weights.api import LEASE_S, Catalog, RouterState, Wanted, WeightsApi, adapter_policy
 
 RENEW_S = 10.0
 RELEASE_GAP_S = 0.25
@@ -24,16 +24,25 @@ Answers = list[VersionKey | RollgraphError]
 
 @dataclass(eq=False)
 class Lease:
+    """Keeps some versions in the weights actor, for as long as it has holders."""
+
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     bases: dict[VersionKey, int] = field(default_factory=dict)  # of the versions that it holds
     holders: int = 0
 
 
 class Leases:
-    def __init__(self, weights: WeightsApi, rest_of_state: Callable[[], RouterState]) -> None:
-        self._weights, self._rest_of_state = weights, rest_of_state
+    """Owns the router's leases, and keeps the weights actor's copy of the router's state fresh."""
+
+    def __init__(
+        self, weights: WeightsApi, adapters: Iterable[str], rest_of_state: Callable[[], RouterState]
+    ) -> None:
+        """The config's `adapters` are loaded when a request first names them."""
+        self._weights = weights
+        self._adapter_policies = set(map(adapter_policy, adapters))
+        self._rest_of_state = rest_of_state
         self._held: set[Lease] = set()
-        self._by_job: dict[Hashable, Lease] = {}
+        self._by_holder: dict[Hashable, Lease] = {}
         self._by_call: dict[Hashable, set[Lease]] = {}
         self._lingering: set[asyncio.Task[None]] = set()
         self._released: list[str] = []
@@ -51,41 +60,42 @@ class Leases:
         """Find each holder's version. One that `takes` it holds that alone, until `release`."""
         if not wants:
             return {}
+        named = {want.policy for want in wants.values()} & self._adapter_policies
+        unloadable = await retrying(lambda: self._weights.adopt(named)) if named else {}
         distinct = tuple(dict.fromkeys(wants.values()))
         if distinct not in self._unsent:
             lease = Lease()
-            self._unsent[distinct] = lease, asyncio.create_task(self._request(lease, distinct))
+            self._unsent[distinct] = lease, asyncio.create_task(self._ask(lease, distinct))
         lease, sending = self._unsent[distinct]
         lease.holders += 1
         try:
             answers = await asyncio.shield(sending)
             found = dict(zip(distinct, answers, strict=True))
-            result = {request: found[want] for request, want in wants.items()}
-            for request, answer in result.items():
-                if isinstance(answer, VersionKey) and takes(request, answer):
-                    self.release(request)
-                    self._by_job[request] = lease
+            result = {
+                holder: unloadable.get(want.policy, found[want]) for holder, want in wants.items()
+            }
+            for holder, answer in result.items():
+                if isinstance(answer, VersionKey) and takes(holder, answer):
+                    self.release(holder)
+                    self._by_holder[holder] = lease
                     lease.holders += 1
             return result
         finally:  # even if the caller has left, and only once the actor has the lease
             sending.add_done_callback(lambda _: self._let_go(lease))
 
-    async def adopt(self, policies: set[str]) -> dict[str, RollgraphError]:
-        """See that these policies of the config's `adapters` exist. Returns the failures."""
-        return await retrying(lambda: self._weights.adopt(policies))
+    def base_of(self, holder: Hashable, version: VersionKey) -> int:
+        return self._by_holder[holder].bases[version]
 
-    def base_of(self, request: Hashable, version: VersionKey) -> int:
-        return self._by_job[request].bases[version]
-
-    def release(self, request: Hashable) -> None:
-        if lease := self._by_job.pop(request, None):
-            self._let_go(lease)
+    def release(self, *holders: Hashable) -> None:
+        for holder in holders:
+            if lease := self._by_holder.pop(holder, None):
+                self._let_go(lease)
 
     def share(self, request: Hashable, holder: Hashable) -> None:
         """Let `holder` hold a request's version too, until its own `release`."""
-        if lease := self._by_job.get(request):
+        if lease := self._by_holder.get(request):
             lease.holders += 1
-            self._by_job[holder] = lease
+            self._by_holder[holder] = lease
 
     def note_session(self, name: str, known: bool) -> None:
         """The actor keeps the names, so that the next router can say which sessions were lost."""
@@ -105,7 +115,7 @@ class Leases:
         If a link breaks, the caller comes back with every request whose end it has not heard of.
         """
         kept = self._by_call.setdefault(call, set())
-        for lease in {self._by_job[request] for request in requests} - kept:
+        for lease in {self._by_holder[request] for request in requests} - kept:
             kept.add(lease)
             lease.holders += 1
 
@@ -161,8 +171,8 @@ class Leases:
             self.sync_soon()
             await asyncio.sleep(0.2)
 
-    async def _request(self, lease: Lease, distinct: Wants) -> Answers:
-        """Calls share a request only until it is sent, so none misses an earlier publish."""
+    async def _ask(self, lease: Lease, distinct: Wants) -> Answers:
+        """Calls share a question only until it is sent, so none misses an earlier publish."""
         async with self._asking:
             del self._unsent[distinct]
             answers, lease.bases = await retrying(lambda: self._weights.lease(lease.id, distinct))

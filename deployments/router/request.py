@@ -1,152 +1,198 @@
-"""The router's record of work: a call has a request per prompt, and a request has n samples."""
+"""The router's record of work: a call has a request for each prompt, and a request has samples."""
 
+import enum
 import hashlib
 from array import array
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
 from deployments.backends.base import Generation, ImageInput, Sample, SamplingParams, Scoring
 from deployments.protocol import Assignment, Decoder, TextRules
 from rollgraph.errors import RollgraphError
-from rollgraph.protocol.options import Options, ScoreOptions
+from rollgraph.protocol.options import Options, ScoreOptions, Selection
 from rollgraph.types import FinishReason, Rollout
 from weights.adapter import VersionKey, base_key
+from weights.api import Wanted
+
+NO_VERSION = -1  # a request's version number until one is chosen
+
+Tags = frozenset[str]
+"""A set of replicas. Each replica has two tags: its pool and backend, and its own id."""
 
 
-class Caller(Protocol):
-    stream: bool
-
-    def gained(self, sample: "SampleState", gained: Rollout) -> None: ...
-
-    def finished(self, request: "Request") -> None: ...
-
-
-@dataclass(eq=False, slots=True)
-class SampleState:
-    request: "Request"
-    number: int
-    rollout: Rollout
-    held_text: str = ""
-    given: bool = False  # the caller brought some of its tokens
-    # While it is on a replica. Each placement has a new ticket, so a late report finds nothing.
-    attempt_id: int | None = None
-    connection_id: str = ""
-    version: int = 0
-    ending: FinishReason | None = None  # it has been preempted, to end for this reason
-    bound_for: str | None = None  # it has been preempted, to go on at the replica of this session
-    heard_at: float | None = None
-    moved_at: int = -1  # its length when it was last moved as a straggler
-    detours: int = 0  # how often it went to other replicas after a fault
-
-
-@dataclass(eq=False, kw_only=True)
-class Request:
-    caller: Caller
-    index: int
+@dataclass(frozen=True, kw_only=True)
+class _Spec:
+    index: int  # in its call
     prompt: list[int]
-    options: Options | ScoreOptions
-    version: VersionKey
-    base: int = 0  # the version whose full weights it runs on
-    awaits_version: bool = False  # it came during a pause, and takes the latest when it is let in
-    targets: frozenset[str]  # a replica with one of these tags can honour all of it
-    resume_targets: frozenset[str]  # and with one of these, go on from the middle
-    detour: frozenset[str] = frozenset()  # after a fault: the replicas that have not failed it
-    sampling: SamplingParams | None = None  # None for a scoring
-    decoder: Decoder | None = None
+    options: Selection
+    wanted_version: Wanted | VersionKey  # a key, if an earlier send of the call was given one
+    eligible_tags: Tags  # the replicas that can honour all of it
+    resumable_tags: Tags  # those of them that can also go on from the middle of a sample
     image_inputs: tuple[ImageInput, ...] = ()
-    reply_key: bytes | None = None  # of the request, if its reply may be cached
-    start: int = 1  # of a scoring
-    repeat: int = 0
-    entropy: str = ""  # fixes its draws, if it has no seed
-    continued: bool = False  # the caller brought rollouts
-    text: str | None = None  # of the prompt, in a session
-    prefers: str | None = None  # the replica that has its session's cache
-    needs_length_probe: bool = False  # one sample runs ahead, to show how long the others will be
-    begun: bool = False  # more than a scout has been placed
-    accepted_at: float | None = None  # until its first token
-    samples: list[SampleState] = field(default_factory=list)
-    waiting: list[SampleState] = field(default_factory=list)
-    unfinished: int = 0
-    completed: int = 0  # ended with `stop` or `length`
-    order: int = 0  # of acceptance
-    crash_count: int = 0  # replicas lost while they ran it
-    failure: RollgraphError | None = None  # no replica could be found for it
 
     @cached_property
-    def key(self) -> int:
+    def prompt_key(self) -> int:
         return hash((self.options.policy, *self.prompt))
 
     @cached_property
     def salt(self) -> str:
         """Keeps apart the caches of equal ids that stand for different images."""
-        digests = [
-            hashlib.sha256(image_input.data).hexdigest() for image_input in self.image_inputs
-        ]
+        digests = [hashlib.sha256(image.data).hexdigest() for image in self.image_inputs]
         return repr([self.options.cache_salt, *digests]) if digests else self.options.cache_salt
 
-    @property
-    def wanted(self) -> frozenset[str]:
-        """The tags of the replicas that may be given it now."""
-        return self.detour or self.targets
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreSpec(_Spec):
+    """Asks for the logprobs of the prompt's tokens, from `start` on."""
+
+    options: ScoreOptions
+    start: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerateSpec(_Spec):
+    """Asks for a group of rollouts of the prompt."""
+
+    options: Options
+    sampling: SamplingParams
+    decoder: Decoder | None = None
+    entropy: str = ""  # fixes the draws, if the options have no seed
+    repeat: int = 0  # how many equal prompts come before this one in its call
+    continued: bool = False  # the caller brought rollouts to go on from
+    cache_key: bytes | None = None  # if its response may be cached
+    text: str | None = None  # of the prompt, in a session
+    preferred_replica: str | None = None  # the one that ran its session's last turn
+
+    def seeds(self, numbers: list[int]) -> list[int]:
+        """The seeds of the samples with these numbers. They are the same on every replica."""
+        entropy = self.entropy if self.options.seed is None else self.options.seed
+        group = hashlib.blake2b(array("i", self.prompt), digest_size=8)
+        group.update(f"{len(self.prompt)} {entropy} {self.repeat} ".encode())
+        seeds = []
+        for number in numbers:
+            member = group.copy()
+            member.update(str(number).encode())
+            seeds.append(int.from_bytes(member.digest()))
+        return seeds
+
+
+class Caller(Protocol):
+    """Whoever waits for a request's results."""
+
+    stream: bool
+
+    def accepted(self, request: "Request") -> None: ...
+
+    def progressed(self, sample: "SampleState", delta: Rollout) -> None: ...
+
+    def finished(self, request: "Request") -> None: ...
+
+
+class Stage(enum.IntEnum):
+    """How much of a request has been placed. Lower stages go first in the queue."""
+
+    BEGUN = 0
+    NEEDS_LENGTH_PROBE = 1  # one sample is to run ahead, and show how long the others will be
+    NEW = 2  # nothing has been placed, or only the length probe
+
+
+@dataclass(eq=False, slots=True)
+class SampleState:
+    """One rollout as far as it has been reported, and where it runs."""
+
+    request: "Request"
+    number: int
+    rollout: Rollout
+    held_text: str = ""  # may yet prove to be a stop string or half a character
+    given: bool = False  # the caller brought some of its tokens
+    # Each placement is a new attempt, so a late report of an earlier one finds nothing.
+    attempt_id: int | None = None
+    connection_id: str = ""
+    version: int = 0
+    ending: FinishReason | None = None  # it has been preempted, to end for this reason
+    bound_for: str | None = None  # it has been preempted, to go on at this connection's replica
+    heard_at: float | None = None
+    moved_at: int = -1  # its length when it was last moved as a straggler
+    detours: int = 0  # how often it went to other replicas after a fault
+
+
+class Request:
+    """A spec, and the state of the work on it."""
+
+    def __init__(
+        self, spec: GenerateSpec | ScoreSpec, caller: Caller, rollouts: list[Rollout]
+    ) -> None:
+        self.spec = spec
+        self.caller = caller
+        self.version = VersionKey(spec.options.policy, NO_VERSION)
+        self.base = 0  # the version whose full weights it runs on
+        self.samples = [SampleState(self, *numbered) for numbered in enumerate(rollouts)]
+        self.waiting = [sample for sample in self.samples if not sample.rollout.finish_reason]
+        self.unfinished = len(self.waiting)
+        self.completed = sum(rollout.finish_reason in ("stop", "length") for rollout in rollouts)
+        self.order = 0  # of acceptance
+        self.accepted_at: float | None = None  # kept until its first token
+        self.stage = Stage.NEW
+        self.resumes = False  # a sample has to go on from the middle
+        self.detour: Tags = frozenset()  # after a fault: the replicas that have not failed it
+        self.crash_count = 0  # of replicas that were lost while they ran it
+        self.failure: RollgraphError | None = None  # why it could not be run
 
     @property
-    def can_end_early(self) -> bool:
-        stop = isinstance(self.options, Options) and self.options.stop
-        return bool(self.sampling and (self.sampling.end_token_ids or stop))
+    def has_version(self) -> bool:
+        return self.version.number != NO_VERSION
+
+    @property
+    def follows_updates(self) -> bool:
+        return isinstance(self.spec, GenerateSpec) and self.spec.options.on_update == "switch"
+
+    @property
+    def eligible_tags(self) -> Tags:
+        """The replicas that may be given it now."""
+        spec = self.spec
+        return self.detour or (spec.resumable_tags if self.resumes else spec.eligible_tags)
 
     @property
     def has_enough(self) -> bool:
-        first = self.options.first if isinstance(self.options, Options) else None
+        first = self.spec.options.first if isinstance(self.spec, GenerateSpec) else None
         return first is not None and self.completed >= first
 
-    def add_samples(self, rollouts: list[Rollout]) -> None:
-        for number, rollout in enumerate(rollouts):
-            sample = SampleState(self, number, rollout)
-            self.samples.append(sample)
-            if rollout.finish_reason is None:
-                self.waiting.append(sample)
-                self.unfinished += 1
-            self.completed += rollout.finish_reason in ("stop", "length")
-
-    def work(self, samples: dict[int, SampleState]) -> Assignment:
-        """What to send a replica for `samples`, by ticket. Each goes on from its last token."""
-        options, salt = self.options, self.salt
+    def assignment(self, attempts: dict[int, SampleState]) -> Assignment:
+        """What to send a replica for these samples. Each goes on from its last token."""
+        spec = self.spec
         # To an engine, the full weights that it has are version 0.
         version = base_key(0) if self.version == base_key(self.base) else self.version
-        if self.sampling is None or not isinstance(options, Options):
-            [(attempt_id, sample)] = samples.items()
-            start = self.start + len(sample.rollout.token_ids)
-            temperature, top = options.temperature, options.top_logprobs
+        if isinstance(spec, ScoreSpec):
+            [(attempt_id, sample)] = attempts.items()
+            start = spec.start + len(sample.rollout.token_ids)
+            temperature = spec.options.temperature
+            top = spec.options.top_logprobs
             task = Scoring(
-                version, self.prompt, attempt_id, start, temperature, top, salt, self.image_inputs
+                version,
+                spec.prompt,
+                attempt_id,
+                start,
+                temperature,
+                top,
+                spec.salt,
+                spec.image_inputs,
             )
             return Assignment(task, base=self.base)
-        started = self._samples(samples, options.seed)
-        # Every backend must keep to the streams, so that a rollout which starts again is the same.
-        sampling = replace(self.sampling, seeded=True)
+        rollouts = {attempt_id: sample.rollout for attempt_id, sample in attempts.items()}
+        seeds = spec.seeds([sample.number for sample in attempts.values()])
+        samples = [
+            Sample(attempt_id, seed, list(rollout.token_ids))
+            for (attempt_id, rollout), seed in zip(rollouts.items(), seeds, strict=True)
+        ]
+        # Every backend must keep to the seeds, so that a rollout which starts again is the same.
+        sampling = replace(spec.sampling, seeded=True)
         return Assignment(
-            Generation(version, self.prompt, sampling, started, salt, self.image_inputs),
-            TextRules(options.stop, options.skip_special_tokens),
-            {
-                attempt_id: len(sample.rollout.text)
-                for attempt_id, sample in samples.items()
-                if sample.rollout.text
-            },
-            self.caller.stream,
-            options.first and options.first - self.completed,
-            self.base,
-            self.decoder,
+            task=Generation(version, spec.prompt, sampling, samples, spec.salt, spec.image_inputs),
+            rules=TextRules(spec.options.stop, spec.options.skip_special_tokens),
+            sent_chars={id: len(rollout.text) for id, rollout in rollouts.items() if rollout.text},
+            stream=self.caller.stream,
+            enough=spec.options.first and spec.options.first - self.completed,
+            base=self.base,
+            decoder=spec.decoder,
         )
-
-    def _samples(self, samples: dict[int, SampleState], seed: int | None) -> list[Sample]:
-        entropy = self.entropy if seed is None else seed
-        family = hashlib.blake2b(array("i", self.prompt), digest_size=8)
-        family.update(f"{len(self.prompt)} {entropy} {self.repeat} ".encode())
-        started = []
-        for attempt_id, sample in samples.items():
-            member = family.copy()
-            member.update(str(sample.number).encode())
-            stream = int.from_bytes(member.digest())
-            started.append(Sample(attempt_id, stream, list(sample.rollout.token_ids)))
-        return started

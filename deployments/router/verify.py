@@ -1,63 +1,61 @@
 """Samples on every replica, under a version and under its base, for `verify` to judge."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import contextlib
+import uuid
+from collections.abc import AsyncIterator
 
 from deployments.protocol import ReplicaInfo
-from rollgraph.errors import RollgraphError
+from deployments.router.service import RolloutService
+from rollgraph.errors import RollgraphError, Unavailable
+from rollgraph.protocol import wire
 from rollgraph.protocol.options import Options
-from rollgraph.protocol.wire import Evidence, PromptRequest, ReplicaEvidence, Sampled
-from rollgraph.types import Group, Verdict, Verification
-from weights.adapter import VersionKey
-from weights.api import StoredFacts, WeightsApi
+from rollgraph.types import Verdict, Verification
+from weights.adapter import VersionKey, base_key
+from weights.api import Wanted, WeightsApi
 
 PROMPTS = ("Once upon a time", "Question: What is 17 times 3?\nAnswer:", "def mean(values):")
 TOKENS = 16
 
-Generate = Callable[[list[PromptRequest]], Awaitable[list[Group]]]
+
+@contextlib.asynccontextmanager
+async def examined(
+    message: wire.VerifyRequest, service: RolloutService, weights: WeightsApi
+) -> AsyncIterator[tuple[VersionKey, wire.Evidence]]:
+    """The version, which is leased meanwhile, and what each replica samples under it."""
+    service.admission.model.check_name(message.selection.model)
+    wanted = Wanted(message.selection.policy, message.selection.version, message.run)
+    holder = object()
+    key = (await service.leases.resolve({holder: wanted}))[holder]
+    if isinstance(key, RollgraphError):
+        raise key
+    try:
+        base = base_key(service.leases.base_of(holder, key))
+        yield key, await _gather_evidence(key, base, service, weights)
+    finally:
+        service.leases.release(holder)
 
 
-async def gather_evidence(
-    key: VersionKey,
-    base_key: VersionKey,
-    replicas: Callable[[], list[ReplicaInfo]],
-    generate: Generate,
-    weights: WeightsApi,
-) -> Evidence:
-    ready = replicas()
-    stored: StoredFacts = await weights.stored_facts(key, {info.dtype for info in ready})
-    has_adapter = bool(key.number) and key != base_key
+async def _gather_evidence(
+    key: VersionKey, base: VersionKey, service: RolloutService, weights: WeightsApi
+) -> wire.Evidence:
+    if not (ready := service.fleet.ready_replicas()):
+        raise Unavailable("there is no ready replica to verify")
+    stored = await weights.stored_facts(key, {info.dtype for info in ready})
+    has_adapter = bool(key.number) and key != base
 
-    async def sample(replica: str, version: VersionKey) -> list[Sampled]:
-        # With neutral options, every logprobs mode gives the same numbers.
-        options = Options(
-            policy=version.policy,
-            version=version.number,
-            max_tokens=TOKENS,
-            ignore_eos=True,
-            seed=0,
-            priority=-(2**31),
-        )
-        groups = await generate(
-            [PromptRequest(i, text, options, replica=replica) for i, text in enumerate(PROMPTS)]
-        )
-        samples = []
-        for group in sorted(groups, key=lambda group: group.index):
-            [rollout] = group.rollouts
-            if rollout.finish_reason != "length":
-                raise RollgraphError(rollout.error or f"it ended with {rollout.finish_reason}")
-            samples.append(Sampled(group.prompt_token_ids, rollout.token_ids, rollout.logprobs))
-        return samples
-
-    async def examine(info: ReplicaInfo) -> ReplicaEvidence:
+    async def examine(info: ReplicaInfo) -> wire.ReplicaEvidence:
         verdict: Verdict = "rounded_away" if info.dtype in stored.rounded_away_in else "ok"
         error = None
         try:
-            version = await sample(info.id, key)
-            digest = next((r.digests.get(str(key)) for r in replicas() if r.id == info.id), None)
-            base = await sample(info.id, base_key) if has_adapter else version
+            sampled = await _sample(service, info.id, key)
+            digests = {now.id: now.digests.get(str(key)) for now in service.fleet.ready_replicas()}
+            digest = digests.get(info.id)
+            on_base = await _sample(service, info.id, base) if has_adapter else sampled
         except RollgraphError as cause:
-            version, base, digest, verdict, error = [], [], None, "error", str(cause)
+            sampled = on_base = []
+            digest = None
+            verdict, error = "error", str(cause)
         report = Verification(
             replica=info.id,
             pool=info.pool,
@@ -71,6 +69,30 @@ async def gather_evidence(
             verdict=verdict if digest in (None, stored.digest) else "wrong_weights",
             error=error,
         )
-        return ReplicaEvidence(report, has_adapter, version, base)
+        return wire.ReplicaEvidence(report, has_adapter, sampled, on_base)
 
-    return Evidence(await asyncio.gather(*map(examine, ready)), stored.sketches)
+    return wire.Evidence(await asyncio.gather(*map(examine, ready)), stored.sketches)
+
+
+async def _sample(service: RolloutService, replica: str, key: VersionKey) -> list[wire.Sampled]:
+    # With neutral options, every logprobs mode gives the same numbers.
+    options = Options(
+        policy=key.policy,
+        version=key.number,
+        max_tokens=TOKENS,
+        ignore_eos=True,
+        seed=0,
+        priority=-(2**31),
+    )
+    prompts = [
+        wire.PromptRequest(i, text, options, replica=replica) for i, text in enumerate(PROMPTS)
+    ]
+    updates = service.generate(wire.GenerateRequest(uuid.uuid4().hex, prompts))
+    groups = [group async for update in updates for group in update.groups]
+    samples = []
+    for group in sorted(groups, key=lambda group: group.index):
+        [rollout] = group.rollouts
+        if rollout.finish_reason != "length":
+            raise RollgraphError(rollout.error or f"it ended with {rollout.finish_reason}")
+        samples.append(wire.Sampled(group.prompt_token_ids, rollout.token_ids, rollout.logprobs))
+    return samples

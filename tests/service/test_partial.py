@@ -13,11 +13,13 @@ def test_a_deadline_returns_what_exists_and_it_can_be_continued(graph, tiny, pol
     client, expire, waits = graph.client, RolloutService._expire, []
     client.publish(tiny.adapter(1), policy=policy)
 
-    async def expire_after_some_tokens(rollouts, at, jobs):
+    async def expire_after_some_tokens(rollouts, at, requests):
         waits.append(at - asyncio.get_running_loop().time())
-        while not all(unit.rollout.token_ids for job in jobs for unit in job.samples):
+        while not all(
+            sample.rollout.token_ids for request in requests for sample in request.samples
+        ):
             await asyncio.sleep(0.001)
-        await expire(rollouts, 0, jobs)
+        await expire(rollouts, 0, requests)
 
     monkeypatch.setattr(RolloutService, "_expire", expire_after_some_tokens)
     options = {"n": 2, "policy": policy, "top_logprobs": 2, **ENDLESS}
@@ -61,8 +63,9 @@ def test_switching_versions_in_flight(graph, tiny, policy, accepted):
     eventually(lambda: accepted)
     with Stream(graph, prompt=ids(5), on_update="switch", **options) as stream:
         stream.read(1)
-        [job] = graph.instance("router")._rollouts._following
-        spans = job.samples[0].rollout.weight_versions
+        requests = list(graph.instance("router")._scheduler.requests)
+        [request] = [request for request in requests if request.follows_updates]
+        spans = request.samples[0].rollout.weight_versions
         for seed in (2, 3):
             client.publish(tiny.adapter(seed), policy=policy)
             eventually(lambda seed=seed: spans[-1].version == seed)

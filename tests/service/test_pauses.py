@@ -42,12 +42,14 @@ def test_pause_keep_one_policy_and_publish_meanwhile(graph, tiny, policy):
     client.publish(tiny.adapter(1), policy=policy)
     futures = [client.submit(ids(5), on_update=how, **options) for how in ("finish", "switch")]
     eventually(lambda: graph.running() == 2)
-    units = [job.samples[0] for job in list(graph.instance("router")._scheduler.requests)]
+    samples = [request.samples[0] for request in list(graph.instance("router")._scheduler.requests)]
 
     def wait_for_more_tokens():
-        before = {unit: len(unit.rollout.token_ids) for unit in units}
+        before = {sample: len(sample.rollout.token_ids) for sample in samples}
         client.resume(policy)
-        eventually(lambda: all(len(unit.rollout.token_ids) > before[unit] for unit in units))
+        eventually(
+            lambda: all(len(sample.rollout.token_ids) > before[sample] for sample in samples)
+        )
 
     wait_for_more_tokens()
     client.pause("keep", policy)
@@ -70,10 +72,12 @@ def test_lower_priority_numbers_run_first(graph):
     scheduler, order = graph.instance("router")._scheduler, []
 
     def running():
-        units = [
-            unit for seat in scheduler.replicas.values() for unit in list(seat.samples.values())
+        samples = [
+            sample
+            for replica in scheduler.replicas.values()
+            for sample in list(replica.samples.values())
         ]
-        return len(units) == 32 and {unit.request.options.priority for unit in units}
+        return len(samples) == 32 and {sample.request.spec.options.priority for sample in samples}
 
     for _ in range(3):
         filler.abort()

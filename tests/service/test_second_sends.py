@@ -54,8 +54,8 @@ def graph(watched):
     watched.steps_left, watched.intercept = math.inf, None
 
 
-def streams(task):
-    return tuple(sample.stream for sample in task.samples)
+def seeds(task):
+    return tuple(sample.seed for sample in task.samples)
 
 
 def test_an_unseeded_call_draws_the_same_after_the_router_dies(graph):
@@ -66,7 +66,7 @@ def test_an_unseeded_call_draws_the_same_after_the_router_dies(graph):
     eventually(lambda: len(tasks) == 4)
     graph.steps_left = math.inf
     groups = sampled([future.result() for future in futures])
-    assert sorted(map(streams, tasks[:2])) == sorted(map(streams, tasks[2:]))
+    assert sorted(map(seeds, tasks[:2])) == sorted(map(seeds, tasks[2:]))
     assert all(task.sampling.seeded for task in tasks)  # else vLLM would draw for itself
     groups += sampled(graph.client.generate([ids(5)] * 2, n=2, **SHORT))
     assert len({tuple(r.token_ids) for group in groups for r in group.rollouts}) == 8

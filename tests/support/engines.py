@@ -25,7 +25,7 @@ from deployments.backends.base import (
 from deployments.config import load
 from deployments.replica.outputs import OutputProcessor
 from deployments.router.admission.admission import Admission
-from deployments.router.sessions.sessions import Sessions
+from deployments.router.request import GenerateSpec
 from deployments.settings import resolve
 from rollgraph import Group, Rollout, to_tensors
 from rollgraph.client.prompts import continuations, prompt_requests
@@ -163,8 +163,7 @@ class Pool:
         config |= {"model": "m", "logprobs_mode": engine.logprobs_mode}
         settings = resolve(load(config), Path.cwd(), cluster_has_gpus=False)[0]
         pool = SimpleNamespace(kinds=lambda: {self.name: self.capabilities}, failure=None)
-        sessions = Sessions(settings, lambda *_: None)
-        self.admission = Admission(engine.info, settings, {self.name: pool}, sessions)
+        self.admission = Admission(engine.info, settings, {self.name: pool})
         self._tokenizer = Tokenizer.from_str(engine.info.tokenizer_json)
         self._stepper = engine.backend
         self._outputs = OutputProcessor(self._tokenizer)
@@ -192,7 +191,9 @@ class Pool:
     def score(self, sequences, start=1, **options):
         starts = [start] * len(sequences) if isinstance(start, int) else start
         message = ScoreRequest(sequences, starts, parse(ScoreOptions, options))
-        scores = [self._add(job)[0] for job in self.admission.scoring(message, self._caller)]
+        scores = [
+            self._add(request)[0] for request in self.admission.scoring(message, self._caller)
+        ]
         self.run()
         return scores
 
@@ -217,25 +218,31 @@ class Pool:
             self._rollouts[attempt_id].finish_reason = "abort"
 
     def _admit(self, prompts):
-        jobs, _ = self.admission.generation(GenerateRequest("", prompts), self._caller)
+        requests, _ = self.admission.generation(GenerateRequest("", prompts), self._caller)
         return [
             Group(
-                index=job.index,
-                prompt_token_ids=job.prompt,
-                rollouts=self._add(job),
+                index=request.spec.index,
+                prompt_token_ids=request.spec.prompt,
+                rollouts=self._add(request),
                 policy="default",
-                options=job.options.as_dict(),
-                logprobs_mode=job.sampling.logprobs_mode,
-                repeat=job.repeat,
+                options=request.spec.options.as_dict(),
+                logprobs_mode=request.spec.sampling.logprobs_mode,
+                repeat=request.spec.repeat,
             )
-            for job in jobs
+            for request in requests
         ]
 
-    def _add(self, job):
-        job.version = VersionKey("default", job.options.version or 0)
-        if units := {next(self._tickets): unit for unit in job.waiting}:
-            self._rollouts |= {attempt_id: unit.rollout for attempt_id, unit in units.items()}
-            work = replace(job.work(units), stream=True)  # The ledger then holds nothing back.
+    def _add(self, request):
+        if isinstance(request.spec, GenerateSpec):  # so that a test with no seed draws the same
+            request.spec = replace(request.spec, entropy="")
+        request.version = VersionKey("default", request.spec.options.version or 0)
+        if attempts := {next(self._tickets): sample for sample in request.waiting}:
+            self._rollouts |= {
+                attempt_id: sample.rollout for attempt_id, sample in attempts.items()
+            }
+            work = replace(
+                request.assignment(attempts), stream=True
+            )  # The ledger then holds nothing back.
             self._outputs.open(work)
             if work.decoder:
                 self._stepper = work.decoder.start(
@@ -243,7 +250,7 @@ class Pool:
                 )
             else:
                 self._stepper.add(work.task)
-        return [unit.rollout for unit in job.samples]
+        return [sample.rollout for sample in request.samples]
 
 
 def log_ratios(model, items):

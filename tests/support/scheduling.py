@@ -4,7 +4,7 @@ from collections import Counter
 
 from deployments.backends.base import SamplingParams
 from deployments.protocol import Commands, Progress
-from deployments.router.request import Request
+from deployments.router.request import GenerateSpec, Request
 from deployments.router.scheduling.replica_state import ReplicaState
 from rollgraph import Rollout
 from rollgraph.protocol.options import Options
@@ -19,16 +19,16 @@ class Caller:
     def __init__(self):
         self.tokens, self.ends, self.done = {}, Counter(), Counter()
 
-    def gained(self, sample, gained):
+    def progressed(self, sample, delta):
         assert not self.ends[sample], "something came after a rollout's end"
-        self.tokens.setdefault(sample, []).extend(gained.token_ids)
-        self.ends[sample] += bool(gained.finish_reason)
+        self.tokens.setdefault(sample, []).extend(delta.token_ids)
+        self.ends[sample] += bool(delta.finish_reason)
 
     def finished(self, request):
         self.done[request] += 1
 
 
-def make_job(
+def make_request(
     caller,
     policy="a",
     length=3,
@@ -39,19 +39,19 @@ def make_job(
     **options,
 ):
     """If it `ends`, its rollouts stop after as many tokens as its prompt's first id says."""
-    request = Request(
-        caller=caller,
+    spec = GenerateSpec(
         index=0,
         prompt=list(prompt),
         options=Options(policy=policy, **options),
-        version=VersionKey(policy, 1),
-        targets=tags,
-        resume_targets=tags if resumable else frozenset(),
+        wanted_version=VersionKey(policy, 1),
+        eligible_tags=tags,
+        resumable_tags=tags if resumable else frozenset(),
         sampling=SamplingParams(
             max_tokens=length, end_token_ids=frozenset(prompt[:1] if ends else ())
         ),
     )
-    request.add_samples([Rollout() for _ in range(request.options.n)])
+    request = Request(spec, caller, [Rollout() for _ in range(spec.options.n)])
+    request.version = spec.wanted_version
     return request
 
 

@@ -5,7 +5,7 @@ import random
 from benchmarks import simulation
 from deployments.router.scheduling.scheduler import Scheduler
 from tests.support.models import ids
-from tests.support.scheduling import Caller, Replica, make_job
+from tests.support.scheduling import Caller, Replica, make_request
 
 
 def fleet(count, capacity):
@@ -14,7 +14,7 @@ def fleet(count, capacity):
 
 
 def place(scheduler, prompt, **options):
-    scheduler.submit(request := make_job(Caller(), prompt=prompt, **options))
+    scheduler.submit(request := make_request(Caller(), prompt=prompt, **options))
     scheduler.assign()
     return request
 
@@ -33,7 +33,7 @@ def test_a_popular_prefix_spreads_and_each_conversation_returns_to_its_cache():
     drain(scheduler, replicas)
     for request in random.Random(0).sample(requests, len(requests)):
         [sample] = request.samples
-        turn = place(scheduler, request.prompt + sample.rollout.token_ids + ids(30, 99))
+        turn = place(scheduler, request.spec.prompt + sample.rollout.token_ids + ids(30, 99))
         assert turn.samples[0].connection_id == sample.connection_id
 
 
@@ -53,12 +53,14 @@ def test_a_group_that_is_split_between_idle_replicas_stays_split():
 def starts(scheduler, replicas, lengths, n):
     """The prompts of one call, in the order in which their last samples are placed."""
     caller, order = Caller(), {}
-    requests = [make_job(caller, prompt=[length], n=n, length=300, ends=True) for length in lengths]
+    requests = [
+        make_request(caller, prompt=[length], n=n, length=300, ends=True) for length in lengths
+    ]
     for request in requests:
         scheduler.submit(request)
     while scheduler.requests:
         scheduler.assign()
-        order |= {request.prompt[0]: None for request in requests if not request.waiting}
+        order |= {request.spec.prompt[0]: None for request in requests if not request.waiting}
         for simulated in replicas:
             simulated.step()
     return list(order)
@@ -70,7 +72,7 @@ def test_prompts_that_ran_long_start_first_the_next_time():
     assert starts(scheduler, replicas, [3, 40, 9, 20, 5], n=2) == [5, 40, 20, 9, 3]  # 5 is unknown
 
 
-def test_scouts_show_which_new_prompts_run_long():
+def test_length_probes_show_which_new_prompts_run_long():
     scheduler, replicas = fleet(1, capacity=8)
     order = starts(scheduler, replicas, [30, 4, 5, 6, 7, 90], n=8)
     assert order == [30, 90, 7, 6, 5, 4]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from deployments.router.scheduling.scheduler import Scheduler
-from tests.support.scheduling import EVERYWHERE, Caller, Replica, make_job
+from tests.support.scheduling import EVERYWHERE, Caller, Replica, make_request
 
 POLICIES = st.sampled_from(["a", "b"])
 
@@ -30,7 +30,7 @@ class Router(RuleBasedStateMachine):
         tags=st.sampled_from([EVERYWHERE, frozenset({"slow"})]),
     )
     def submit(self, caller, **options):
-        self.requests.append(make_job(self.callers[caller], **options))
+        self.requests.append(make_request(self.callers[caller], **options))
         self.scheduler.submit(self.requests[-1])
 
     @rule(tag=st.sampled_from(["fast", "slow"]), capacity=st.integers(1, 4))
@@ -51,8 +51,8 @@ class Router(RuleBasedStateMachine):
                 map(replica.accepts, self.scheduler.queue.samples)
             )
             for sample in set(replica.samples.values()) - before:
-                assert replica.tags & sample.request.targets
-                assert not self.scheduler.is_paused(sample.request)
+                assert replica.tags & sample.request.eligible_tags
+                assert not self.scheduler.gate.stops(sample.request)
 
     @precondition(lambda self: self.replicas)
     @rule(data=st.data(), dies=st.sampled_from([False, False, True]))
@@ -82,14 +82,17 @@ class Router(RuleBasedStateMachine):
         self.scheduler.move(data.draw(st.sampled_from(samples)), host.replica)
 
     @rule(policy=st.none() | POLICIES, mode=st.sampled_from([None, "abort", "wait", "keep"]))
-    def pause_or_resume(self, policy, mode):
-        self.scheduler.pause(policy, mode) if mode else self.scheduler.resume(policy)
+    def hold_or_lift(self, policy, mode):
+        if mode:
+            self.scheduler.hold("pause", policy, mode)
+        else:
+            self.scheduler.lift(lambda hold: policy in (None, hold.policy))
 
     @invariant()
     def each_unfinished_rollout_is_in_exactly_one_place(self):
         scheduler = self.scheduler
         assert all(
-            s.tags & u.request.targets
+            s.tags & u.request.eligible_tags
             for s in scheduler.replicas.values()
             for u in s.samples.values()
         )
@@ -97,21 +100,22 @@ class Router(RuleBasedStateMachine):
             sample for replica in scheduler.replicas.values() for sample in replica.samples.values()
         ]
         places += [
-            sample
-            for request in (*scheduler.queue, *scheduler.parked)
-            for sample in request.waiting
+            sample for request in (*scheduler.queue, *scheduler.held) for sample in request.waiting
         ]
         unfinished = [
             u for request in self.requests for u in request.samples if not u.rollout.finish_reason
         ]
         assert Counter(places) == Counter(unfinished)
         assert scheduler.unfinished == len(unfinished)
+        assert scheduler.waiting == sum(len(request.waiting) for request in scheduler.requests)
+        held = sum(len(request.waiting) for request in scheduler.held)
+        assert scheduler.is_idle() == (held == len(unfinished))
         assert scheduler.queue.samples.total() == sum(
             len(request.waiting) for request in scheduler.queue
         )
 
     def teardown(self):
-        self.scheduler.resume(None)
+        self.scheduler.lift(lambda hold: True)
         self.attach("slow", 4)
         for _ in range(30 * len(self.requests) + 1):
             self.scheduler.assign()
@@ -131,7 +135,7 @@ class Router(RuleBasedStateMachine):
                     range(len(rollout.token_ids))
                 )
                 assert (rollout.finish_reason == "length") == (
-                    len(rollout.token_ids) == request.sampling.max_tokens
+                    len(rollout.token_ids) == request.spec.sampling.max_tokens
                 )
                 assert (rollout.finish_reason == "error") == bool(rollout.error)
 
@@ -144,7 +148,7 @@ def test_policies_of_equal_priority_share_a_replica():
     scheduler = Scheduler()
     for policy, count in [("a", 50), ("b", 5)]:
         for _ in range(count):
-            scheduler.submit(make_job(Caller(), policy))
+            scheduler.submit(make_request(Caller(), policy))
     simulated = Replica(scheduler, "r", capacity=8)
     scheduler.assign()
     assert Counter(
@@ -158,7 +162,7 @@ def test_policies_of_equal_priority_share_a_replica():
 def test_a_slow_and_a_fast_replica_finish_together():
     scheduler, caller = Scheduler(), Caller()
     for _ in range(100):
-        scheduler.submit(make_job(caller, n=4, length=5))
+        scheduler.submit(make_request(caller, n=4, length=5))
     fast, slow = Replica(scheduler, "fast"), Replica(scheduler, "slow")
     for tick in itertools.count():
         scheduler.assign()
@@ -173,7 +177,7 @@ def test_an_option_that_cannot_be_continued_starts_again_if_nothing_was_delivere
     for stream, reason, length in [(False, "length", 3), (True, "error", 1)]:
         scheduler, caller = Scheduler(), Caller()
         caller.stream = stream
-        scheduler.submit(request := make_job(caller, resumable=False))
+        scheduler.submit(request := make_request(caller, resumable=False))
         first, second = Replica(scheduler, "first"), Replica(scheduler, "second")
         scheduler.assign()
         first.step()

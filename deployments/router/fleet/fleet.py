@@ -153,7 +153,7 @@ class Fleet:
         self.dispatch()
         for pool in self.pools.values():
             lanes, tags = self._scheduler.queue.samples, pool.kinds().keys()
-            queued = sum(count for lane, count in lanes.items() if lane.targets & tags)
+            queued = sum(count for lane, count in lanes.items() if lane.eligible_tags & tags)
             pool.ask_for(queued + sum(len(self._links[s].replica.samples) for s in pool.replicas))
         self._fail_stranded(now)
         empty = any(pool.state()[0] in ("starting", "waiting") for pool in self.pools.values())
@@ -229,17 +229,16 @@ class Fleet:
         self._stranded_since = {
             lane: self._stranded_since.get(lane, now)
             for lane in queue.samples
-            if lane.targets.isdisjoint(served)
+            if lane.eligible_tags.isdisjoint(served)
         }
         for lane, since in self._stranded_since.items():
-            pools = [p for p in self.pools.values() if lane.targets & p.kinds().keys()]
+            pools = [p for p in self.pools.values() if lane.eligible_tags & p.kinds().keys()]
             if (now - since > timeout_s or not pools) and lane in queue.samples:
                 message = "no replica that can honour the request is left"
                 if causes := "; ".join(pool.state()[1] for pool in pools):
                     message = f"no replica came in queue_timeout_s, {timeout_s:g} s: {causes}"
                 for request in queue.requests_in(lane):
-                    request.failure = Unavailable(message)
-                    self._scheduler.cut(request, "error", message)
+                    self._scheduler.fail(request, Unavailable(message))
 
 
 def _replica_status(info: ReplicaInfo) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from deployments.protocol import Progress
+from deployments.router.request import ScoreSpec
 from deployments.router.scheduling.replica_state import ReplicaState
 
 FIRST_TOKEN_BOUNDS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -25,9 +26,9 @@ class Meter:
         """Before the scheduler hears of them, while their samples are still on the replica."""
         now = time.monotonic()
         for progress in reports:
-            if (
-                sample := replica.samples.get(progress.id)
-            ) is None or sample.request.sampling is None:
+            if (sample := replica.samples.get(progress.id)) is None or isinstance(
+                sample.request.spec, ScoreSpec
+            ):
                 continue
             request, gained = sample.request, progress.gained
             self._tokens += len(gained.token_ids)

@@ -47,13 +47,13 @@ class WeightSync:
         """Send the commands that are due. New calls run on the base weights `latest`."""
         scheduler = self._scheduler
         replicas = self._ready()
-        queued = {Need(lane.base, lane.targets) for lane in scheduler.queue.samples}
-        usual = Sleep() if scheduler.asleep else Load(latest)
+        queued = {Need(lane.base, lane.eligible_tags) for lane in scheduler.queue.samples}
+        usual = Sleep() if scheduler.gate.asleep else Load(latest)
         steady = all(_has_obeyed(replica, usual) and not replica.closed for replica in replicas)
         if steady and all(Load(need.base) == usual for need in queued):
             return
-        parked = () if scheduler.asleep else scheduler.parked
-        needs = queued | {Need(one.base, one.targets) for one in parked if not one.awaits_version}
+        parked = () if scheduler.gate.asleep else scheduler.held
+        needs = queued | {Need(one.base, one.eligible_tags) for one in parked if one.has_version}
         free = [one for one in replicas if not one.changing and not isinstance(one.weights, Lent)]
         claims = self._claim(free, queued, latest)
         for replica in free:
@@ -72,7 +72,7 @@ class WeightSync:
 
     def settled(self) -> bool:
         """Whether every replica has obeyed the last `sleep` or `wake`, or has failed to wake."""
-        if self._scheduler.asleep:
+        if self._scheduler.gate.asleep:
             return all(isinstance(replica.weights, Asleep) for replica in self._ready())
         return not any(
             isinstance(replica.weights, Asleep) and replica.failed_base is None
@@ -108,10 +108,9 @@ class WeightSync:
         """Work that waits for `base` fails, unless another replica has it or will."""
         replicas = self._ready()
         for request in self._scheduler.queue:
-            need = Need(request.base, request.targets)
+            need = Need(request.base, request.eligible_tags)
             if need.base == base and not any(_serves(replica, need) for replica in replicas):
-                request.failure = kind(message)
-                self._scheduler.cut(request, "error", message)
+                self._scheduler.fail(request, kind(message))
 
     def _ready(self) -> list[ReplicaState]:
         return [replica for replica in self._scheduler.replicas.values() if replica.ready]

@@ -1,46 +1,52 @@
 """How long a prompt's rollouts are likely to be, from those of it that have ended."""
 
-from collections import OrderedDict
+from typing import NamedTuple
 
-from deployments.router.request import Request, SampleState
+from cachetools import FIFOCache
+
+from deployments.router.request import GenerateSpec, Request, SampleState
 
 MAX_PROMPTS = 1 << 17
 MEMORY = 8  # rollouts, of a prompt's running mean
 OUTLIVING = 1.3  # lengths have a long tail: what is still going is taken to reach this multiple
 
 
+class _Mean(NamedTuple):
+    length: float = 0
+    rollouts: int = 0
+
+    def including(self, length: int, memory: int) -> "_Mean":
+        rollouts = min(self.rollouts + 1, memory)
+        return _Mean(self.length + (length - self.length) / rollouts, rollouts)
+
+
 class LengthPredictor:
-    """Siblings and earlier calls count alike, under any version."""
+    """Owns a mean length for each prompt. Siblings and earlier calls count, under any version."""
 
     def __init__(self) -> None:
-        self._means: OrderedDict[int, tuple[float, int]] = OrderedDict()  # and their counts
-        self._overall = 0.0, 0
+        self._means: FIFOCache[int, _Mean] = FIFOCache(MAX_PROMPTS)
+        self._overall = _Mean()
 
     def note(self, request: Request, length: int) -> None:
-        if request.can_end_early:
-            self._means[request.key] = _averaged(
-                self._means.pop(request.key, (0, 0)), length, MEMORY
-            )
-            self._overall = _averaged(self._overall, length, 1000)
-            if len(self._means) > MAX_PROMPTS:
-                self._means.popitem(last=False)
+        if _can_end_early(request):
+            key = request.spec.prompt_key
+            self._means[key] = self._means.get(key, _Mean()).including(length, MEMORY)
+            self._overall = self._overall.including(length, 1000)
 
     def knows(self, request: Request) -> bool:
-        return request.key in self._means or not request.can_end_early
+        return request.spec.prompt_key in self._means or not _can_end_early(request)
 
     def at_worst(self, request: Request) -> float:
         """For ordering: a prompt of which nothing has ended may be as long as its budget."""
-        most = request.sampling.max_tokens if request.sampling else 0
-        return (
-            min(most, self._means.get(request.key, (most, 0))[0]) if request.can_end_early else most
-        )
+        mean = self._means.get(request.spec.prompt_key) if _can_end_early(request) else None
+        return min(_budget(request), mean.length) if mean else _budget(request)
 
     def expected(self, request: Request) -> float:
         worst = self.at_worst(request)
         if self.knows(request):
             return worst
-        scouted = len(request.samples[0].rollout.token_ids)  # and it is still going
-        return min(worst, (self._overall[0] or worst / 4) + scouted * OUTLIVING)
+        probed = len(request.samples[0].rollout.token_ids)  # and the probe is still going
+        return min(worst, (self._overall.length or worst / 4) + probed * OUTLIVING)
 
     def left(self, sample: SampleState, caution: float = 0) -> float:
         """The tokens that a sample may yet sample. `caution` widens the forecast."""
@@ -48,13 +54,13 @@ class LengthPredictor:
         # The fewer of its siblings have ended, the further off the group's typical length is.
         going = request.unfinished / len(request.samples) if len(request.samples) > 1 else 0
         forecast = max(self.expected(request), done * (OUTLIVING + (2 - OUTLIVING) * going))
-        return (
-            min(forecast * (1 + caution), request.sampling.max_tokens) - done
-            if request.sampling
-            else 0
-        )
+        return max(0, min(forecast * (1 + caution), _budget(request)) - done)
 
 
-def _averaged(before: tuple[float, int], value: int, memory: int) -> tuple[float, int]:
-    count = min(before[1] + 1, memory)
-    return before[0] + (value - before[0]) / count, count
+def _budget(request: Request) -> int:
+    return request.spec.sampling.max_tokens if isinstance(request.spec, GenerateSpec) else 0
+
+
+def _can_end_early(request: Request) -> bool:
+    spec = request.spec
+    return isinstance(spec, GenerateSpec) and bool(spec.sampling.end_token_ids or spec.options.stop)

@@ -3,9 +3,10 @@
 A guess from what was sent where. A wrong one costs a prefill, and never a wrong token.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+
+from cachetools import FIFOCache
 
 from deployments.router.request import Request
 
@@ -14,25 +15,28 @@ MAX_PREFIXES = 1 << 16
 
 @dataclass(slots=True)
 class Prefix:
+    """The start of a prompt."""
+
     connection_ids: set[str] = field(default_factory=set)  # of the replicas that have it
     uses: int = 0
 
 
 class PrefixIndex:
+    """Owns the prefixes that were most recently sent to replicas, by their hashes."""
+
     def __init__(self) -> None:
-        self._known: OrderedDict[int, Prefix] = OrderedDict()  # oldest first
+        self._known: FIFOCache[int, Prefix] = FIFOCache(MAX_PREFIXES)
 
     def note(self, request: Request, tokens: list[int], connection_id: str) -> None:
         for name in _names(request, tokens):
-            self._known[name] = prefix = self._known.pop(name, None) or Prefix()
+            prefix = self._known.get(name) or Prefix()
             prefix.connection_ids.add(connection_id)
-        while len(self._known) > MAX_PREFIXES:
-            self._known.popitem(last=False)
+            self._known[name] = prefix  # which makes it the newest
 
     def longest(self, request: Request) -> Prefix | None:
         """The longest known start of the request's prompt. Asking counts as a use."""
         found = None
-        for name in _names(request, request.prompt):
+        for name in _names(request, request.spec.prompt):
             if name not in self._known:
                 break
             found = self._known[name]
@@ -41,8 +45,9 @@ class PrefixIndex:
 
 
 def _names(request: Request, tokens: list[int]) -> Iterator[int]:
-    """At marks that grow apart, so that a long prompt has few."""
-    name, start, end = hash((request.version, request.salt)), 0, 16
+    """The hashes of the prefixes of `tokens`. Their lengths grow apart, so that there are few."""
+    name = hash((request.version, request.spec.salt))
+    start, end = 0, 16
     while end <= len(tokens):
         yield (name := hash((name, *tokens[start:end])))
         start, end = end, end + max(16, end // 16)

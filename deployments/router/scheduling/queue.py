@@ -2,10 +2,10 @@
 
 import heapq
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from deployments.router.request import Caller, Request
+from deployments.router.request import Caller, Request, Tags
 from weights.adapter import VersionKey
 
 SUSPECT_CRASHES = 2
@@ -15,12 +15,12 @@ Rank = Callable[[Request], tuple[float, ...]]
 
 
 class Lane(NamedTuple):
-    """Jobs that are alike in all that decides where and when they may run."""
+    """Requests that are alike in all that decides where and when they may run."""
 
     priority: int
     version: VersionKey
-    targets: frozenset[str]
-    suspect: bool
+    eligible_tags: Tags
+    suspect: bool  # they may be what makes replicas crash
     base: int
 
 
@@ -46,10 +46,12 @@ class _Line:
 
 
 class FairQueue:
+    """Owns the order of the requests that have samples ready to be placed."""
+
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._lanes: OrderedDict[Lane, OrderedDict[Caller, _Line]] = OrderedDict()
-        self._places: dict[Request, tuple[Lane, int]] = {}
+        self._places: dict[Request, tuple[Lane, int]] = {}  # with the count of its samples
         self.samples: Counter[Lane] = Counter()
 
     def __len__(self) -> int:
@@ -59,12 +61,10 @@ class FairQueue:
         return iter(list(self._places))
 
     def put(self, request: Request) -> None:
-        """Add `request`, or note that its waiting samples, its lane or its rank have changed."""
-        self.remove(request)
+        """If a request's waiting samples or its lane change, it must be removed and put again."""
         suspect = request.crash_count >= SUSPECT_CRASHES
-        lane = Lane(
-            request.options.priority, request.version, request.wanted, suspect, request.base
-        )
+        priority = request.spec.options.priority
+        lane = Lane(priority, request.version, request.eligible_tags, suspect, request.base)
         calls = self._lanes.setdefault(lane, OrderedDict())
         calls.setdefault(request.caller, _Line()).put(request, self._rank(request))
         self._places[request] = lane, len(request.waiting)
@@ -82,12 +82,12 @@ class FairQueue:
         if not calls:
             del self._lanes[lane], self.samples[lane]
 
-    def pop(self, accepts: Callable[[Lane], bool], running: Counter[str]) -> Request | None:
+    def pop(self, accepts: Callable[[Lane], bool], running: Mapping[str, int]) -> Request | None:
         """The next request in an accepted lane. `running` counts each policy's placed samples."""
         lanes = [lane for lane in self._lanes if accepts(lane)]
         if not lanes:
             return None
-        lane = min(lanes, key=lambda lane: (lane.priority, running[lane.version.policy]))
+        lane = min(lanes, key=lambda lane: (lane.priority, running.get(lane.version.policy, 0)))
         caller, line = next(iter(self._lanes[lane].items()))
         self._lanes.move_to_end(lane)
         self._lanes[lane].move_to_end(caller)

@@ -13,7 +13,7 @@ from deployments.protocol import (
     WeightsCommand,
     WeightsState,
 )
-from deployments.router.request import Request, SampleState
+from deployments.router.request import Request, SampleState, Tags
 from deployments.router.scheduling.queue import SUSPECT_CRASHES, Lane
 from weights.adapter import VersionKey
 
@@ -83,17 +83,17 @@ class ReplicaState:
         for id in list(self._awaited):
             self.acknowledge(id, None)
 
-    def suits(self, targets: frozenset[str], base: int, version: VersionKey) -> bool:
+    def suits(self, eligible_tags: Tags, base: int, version: VersionKey) -> bool:
         if self.changing or self.closed or version in self.unloadable:
             return False
-        return self.base == base and not self.tags.isdisjoint(targets)
+        return self.base == base and not self.tags.isdisjoint(eligible_tags)
 
     def can_run(self, request: Request) -> bool:
-        return self.suits(request.wanted, request.base, request.version)
+        return self.suits(request.eligible_tags, request.base, request.version)
 
     def accepts(self, lane: Lane) -> bool:
         # Suspects never share a replica, so the next crash shows which one is guilty.
-        return self.suits(lane.targets, lane.base, lane.version) and not (
+        return self.suits(lane.eligible_tags, lane.base, lane.version) and not (
             lane.suspect
             and any(one.request.crash_count >= SUSPECT_CRASHES for one in self.samples.values())
         )

@@ -70,8 +70,7 @@ class Setbacks:
         for lane, replicas in hopeless.items():
             _, message = replicas[0].unloadable[lane.version]
             for request in scheduler.queue.requests_in(lane):
-                request.failure = Unavailable(message)
-                scheduler.cut(request, "error", message)
+                scheduler.fail(request, Unavailable(message))
         for lane, replicas in hopeless.items():
             for replica in replicas:
                 replica.unloadable.pop(lane.version, None)
@@ -82,20 +81,20 @@ class Setbacks:
         return [
             s
             for s in replicas
-            if s.tags & lane.targets and (s.changing or (s.base or 0) <= lane.base)
+            if s.tags & lane.eligible_tags and (s.changing or (s.base or 0) <= lane.base)
         ]
 
     def _detour(self, replica: ReplicaState, sample: SampleState, progress: Progress) -> bool:
         """Sends the sample's request to the replicas that have not failed it, if there are any."""
         request = sample.request
         has_tokens = sample.rollout.token_ids or progress.gained.token_ids
-        if sample.detours == MAX_DETOURS or (has_tokens and not request.resume_targets):
+        if sample.detours == MAX_DETOURS or (has_tokens and not request.spec.resumable_tags):
             return False
         others = frozenset(
             other.id
             for other in self._scheduler.replicas.values()
-            if other is not replica and other.tags & request.wanted
-            if other.tags & (request.resume_targets or request.targets)
+            if other is not replica and other.tags & request.eligible_tags
+            if other.tags & (request.spec.resumable_tags or request.spec.eligible_tags)
         )
         if others:
             request.detour = others

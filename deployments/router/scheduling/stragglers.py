@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from deployments.protocol import Progress
-from deployments.router.request import SampleState
+from deployments.router.request import GenerateSpec, SampleState
 from deployments.router.scheduling.replica_state import ReplicaState
 from deployments.router.scheduling.scheduler import Scheduler
 
@@ -84,7 +84,8 @@ class Stragglers:
         """Before the scheduler hears of them. A sample's first report has its wait in it."""
         tokens, seconds = 0, 0.0
         for progress in reports:
-            if (sample := replica.samples.get(progress.id)) and sample.request.sampling:
+            sample = replica.samples.get(progress.id)
+            if sample and isinstance(sample.request.spec, GenerateSpec):
                 if sample.heard_at is not None:
                     tokens += len(progress.gained.token_ids)
                     seconds += now - sample.heard_at
@@ -95,7 +96,11 @@ class Stragglers:
 
     def review(self) -> None:
         """Called regularly."""
-        scheduler, lengths, paces = self._scheduler, self._scheduler.lengths, self._paces()
+        scheduler, lengths, paces = (
+            self._scheduler,
+            self._scheduler.placement.lengths,
+            self._paces(),
+        )
         capacity = sum(replica.capacity for replica in paces)
         if len(paces) < 2 or scheduler.queue.samples.total() > MAX_WAVES * capacity:
             return
@@ -128,7 +133,7 @@ class Stragglers:
         offers: dict[object, list[tuple[float, str]]] = {}  # the quickest replicas for each need
         for sample in sorted(late, key=ends.__getitem__, reverse=True):
             request = sample.request
-            if (need := (request.resume_targets, request.base, request.version)) not in offers:
+            if (need := (request.spec.resumable_tags, request.base, request.version)) not in offers:
                 suited = (own for own in outlooks.values() if own.replica.suits(*need))
                 offers[need] = sorted((own.step_s(1), own.replica.connection_id) for own in suited)
             heap, source = offers[need], outlooks[sample.connection_id]
@@ -139,7 +144,7 @@ class Stragglers:
                 continue
             host, prefill = (
                 outlooks[heap[0][1]],
-                len(sample.request.prompt) + len(sample.rollout.token_ids),
+                len(sample.request.spec.prompt) + len(sample.rollout.token_ids),
             )
             go_s = left[sample] * host.step_s(1) + prefill * host.pace.per_sequence_s
             if stay_s - go_s > max(MIN_SAVED_S, MIN_SHARE_SAVED * stay_s):
@@ -165,11 +170,8 @@ class Stragglers:
 
 def _may_move(sample: SampleState) -> bool:
     """At most once each time that its length doubles, which bounds what is computed twice."""
-    settled = sample.request.sampling and not (
-        sample.ending or sample.bound_for or sample.request.crash_count
-    )
-    return (
-        bool(settled)
-        and not sample.request.detour
-        and len(sample.rollout.token_ids) > 2 * sample.moved_at
-    )
+    request = sample.request
+    if sample.ending or sample.bound_for or request.crash_count or request.detour:
+        return False
+    has_doubled = len(sample.rollout.token_ids) > 2 * sample.moved_at
+    return has_doubled and isinstance(request.spec, GenerateSpec)

@@ -17,6 +17,8 @@ from rollgraph.types import FinishReason, LogprobsMode, Rollout, Span, Trajector
 
 @dataclass(eq=False, slots=True, kw_only=True)
 class Turn:
+    """One rollout, with the part of its prompt that its parent lacks."""
+
     parent: "Turn | None"
     ids: "array[int]"  # after the parent's: the rest of the prompt, then the rollout
     logprobs: "array[float]"  # of the rollout, as are the next three
@@ -46,6 +48,8 @@ class Turn:
 
 
 class History:
+    """Owns the turns of one session."""
+
     def __init__(self) -> None:
         self.turns: list[Turn] = []  # replaced whole: admission reads it from other threads
         self.tokens = 0
@@ -54,7 +58,9 @@ class History:
         """The turn that spells most of `text`, and how much. Of equals, the latest."""
         turns = self.turns
         known = [
-            (n, i, digest) for i, turn in enumerate(turns) for n, digest in turn.spellings.items()
+            (size, index, digest)
+            for index, turn in enumerate(turns)
+            for size, digest in turn.spellings.items()
         ]
         for size, index, digest in sorted(known, reverse=True):
             if size <= len(text) and _text_digest(text[:size]) == digest:
@@ -117,12 +123,11 @@ class History:
                 if len(old.ids) == len(new.ids):
                     return
                 if old not in parents:
-                    turns, self.tokens = (
-                        [t for t in turns if t is not old],
-                        self.tokens - len(old.ids),
-                    )
+                    turns = [turn for turn in turns if turn is not old]
+                    self.tokens -= len(old.ids)
                     break
-        self.turns, self.tokens = [*turns, new], self.tokens + len(new.ids)
+        self.turns = [*turns, new]
+        self.tokens += len(new.ids)
 
 
 def _is_start_of(old: Turn, new: Turn) -> bool:
@@ -150,9 +155,8 @@ def _trajectory(last: Turn) -> Trajectory:
         own_offsets = [*[0.0] * given, *known] if known else None
         offsets = joined(offsets, len(ids), own_offsets, len(turn.ids), 0.0)
         ids += turn.ids
-        mask += [False] * given + [
-            not forced for forced in turn.forced or [False] * len(turn.logprobs)
-        ]
+        mask += [False] * given
+        mask += [not forced for forced in turn.forced or [False] * len(turn.logprobs)]
         logprobs += [*[0.0] * given, *turn.logprobs]
     return Trajectory(
         token_ids=ids,

@@ -15,17 +15,22 @@ MAX_TURNS = 4096  # in one session: finding a prompt's parent looks at them all
 
 @dataclass(eq=False)
 class Session:
+    """One open conversation."""
+
     name: str
     used_at: float
     admin_only: bool = False
     history: History = field(default_factory=History)
-    holds: set[VersionKey] = field(default_factory=set)
+    versions: set[VersionKey] = field(default_factory=set)  # that it has leases on
 
 
 class Sessions:
+    """Owns the sessions. One that passes a bound is lost, and its name is kept with the reason."""
+
     def __init__(self, limits: GraphSettings, changed: Callable[[Session, bool], None]) -> None:
         """`changed` hears that a session has opened, or has gone."""
-        self._limits, self._changed = limits, changed
+        self._limits = limits
+        self._changed = changed
         self._open: OrderedDict[str, Session] = OrderedDict()  # least recently used first
         self._lost: OrderedDict[str, str] = OrderedDict()  # and why
         self._tokens = 0
