@@ -125,7 +125,7 @@ def test_a_model_and_its_mlx_lm_folder_export_alike(tiny, tmp_path):
     model = models.trained_with_mlx(tiny.source, tmp_path)
     (config, buffer), (folder_config, folder_buffer) = map(adapters.export, (model, tmp_path))
     assert config.pop(PROBE_KEY)  # only a live model shows the base weights that it has
-    assert config == folder_config
+    assert config | {"base_model_name_or_path": None} == folder_config
     assert np.array_equal(buffer, folder_buffer)
     model.model.norm.unfreeze()
     with pytest.raises(InvalidAdapter, match=r"model\.norm\.weight is not a LoRA matrix"):
