@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from rollgraph.transport import private_api
 from weights.model.info import SetupError
 
 _PATHS = (
@@ -24,8 +25,7 @@ _PATHS = (
 
 def private_env(home: Path) -> dict[str, str]:
     """The environment of a Ray cluster that has its own token and contacts only loopback."""
-    # Ray asks cloud metadata addresses where it is, unless this file is in its HOME.
-    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (home / private_api.BOOTSTRAP_FILE).write_text("{}\n")
     cache = os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache")
     return {
         "HOME": str(home),
@@ -33,10 +33,9 @@ def private_env(home: Path) -> dict[str, str]:
         "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE") or str(site.getuserbase()),
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # the node's address is 127.0.0.1
+        **private_api.LOCAL_CLUSTER_ENV,
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # workers use this interpreter as it is
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "off",  # `ray start` reports once even so
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
@@ -78,11 +77,10 @@ def main() -> None:
     answer = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever else is printed goes to the log
     folder = Path.cwd()
-    args = _expanded(
-        {"state_dir": str(folder / "state"), **order["args"]}
-    )  # while HOME is the user's
-    os.environ.update(private_env(folder))
-    os.environ.pop("RAY_JOB_CONFIG_JSON_ENV_VAR", None)  # the parent may be another cluster's job
+    # This comes first, while HOME is still the user's.
+    args = _expanded({"state_dir": str(folder / "state"), **order["args"]})
+    os.environ.update(private_env(folder), RAY_TMPDIR=str(folder))
+    os.environ.pop(private_api.JOB_CONFIG_VARIABLE, None)
 
     # Only now: Ray reads the environment as it is imported.
     import ray
@@ -95,7 +93,7 @@ def main() -> None:
         config = load(args)
         host, port = order["host"], order["port"] or free_port()
         _check_free(host, port)
-        ray.init("local", include_dashboard=False, _temp_dir=str(folder))
+        ray.init("local", include_dashboard=False)
         serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
         target = serve.RunTarget(bind(config, Path(order["cwd"])), name="rollgraph")
         serve.run_many([target], wait_for_applications_running=False)

@@ -137,7 +137,7 @@ def _keep_logs(folder: Path) -> Path:
     """Moves the graph's log and Ray's out of `folder`, which is about to be removed."""
     kept = Path(tempfile.mkdtemp(prefix="rollgraph-logs-"))
     shutil.move(folder / "log", kept / "graph.log")
-    for logs in folder.glob("session_2*/logs"):
+    for logs in folder.glob("ray/session_2*/logs"):
         shutil.move(logs, kept / "ray")
     return kept
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from rollgraph import private_api
 from rollgraph.errors import InvalidAdapter, Unavailable
 from rollgraph.export import adapters
 from rollgraph.protocol import folders, wire
@@ -98,19 +99,15 @@ def read(source: Any, config: Any) -> Checkpoint | None:
         return _from_state(source, None)
     while not hasattr(source, "config") and hasattr(source, "module"):  # DDP and its like
         source = source.module
-    source = getattr(source, "_orig_mod", source)
+    source = private_api.uncompiled(source)
     if hasattr(source, "peft_config") or not hasattr(source, "save_pretrained"):
         return None
-    from transformers.core_model_loading import revert_weight_conversion
-
     for name, tensor in source.named_parameters():  # on a sharded model, state_dict() is collective
         adapters.check_whole(name, tensor)
     state = {
         WRAPPERS.sub("", name): tensor.detach() for name, tensor in source.state_dict().items()
     }
-    return _from_state(
-        revert_weight_conversion(source, state), adapters.plain_config(source.config)
-    )
+    return _from_state(private_api.as_saved(source, state), adapters.plain_config(source.config))
 
 
 def from_folder(folder: Path, checked: Checked = Path) -> Checkpoint:

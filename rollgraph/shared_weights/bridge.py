@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from rollgraph import private_api
 from rollgraph.errors import Unavailable
 
-# The results of a storage's `_share_cuda_`, by Atropos's names.
+# The parts of torch's handle to a storage on a GPU, by Atropos's names.
 CUDA_FIELDS = (
     *("device_index", "ipc_handle_b64", "storage_size", "storage_offset_orig"),
     *("ref_counter_handle_b64", "ref_counter_offset", "event_handle_b64", "event_sync_required"),
@@ -90,4 +91,4 @@ def _on_cuda(handle: dict[str, Any]) -> Any:
     rest = [
         base64.b64decode(handle[k]) if k.endswith("_b64") else handle[k] for k in CUDA_FIELDS[1:]
     ]
-    return torch.UntypedStorage._new_shared_cuda(seen.index(handle["device_uuid"]), *rest)
+    return private_api.open_cuda_storage(seen.index(handle["device_uuid"]), *rest)

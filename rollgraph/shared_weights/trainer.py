@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Itera
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rollgraph import private_api
 from rollgraph.errors import InvalidRequest, RollgraphError
 from rollgraph.export import checkpoints
 from rollgraph.protocol import wire
@@ -60,7 +61,7 @@ class _Attached:
             )
 
     def _count_writes(self) -> int:
-        return sum(parameter._version for parameter in self.model.parameters())
+        return sum(map(private_api.write_count, self.model.parameters()))
 
 
 class SharedWeights(_Attached):

@@ -13,6 +13,7 @@ from ray.serve.handle import DeploymentHandle
 
 from rollgraph.errors import RollgraphError, Unavailable
 from rollgraph.protocol.wire import Disconnected
+from rollgraph.transport import private_api
 from rollgraph.transport.runtime import Remote
 
 APP_CHECK_S = 10.0
@@ -56,13 +57,8 @@ class ServeRuntime:
 
     def url(self) -> str | None:
         """Only Serve's REST API tells, so a cluster with no dashboard gives None."""
-        # Imported here, because they are slow and only the router asks.
-        from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
-        from ray.dashboard.utils import get_address_for_submission_client
-
         try:
-            dashboard = get_address_for_submission_client(ray.get_runtime_context().gcs_address)
-            details = ServeSubmissionClient(dashboard).get_serve_details()
+            details = private_api.serve_details(ray.get_runtime_context().gcs_address)
             http = details["http_options"]
             prefix = details["applications"][self.app]["route_prefix"]
             scheme = "https" if http.get("ssl_certfile") else "http"
@@ -92,7 +88,7 @@ class _ServeRemote(Remote):
             message = application.deployments[self._deployment].message
         except (KeyError, RayError, RayServeException):
             return None
-        return message.strip() if "failed to start" in message else None
+        return message.strip() if private_api.START_FAILURE in message else None
 
     async def _send(self, handle: DeploymentHandle[Any], args: tuple[Any, ...]) -> Any:
         # Not `handle.remote`: that is one of Ray's streams underneath (see `streams.py`).

@@ -5,28 +5,21 @@ once. To it, the other shards are one last layer with one cache. mlx-lm's own pi
 every rank to batch and sample in lockstep, and does not cover Llama or Qwen3.
 """
 
-import copy
-import itertools
-import weakref
-from collections import deque
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx.nn.layers.base import Module
 from mlx.nn.layers.linear import Identity
 
 from deployments.backends.base import EngineSpec
 from deployments.backends.mlx.model import Lora, Model
+from deployments.backends.mlx.private_api import Entry, FarCache, FarLayer, Journal, repeat
 from rollgraph.protocol.tensors import Buffer
 from weights.adapter import Adapter
 from weights.model.info import SetupError
-
-Entry = tuple[str, int, tuple[Any, ...]]
-"""Something that was done to a cache or an adapter: what, to which, and with what."""
 
 
 class _Shard(Model):
@@ -50,7 +43,7 @@ class _Shard(Model):
 class FirstShard(_Shard):
     def __init__(self, spec: EngineSpec, max_kv_size: int | None) -> None:
         assert spec.shards
-        self._others, self._journal = spec.shards, _Journal()
+        self._others, self._journal = spec.shards, Journal()
         self._lora_id: int | None = None
         self._started = False
         count = spec.shards.count + 1
@@ -79,11 +72,11 @@ class FirstShard(_Shard):
         self._lora_id = lora.id if isinstance(lora, _SplitLora) else None
 
     def new_cache(self) -> list[Any]:
-        return [*super().new_cache()[:-1], _FarCache(self._journal, "new")]
+        return [*super().new_cache()[:-1], FarCache(self._journal, "new")]
 
     def _select(self, model: Any) -> None:
         super()._select(model)
-        model.model.layers.append(_Relay(self))
+        model.model.layers.append(FarLayer(self.relay))
 
     def relay(self, hidden: mx.array, cache_id: int) -> mx.array:
         args = self._journal.take(), cache_id, self._lora_id
@@ -108,102 +101,20 @@ class LaterShard(_Shard):
         return _bytes(self._model.model(states, self._caches[cache_id]))
 
     def replay(self, journal: list[Entry]) -> None:
-        caches = self._caches
-        for action, id, args in journal:
+        for entry in journal:
+            action, id, _ = entry
             if action == "drop":
-                caches.pop(id, None)
+                self._caches.pop(id, None)
                 self._loras.pop(id, None)
             elif action == "new":
-                caches[id] = self.new_cache()
-            elif action == "copy":
-                caches[id] = copy.deepcopy(caches[args[0]])
-            elif action == "merge":
-                by_layer = zip(*(caches[part] for part in args), strict=True)
-                caches[id] = [parts[0].merge(list(parts)) for parts in by_layer]
-            elif action == "extract":
-                caches[id] = [layer.extract(args[1]) for layer in caches[args[0]]]
-                mx.eval([layer.state for layer in caches[id]])  # or it would hold the whole batch's
-            elif action == "extend":
-                for layer, other in zip(caches[id], caches[args[0]], strict=True):
-                    layer.extend(other)
-            elif action == "prepare":
-                for layer in caches[id]:
-                    layer.prepare(**args[0])
+                self._caches[id] = self.new_cache()
             else:
-                for layer in caches[id]:
-                    getattr(layer, action)(*args)
+                repeat(entry, self._caches)
 
     def _select(self, model: Any) -> None:
         super()._select(model)
         model.model.embed_tokens = model.model.norm = Identity()
         model.pop("lm_head", None)
-
-
-class _Journal:
-    """What the later shards have yet to hear of. It travels with the next hidden states."""
-
-    def __init__(self) -> None:
-        self._entries: deque[Entry] = deque()
-        self._ids = itertools.count()
-
-    def name(self, thing: object) -> int:
-        """The shards keep their parts of `thing` for as long as it lives."""
-        weakref.finalize(thing, self.note, "drop", id := next(self._ids))
-        return id
-
-    def note(self, action: str, id: int, *args: Any) -> None:
-        self._entries.append((action, id, args))
-
-    def take(self) -> list[Entry]:
-        return [self._entries.popleft() for _ in range(len(self._entries))]
-
-
-class _FarCache:
-    """The later shards' caches, with the methods that mlx-lm calls on a layer's."""
-
-    state, nbytes = (), 0
-
-    def __init__(self, journal: _Journal, made_by: str, *args: Any) -> None:
-        self._journal, self.id = journal, journal.name(self)
-        journal.note(made_by, self.id, *args)
-
-    def __deepcopy__(self, _: object) -> Self:
-        return type(self)(self._journal, "copy", self.id)
-
-    def merge(self, parts: list[Self]) -> Self:
-        return type(self)(self._journal, "merge", *(part.id for part in parts))
-
-    def extract(self, row: int) -> Self:
-        return type(self)(self._journal, "extract", self.id, row)
-
-    def extend(self, other: Self) -> None:
-        self._journal.note("extend", self.id, other.id)
-
-    def filter(self, rows: list[int]) -> None:
-        self._journal.note("filter", self.id, list(rows))
-
-    def prepare(self, **padding: Any) -> None:
-        self._journal.note("prepare", self.id, padding)
-
-    def finalize(self) -> None:
-        self._journal.note("finalize", self.id)
-
-    def trim(self, count: int) -> None:
-        self._journal.note("trim", self.id, count)
-
-    def is_trimmable(self) -> bool:
-        return True  # the first shard's own layers answer for all
-
-
-class _Relay(Module):
-    use_sliding = False  # Llama asks each of its layers
-
-    def __init__(self, shard: FirstShard) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.shard = shard
-
-    def __call__(self, hidden: mx.array, mask: Any, cache: _FarCache) -> mx.array:
-        return self.shard.relay(hidden, cache.id)
 
 
 class _SplitLora(Lora):

@@ -15,6 +15,7 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from deployments.backends.pytorch.bundles import Bundle, split
+from deployments.backends.pytorch.private_api import cpu_flash_attention
 from deployments.backends.pytorch.step import Queries, Step
 
 NAME = "rollgraph"
@@ -74,9 +75,7 @@ class _Batch:
         key, value = functional.embedding(self._lines, layer)
         folded = query.view(self._shape)
         if query.is_cpu and query.dtype == torch.float32:  # this kernel gives the mass too
-            output, mass = torch._scaled_dot_product_flash_attention_for_cpu(
-                folded, key, value, attn_mask=mask, scale=scale
-            )
+            output, mass = cpu_flash_attention(folded, key, value, attn_mask=mask, scale=scale)
         elif self._whole:
             output = functional.scaled_dot_product_attention(folded, key, value, mask, scale=scale)
             mass = query.new_zeros(len(query), dtype=torch.float32)

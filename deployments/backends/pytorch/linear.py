@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from deployments.backends.pytorch import private_api
 from rollgraph.protocol.tensors import Array
 from weights.adapter import Adapter
 from weights.model.vision import is_in_tower
@@ -55,10 +56,8 @@ class Projection:
         weight = weight.contiguous()
         self._transposed = isinstance(layers[self.name], Conv1D)
         self._like = weight.new_empty(0)
-        self._packed = pack and _can_pack(weight)
-        self._weight = (
-            torch.ops.mkldnn._reorder_linear_weight(weight, 64) if self._packed else weight
-        )
+        self._packed = pack and private_api.can_pack(weight)
+        self._weight = private_api.packed(weight) if self._packed else weight
         self._bias = torch.cat(biases) if biases else None
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -107,9 +106,7 @@ class Projection:
     def _base_product(self, rows: Tensor) -> Tensor:
         if not self._packed:
             return functional.linear(rows, self._weight, self._bias)
-        packed = torch.ops.mkldnn._linear_pointwise.default
-        y: Tensor = packed(rows, self._weight, self._bias, "none", [], "")
-        return y
+        return private_api.packed_linear(rows, self._weight, self._bias)
 
     def _adapted_runs(self) -> list[tuple[slice, tuple[Any, Any]]]:
         runs = self._routing.head if self._is_head else self._routing.body
@@ -211,12 +208,3 @@ def replace_linears(model: Any, routing: Routing, make: Make = Projection) -> li
 
 def _has_bias(model: nn.Module, names: list[str]) -> set[bool]:
     return {model.get_submodule(name).bias is not None for name in names}
-
-
-def _can_pack(weight: Tensor) -> bool:
-    """oneDNN is faster on weights laid out its way once, instead of at every call."""
-    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
-        return False
-    if weight.dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return weight.dtype == torch.float32

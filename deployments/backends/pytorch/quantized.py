@@ -1,12 +1,12 @@
 """Base weights in 4 or 8 bits, through bitsandbytes. Adapters stay in the model's type, on top."""
 
-import logging
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import BitsAndBytesConfig
 
+from deployments.backends.pytorch import private_api
 from deployments.backends.pytorch.linear import Projection, Routing
 
 
@@ -14,7 +14,6 @@ def arguments(quantization: str | None, dtype: torch.dtype, device: torch.device
     """For `from_pretrained`. As QLoRA loads a model, so that a trainer can have the same one."""
     if quantization is None:
         return {}
-    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)  # one a product
     config = BitsAndBytesConfig(
         load_in_4bit=quantization == "4bit",
         load_in_8bit=quantization == "8bit",
@@ -39,8 +38,7 @@ class _Quantized(Projection):
     def _take(self, layers: dict[str, Any], pack: bool) -> None:
         self._layers = list(layers.values())
         for layer in self._layers:
-            # That shortcut rounds the scales and inputs to bfloat16, which a trainer's does not.
-            layer.support_avx512bf16_for_cpu = False
+            private_api.adjust_quantized(layer)
 
     def _base_product(self, rows: Tensor) -> Tensor:
         return torch.cat([layer(rows) for layer in self._layers], -1)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deployments.backends.pytorch import private_api
 from deployments.backends.pytorch.linear import Projection
 from deployments.backends.scratch import scratch_folder
 from rollgraph.shared_weights.bridge import CUDA_FIELDS
@@ -84,7 +85,7 @@ def _move_to_shared_memory(tensors: list[Tensor]) -> tuple[str, int]:
 
 
 def _cuda_handle(view: Tensor) -> dict[str, Any]:
-    values = zip(CUDA_FIELDS, view.untyped_storage()._share_cuda_(), strict=True)
+    values = zip(CUDA_FIELDS, private_api.share_cuda(view), strict=True)
     handle = {k: base64.b64encode(v).decode() if k.endswith("_b64") else v for k, v in values}
     # Ray hides a node's other GPUs, so the index may differ in the trainer.
     return handle | {"device_uuid": str(torch.cuda.get_device_properties(view.device).uuid)}

@@ -38,7 +38,7 @@ def engine_arguments(spec: EngineSpec, options: Options) -> dict[str, Any]:
         **({"mm_processor_kwargs": image_options} if spec.model.vision else {}),
         **options.model_dump(),
         "max_lora_rank": capabilities.max_rank,
-        "worker_extension_cls": "deployments.backends.vllm.worker.Extension",
+        "worker_extension_cls": "deployments.backends.vllm.private_api.Extension",
         "max_logprobs": options.max_logprobs + 1,  # The extension takes one entry.
     }
     if not spec.gpus and arguments["enable_chunked_prefill"]:

@@ -38,8 +38,7 @@ from deployments.backends.base import (
 from deployments.backends.vllm import Options
 from deployments.backends.vllm.arguments import cpu_environment, engine_arguments
 from deployments.backends.vllm.folders import AdapterFolders
-from deployments.backends.vllm.stats import logger_into
-from deployments.backends.vllm.worker import TEMPERED
+from deployments.backends.vllm.private_api import TEMPERED, logger_into
 from rollgraph.protocol.options import UnknownKey
 from weights.adapter import Adapter, LoraLayer, VersionKey
 from weights.model import vision
@@ -202,7 +201,7 @@ class VllmBackend:
             top_p=s.top_p,
             seed=_seed(sample.seed, count) if s.seeded else None,
             structured_outputs=StructuredOutputsParams(grammar=s.grammar) if s.grammar else None,
-            logprobs=top + 1 if top or not s.is_tempered else 0,  # See worker.py.
+            logprobs=top + 1 if top or not s.is_tempered else 0,  # See private_api.py.
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
         )

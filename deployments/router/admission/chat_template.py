@@ -10,6 +10,7 @@ import jinja2
 import jinja2.meta
 
 from deployments import tool_formats
+from deployments.router.admission.private_api import template_environment
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.limits import MAX_MESSAGES_SIZE, check_size
 from rollgraph.protocol.options import Options, did_you_mean
@@ -131,9 +132,7 @@ class ChatTemplate:
 @functools.cache
 def _variables(template: str) -> frozenset[str]:
     """The names that a template reads from its caller."""
-    from transformers.utils.chat_template_utils import _compile_jinja_template
-
-    environment = _compile_jinja_template(template).environment  # it has transformers' own tags
+    environment = template_environment(template)
     return frozenset(jinja2.meta.find_undeclared_variables(environment.parse(template)))
 
 

@@ -1,8 +1,9 @@
-"""Runs in vLLM's workers, and adds one number to the logprobs that they report.
+"""What we use of vLLM beyond its public API: its scheduler's stats, and its model runners.
 
 vLLM reports the logprobs of one mode. A trainer's ratio also needs the sampled token's logprob
-under temperature alone. That number travels in the table of top logprobs, under the token id
-`TEMPERED`, in front of the likeliest token. So a request asks for one entry more than it needs.
+under temperature alone, so we patch each worker's model runner. That number travels in the table
+of top logprobs, under the token id `TEMPERED`, in front of the likeliest token. So a request asks
+for one entry more than it needs.
 A step in which no request asks for an entry costs nothing more.
 """
 
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.v1.metrics.loggers import StatLoggerBase
 
 TEMPERED = -1
 GREEDY = 1e-5  # vLLM applies no temperature below this one.
@@ -20,6 +22,27 @@ logger = logging.getLogger(__name__)
 
 Inputs = Callable[[], tuple[Tensor, Tensor | None]]
 """Gives the hidden states that a step sampled from, and their temperatures."""
+
+
+def logger_into(stats: dict[str, int]) -> type[StatLoggerBase]:
+    """Gathers what the scheduler says of its cache."""
+
+    class Logger(StatLoggerBase):
+        def __init__(self, vllm_config: Any, engine_index: int = 0) -> None:
+            self._cache = vllm_config.cache_config
+
+        def log_engine_initialized(self) -> None:
+            blocks = (self._cache.num_gpu_blocks or 0) * self._cache.block_size
+            stats["cache_tokens"] = getattr(self._cache, "kv_cache_size_tokens", None) or blocks
+
+        def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
+            # Either may be None, and vLLM does not promise their fields. An error here is fatal.
+            if (usage := getattr(scheduler_stats, "kv_cache_usage", None)) is not None:
+                stats["cache_tokens_used"] = round(usage * stats["cache_tokens"])
+            stats["preemptions"] += getattr(iteration_stats, "num_preempted_reqs", 0)
+
+    stats |= {"cache_tokens": 0, "cache_tokens_used": 0, "preemptions": 0}
+    return Logger
 
 
 class Extension:

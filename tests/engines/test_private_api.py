@@ -1,0 +1,154 @@
+"""Each test fails when a library moves something that one of our `private_api` modules uses."""
+
+import dataclasses
+import inspect
+from importlib.util import find_spec
+from pathlib import Path
+
+import jinja2.meta
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from deployments.backends.pytorch import private_api as of_torch
+from deployments.router.admission.private_api import template_environment
+from rollgraph import private_api as of_client
+from rollgraph.shared_weights.bridge import CUDA_FIELDS
+from rollgraph.transport import private_api as of_ray
+from tests.support.engines import need
+
+
+def assert_mentions(package, file, *names):
+    """For what can be run only on a cluster, on a GPU or inside an engine."""
+    source = (Path(find_spec(package).origin).parent / file).read_text("utf-8")
+    assert [name for name in names if name not in source] == []
+
+
+def test_rays_unlisted_settings():
+    local_address, report_url = of_ray.LOCAL_CLUSTER_ENV
+    assert_mentions("ray", "_private/ray_constants.py", local_address)
+    assert_mentions("ray", "_common/usage/usage_lib.py", report_url)
+    reporter = "dashboard/modules/usage_stats/usage_stats_head.py"
+    assert_mentions("ray", reporter, of_ray.BOOTSTRAP_FILE)
+    assert_mentions("ray", "_private/runtime_env/constants.py", of_ray.JOB_CONFIG_VARIABLE)
+    assert_mentions("ray", "serve/_private/deployment_state.py", of_ray.START_FAILURE)
+
+
+def test_serves_rest_client(monkeypatch):
+    from ray.dashboard import utils
+    from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
+
+    inspect.signature(utils.get_address_for_submission_client).bind("gcs")
+    inspect.signature(ServeSubmissionClient).bind("dashboard")
+    monkeypatch.setattr(utils, "get_address_for_submission_client", lambda gcs: f"near {gcs}")
+    monkeypatch.setattr(ServeSubmissionClient, "__init__", lambda self, at: setattr(self, "at", at))
+    monkeypatch.setattr(ServeSubmissionClient, "get_serve_details", lambda self: self.at)
+    assert of_ray.serve_details("gcs") == "near gcs"
+
+
+def test_the_template_environment_knows_transformers_own_tags():
+    template = "{% generation %}{{ raise_exception(why) }}{% endgeneration %}"
+    parsed = template_environment(template).parse(template)
+    assert jinja2.meta.find_undeclared_variables(parsed) == {"why"}
+
+
+def test_a_compiled_module_is_unwrapped():
+    module = torch.nn.Linear(2, 2)
+    assert of_client.uncompiled(torch.compile(module, backend="eager")) is module
+
+
+def test_fused_experts_get_the_names_of_a_checkpoint():
+    sizes = {"hidden_size": 8, "moe_intermediate_size": 4, "vocab_size": 8, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
+    config = AutoConfig.for_model("qwen3_moe", num_experts=2, **sizes, **heads)
+    model = AutoModelForCausalLM.from_config(config)
+    name = "model.layers.0.mlp.experts.1.up_proj.weight"
+    assert name not in model.state_dict()
+    assert name in of_client.as_saved(model, model.state_dict())
+
+
+def test_writes_in_place_are_counted():
+    tensor = torch.zeros(2)
+    before = of_client.write_count(tensor)
+    assert of_client.write_count(tensor.add_(1)) == before + 1
+
+
+def test_cuda_memory_is_shared_by_the_same_fields():
+    from torch.multiprocessing import reductions
+
+    assert hasattr(torch.UntypedStorage, "_share_cuda_")
+    assert hasattr(torch.UntypedStorage, "_new_shared_cuda")
+    source = inspect.getsource(reductions.rebuild_cuda_tensor)
+    arguments = source.partition("._new_shared_cuda(")[2].partition(")")[0]
+    assert len(arguments.replace(",", " ").split()) == len(CUDA_FIELDS)
+
+
+def test_cpu_attention_gives_the_log_sum_exp():
+    query, key, value = torch.randn(3, 1, 2, 5, 8)
+    output, mass = of_torch.cpu_flash_attention(query, key, value, attn_mask=None, scale=0.5)
+    scores = query @ key.mT * 0.5
+    torch.testing.assert_close(output, scores.softmax(-1) @ value)
+    torch.testing.assert_close(mass, scores.logsumexp(-1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_packed_product_is_the_plain_one(dtype):
+    rows, weight, bias = (torch.randint(3, size).to(dtype) for size in [(3, 8), (4, 8), (4,)])
+    if not of_torch.can_pack(weight):
+        pytest.skip("oneDNN cannot run this type here")
+    product = of_torch.packed_linear(rows, of_torch.packed(weight), bias)
+    torch.testing.assert_close(product, rows @ weight.T + bias)
+
+
+@pytest.mark.extended
+def test_bitsandbytes():
+    need("bitsandbytes")
+    assert_mentions("bitsandbytes", "nn/modules.py", "self.support_avx512bf16_for_cpu")
+    assert_mentions("bitsandbytes", "autograd/_functions.py", "getLogger(__name__)")
+
+
+@pytest.mark.extended
+def test_vllms_model_runners():
+    need("vllm")
+    first = ["def sample_tokens(", "self.execute_model_state", "sample_hidden_states"]
+    first += ["self.input_batch.sampling_metadata", "self.sampler("]
+    assert_mentions("vllm", "v1/worker/gpu_model_runner.py", *first)
+    assert_mentions("vllm", "v1/worker/gpu/model_runner.py", "self.sample(", "self.sampler")
+    assert_mentions(
+        "vllm", "v1/worker/gpu/input_batch.py", "logits_indices", "expanded_idx_mapping"
+    )
+    assert_mentions("vllm", "v1/worker/gpu/sample/sampler.py", "sampling_states.temperature.gpu")
+    assert_mentions("vllm", "config/vllm.py", "def use_v2_model_runner(")
+
+
+@pytest.mark.extended
+def test_vllms_outputs_and_stats():
+    need("vllm")
+    from vllm.v1.metrics.stats import IterationStats, SchedulerStats
+    from vllm.v1.outputs import LogprobsTensors, SamplerOutput
+
+    assert {"logprob_token_ids", "logprobs"} <= set(LogprobsTensors._fields)
+    assert "logprobs_tensors" in [field.name for field in dataclasses.fields(SamplerOutput)]
+    assert SchedulerStats().kv_cache_usage == IterationStats().num_preempted_reqs == 0
+
+
+@pytest.mark.extended
+def test_mlx_lms_caches_and_layers():
+    need("mlx_lm")
+    from mlx_lm.models.cache import BatchKVCache
+
+    from deployments.backends.mlx.private_api import FarCache
+
+    ours = {name for name in vars(FarCache) if not name.startswith("_")}
+    assert ours - set(dir(BatchKVCache)) == set()
+    assert_mentions("mlx_lm", "models/llama.py", "layer.use_sliding", "layer(h, mask, cache=cache)")
+
+
+@pytest.mark.extended
+def test_tinygrads_transformer():
+    need("tinygrad")
+    from deployments.backends.tinygrad import private_api
+
+    assert callable(private_api.Transformer.from_gguf)
+    parts = ["self.token_embd", "self.blk", "self.output_norm", "self.output ", "self.freqs_cis"]
+    assert_mentions("tinygrad", "llm/model.py", "def _init_state(", "rope_dim", *parts)
