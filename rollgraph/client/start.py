@@ -5,7 +5,6 @@ import json
 import logging
 import multiprocessing.connection
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from rollgraph.client.blocking import Client
 from rollgraph.client.connect import ready_client
 from rollgraph.errors import InvalidRequest, Unavailable
 from rollgraph.process.children import STOP_TIMEOUT_S, stop_family, temp_root
+from rollgraph.process.log import LOG_FILE
 from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.transport.http import ADMIN_KEY, API_KEY, HttpTransport
 
@@ -62,15 +62,18 @@ class LocalGraph:
         except TypeError as error:
             raise InvalidRequest(f"the config must be plain data: {error}") from None
         folder = Path(tempfile.mkdtemp(prefix="rg", dir=temp_root()))
-        self._log, self._read = folder / "log", 0
+        self._log = folder / "log"
+        self._own_log = (folder / "own.log").open("a+b")
+        weakref.finalize(self, self._own_log.close)
         self._vital: dict[str, psutil.Process] = {}
         # Ours come first, and the folder is empty: the caller may have a weights.py of its own.
         path = [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")]
+        env = {"PYTHONPATH": os.pathsep.join(filter(None, path)), LOG_FILE: self._own_log.name}
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "graphs.local"],
                 cwd=folder,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, path))},
+                env=os.environ | env,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -100,11 +103,7 @@ class LocalGraph:
 
     def news(self) -> list[str]:
         """The graph's own log lines since the last call, without Ray's."""
-        with self._log.open("rb") as log:
-            log.seek(self._read)
-            whole, newline, _ = log.read().rpartition(b"\n")
-        self._read += len(whole + newline)
-        lines = re.findall(r"\b[A-Z]+ [\d :,-]+ rollgraph: .*", whole.decode(errors="replace"))
+        lines = self._own_log.read().decode(errors="replace").splitlines()
         return [line for line in lines if not line.endswith(" is ready")]
 
     def _check_alive(self) -> None:
