@@ -28,7 +28,7 @@ from benchmarks.workload import (
 from deployments.backends import pytorch, vllm
 from deployments.backends.base import EngineSpec, Generation, Sample, SamplingParams, Token
 from deployments.backends.pytorch.cpu import library
-from deployments.backends.pytorch.cpu.linear import NativeProjection
+from deployments.backends.pytorch.cpu.linear import KernelProjection
 from deployments.backends.pytorch.device import keep_freed_memory
 from deployments.backends.pytorch.linear import Projection, Routing, replace_linears
 from deployments.backends.vllm.arguments import cpu_environment, engine_arguments
@@ -123,7 +123,7 @@ def products_alone() -> Iterator[Complete]:
     model = base_model().requires_grad_(False)
     widths = {n: m.in_features for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
     kernels = library.for_this_cpu() if torch.float32 == DTYPE else None
-    make = partial(NativeProjection, kernels) if kernels else Projection
+    make = partial(KernelProjection, kernels) if kernels else Projection
     products = replace_linears(model, Routing(), make)
 
     @torch.inference_mode()

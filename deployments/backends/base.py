@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, ClassVar, Literal, Protocol
 
 from rollgraph.types import LogprobsMode
 from weights.adapter import Adapter, VersionKey
@@ -14,7 +14,7 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Sharing = Literal["announced", "unannounced"]
 """Whether a trainer that changes an engine's weights in place says when."""
 
-COLDEST = 1e-30  # any lower temperature, and logits overflow float32
+COLDEST = 1e-30  # at any lower temperature, the logits overflow float32
 NOT_FINITE = "the model's logits are NaN or infinite"
 
 
@@ -27,10 +27,10 @@ class Shards(Protocol):
         """`create` makes each one's object from its rank, 1 to `count`."""
 
     def call(self, method: str, *args: Any) -> None:
-        """On all at once."""
+        """Call `method` on all of them at once."""
 
     def relay(self, method: str, value: Any, *args: Any) -> Any:
-        """On each in turn, which gets the result of the one before as `value`."""
+        """Call `method` on each in turn. Each gets the result of the one before as `value`."""
 
     def load_weights(self) -> None:
         """Call `load` on each, with its node's copy of the folder that the backend was given."""
@@ -57,24 +57,24 @@ class EngineSpec:
 class SamplingParams:
     """How to pick a prompt's tokens. Steps apply in the order of the fields, as in vLLM."""
 
-    max_tokens: int  # within the context already
+    max_tokens: int  # already cut to the room that the context has left
     end_token_ids: frozenset[int] = frozenset()  # these end a rollout
     grammar: str | None = None  # see grammar.py
     min_tokens: int = 0
-    early_token_ids: frozenset[int] = frozenset()  # never among the first `min_tokens`
+    early_token_ids: frozenset[int] = frozenset()  # these are banned for the first `min_tokens`
     logit_bias: dict[int, float] = field(default_factory=dict)
-    repetition_penalty: float = 1.0  # on tokens of the prompt and the output
-    frequency_penalty: float = 0.0  # on tokens of the output, as is the next
-    presence_penalty: float = 0.0
-    temperature: float = 1.0  # 0 takes the likeliest token, and skips the next three
+    repetition_penalty: float = 1.0  # counts tokens of the prompt and the output
+    frequency_penalty: float = 0.0  # counts tokens of the output
+    presence_penalty: float = 0.0  # counts tokens of the output
+    temperature: float = 1.0  # 0 takes the likeliest token, and skips min_p, top_k and top_p
     min_p: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
-    clarifier: int | None = None  # the clarifying token of entropy decoding, which it switches on
+    clarifier: int | None = None  # switches entropy decoding on, with this clarifying token
     logprobs_mode: LogprobsMode = "processed"
     top_logprobs: int = 0
     mask: bool = False  # report the tokens that could have been drawn
-    seeded: bool = False  # if not, a backend may draw from a stream of its own
+    seeded: bool = False  # if not, a backend may ignore the samples' seeds
 
     def finish(self, token_id: int, count: int) -> Literal["stop", "length"] | None:
         """Whether a rollout ends with `token_id`, its `count`th."""
@@ -119,6 +119,8 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class Sample:
+    """One rollout that an engine is to make, or to go on with."""
+
     id: int
     seed: int  # 64 bits that fix its random draws
     token_ids: list[int] = field(default_factory=list)  # sampled so far, if it is a continuation
@@ -150,7 +152,8 @@ class Generation:
     prompt: list[int]
     sampling: SamplingParams
     samples: list[Sample]
-    salt: str = ""  # only tasks with equal salts share cached prefixes: it must cover the next two
+    # Only tasks with equal salts share cached prefixes, so it must cover the images and steering.
+    salt: str = ""
     image_inputs: tuple[ImageInput, ...] = ()
     steering: Steering | None = None
 
@@ -189,11 +192,11 @@ class Token:
     logprob: float
     top_token_ids: list[int] | None = None
     top_logprobs: list[float] | None = None
-    rank: int | None = None  # with the top lists
+    rank: int | None = None  # given only with the top lists
     mask: list[int] | None = None
     finish: Literal["stop", "length"] | None = None
-    forced: bool | None = None  # only under a decoder, as is the next
-    confidence: float | None = None
+    forced: bool | None = None  # whether a decoder chose it; None if there is no decoder
+    confidence: float | None = None  # cot_decoding's score, on the first token
     temperature: float = 1.0  # as in `Rollout.temperatures`
     offset: float | None = 0.0  # as in `Rollout.logprob_offsets`
 
@@ -211,6 +214,10 @@ class SampleError:
 
     id: int
     message: str
+    finish: ClassVar = "error"  # it ends its sample, as a token with a `finish` does
+
+
+Result = Token | SampleError
 
 
 class Stepper(Protocol):
@@ -222,12 +229,12 @@ class Stepper(Protocol):
     def abort(self, ids: set[int]) -> None:
         """Drop samples or scorings. Unknown ids are passed over."""
 
-    def step(self) -> list[Token | SampleError]:
+    def step(self) -> list[Result]:
         """Make a little progress. Called for as long as any task is unfinished."""
 
 
 class Backend(Stepper, Protocol):
-    """One thread makes the calls, unless noted. If `step` raises, the engine is dead."""
+    """An engine. One thread makes the calls, unless noted. If `step` raises, the engine is dead."""
 
     dtype: str
 
@@ -240,11 +247,12 @@ class Backend(Stepper, Protocol):
     def load_weights(self, folder: Path | None) -> None:
         """Run on a checkpoint's weights, or on the configured ones; after `sleep` too.
 
-        There are no tasks. Adapters stay loaded, and cached prefixes go. If it raises, it is dead.
+        It is called only while there are no tasks. Adapters stay loaded, and cached prefixes go.
+        If it raises, the engine is dead.
         """
 
     def sleep(self) -> None:
-        """Give up the memory of weights and cache, until `load_weights`. There are no tasks."""
+        """Give up the memory of weights and cache, until `load_weights`. No task is running."""
 
     def reset_prefix_cache(self) -> bool:
         """Forget the cached prefixes. False if running work prevents that."""
@@ -258,7 +266,7 @@ class Backend(Stepper, Protocol):
 
 
 class SharingBackend(Backend, Protocol):
-    """Under `EngineSpec.sharing`. Its weights never move, and stay during a sleep."""
+    """A backend under `EngineSpec.sharing`. Its weights never move, and stay during a sleep."""
 
     def describe_weights(self) -> dict[str, Any]:
         """How another process opens them: see `rollgraph.shared_weights.bridge`."""

@@ -1,4 +1,4 @@
-"""Random draws that depend on a sample's stream and its token's position alone.
+"""Random draws that depend on a sample's seed and its token's position alone.
 
 A token is drawn in two races: between blocks of the vocabulary, then inside the winning block.
 Rounding changes a race only when its two leaders all but tie, so a seeded rollout comes out the
@@ -15,11 +15,11 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def race_times(
-    streams: Sequence[int], positions: Sequence[int], vocab_size: int
+    seeds: Sequence[int], positions: Sequence[int], vocab_size: int
 ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     """Exponential noise for the two races of each row. The largest mass / time wins."""
     blocks = -(-vocab_size // BLOCK)
-    keys = _mix(np.array(streams, np.uint64) + _mix(np.array(positions, np.uint64) + _GOLDEN))
+    keys = _mix(np.array(seeds, np.uint64) + _mix(np.array(positions, np.uint64) + _GOLDEN))
     bits = _mix(keys[:, None] + np.arange(1, blocks + BLOCK + 1, dtype=np.uint64) * _GOLDEN)
     uniform = ((bits >> np.uint64(12)).astype(np.float64) + 0.5) / 2**52  # never 0 or 1
     times = (-np.log(uniform)).astype(np.float32)

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class VisionEncoderCache(Generic[T]):
+    """Owns the embeddings of the images that were used last."""
+
     def __init__(self, model: ModelInfo, encode: Callable[[Array], T]) -> None:
         """`encode` takes [tiles, channels, height, width], and gives a row for each image token."""
         processor = vision.processor(model)
@@ -32,15 +34,10 @@ class VisionEncoderCache(Generic[T]):
         self, image_inputs: tuple[ImageInput, ...], start: int, end: int
     ) -> Iterator[tuple[list[int], T]]:
         """For the positions from `start` to `end`: which of them, and their embeddings."""
-        for image_input in image_inputs:
-            if image_input.start < end and start < image_input.start + len(image_input.token_ids):
-                places = (
-                    np.flatnonzero(np.array(image_input.token_ids) == self._token_id)
-                    + image_input.start
-                )
+        for image in image_inputs:
+            if image.start < end and start < image.start + len(image.token_ids):
+                places = np.flatnonzero(np.array(image.token_ids) == self._token_id) + image.start
                 low, high = map(int, np.searchsorted(places, (start, end)))
                 if low < high:
-                    yield (
-                        (places[low:high] - start).tolist(),
-                        self._embeddings(image_input.data)[low:high],
-                    )
+                    embeddings = self._embeddings(image.data)[low:high]
+                    yield (places[low:high] - start).tolist(), embeddings

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tokenizers import Tokenizer
 
-from deployments.backends.base import Generation, SampleError, Stepper, Task, Token
+from deployments.backends.base import Generation, Result, SampleError, Stepper, Task
 from deployments.decoders.state import DecoderState, Feed
 
 
@@ -35,7 +35,7 @@ class Driver:
         self._states: dict[int, DecoderState] = {}  # by sample id
         self._feeds: dict[int, Feed] = {}  # by sample id
         self._owners: dict[int, DecoderState] = {}  # by branch id
-        self._results: list[Token | SampleError] = []
+        self._results: list[Result] = []
         # Branches have negative ids, so a late token of one is never taken for a sample's.
         self._branch_ids = itertools.count(-1, -1)
 
@@ -63,7 +63,7 @@ class Driver:
         self._results[:] = [result for result in self._results if result.id not in ids]
         self._engine.abort(ids)
 
-    def step(self) -> list[Token | SampleError]:
+    def step(self) -> list[Result]:
         if not self._states:
             return self._engine.step()
         if not self._results:  # if there are some, the engine may have no task to step
@@ -73,7 +73,7 @@ class Driver:
         self._results.clear()
         return results
 
-    def _route(self, result: Token | SampleError) -> None:
+    def _route(self, result: Result) -> None:
         if result.id >= 0:
             self._results.append(result)
         elif state := self._owners.get(result.id):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from deployments.backends.pytorch.cpu import library
-from deployments.backends.pytorch.cpu.linear import NativeProjection
+from deployments.backends.pytorch.cpu.linear import KernelProjection
 from deployments.backends.pytorch.linear import Routing
 from tests.support import models
 from tests.support.engines import Engine
@@ -32,7 +32,7 @@ def test_products_are_exact(kernels, depth, widths, stored):
     layers = {str(i): torch.nn.Linear(depth, width) for i, width in enumerate(widths)}
     for layer in layers.values():
         layer.requires_grad_(False).to(stored).float()
-    projection = NativeProjection(kernels, layers, routing := Routing(), False)
+    projection = KernelProjection(kernels, layers, routing := Routing(), False)
     name, last = list(layers.items())[-1]  # the others' columns of B are all zero
     a, b = torch.randn(5, depth) / depth, torch.randn(last.out_features, 5)
     lora = {"0": projection.fuse({name: LoraLayer(a.numpy(), b.numpy(), 0.5)})}

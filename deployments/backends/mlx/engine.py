@@ -14,8 +14,8 @@ from mlx_lm.models.cache import LRUPromptCache
 from deployments.backends.base import (
     EngineSpec,
     Generation,
+    Result,
     Sample,
-    SampleError,
     Scoring,
     Task,
     Token,
@@ -31,7 +31,7 @@ from weights.model.info import SetupError
 GB = 1 << 30
 BASE = VersionKey("", 0)
 
-Chunks = Iterator[list[Token | SampleError]]
+Chunks = Iterator[list[Result]]
 """A prefill or a scoring, which computes one chunk each time that it is advanced."""
 
 
@@ -47,6 +47,8 @@ class _Lane:
 
 
 class MlxBackend:
+    """Owns the model, and a lane for each loaded version."""
+
     def __init__(self, spec: EngineSpec, options: Options) -> None:
         if options.cache_limit_gb is not None:
             mx.set_cache_limit(int(options.cache_limit_gb * GB))
@@ -94,9 +96,9 @@ class MlxBackend:
             lane.prefills = [prefill for prefill in lane.prefills if prefill[0]]
             self._retire(lane, [uid for uid, row in lane.rows.items() if row.id in ids])
 
-    def step(self) -> list[Token | SampleError]:
+    def step(self) -> list[Result]:
         """Every version gets a turn: one chunk of prefill, and a token for each of its rows."""
-        results: list[Token | SampleError] = []
+        results: list[Result] = []
         for lane in list(self._lanes.values()):
             self._model.use(lane.lora)
             results += self._advance_prefill(lane)
@@ -105,9 +107,7 @@ class MlxBackend:
                 tokens = {r.uid: lane.rows[r.uid].deliver(r.token) for r in responses}
                 results += tokens.values()
                 self._stats["computed_tokens"] += len(tokens)
-                self._retire(
-                    lane, [u for u, t in tokens.items() if isinstance(t, SampleError) or t.finish]
-                )
+                self._retire(lane, [uid for uid, token in tokens.items() if token.finish])
         return results
 
     def reset_prefix_cache(self) -> bool:
@@ -125,14 +125,14 @@ class MlxBackend:
     def close(self) -> None:
         self._lanes.clear()
 
-    def _advance_prefill(self, lane: _Lane) -> list[Token | SampleError]:
+    def _advance_prefill(self, lane: _Lane) -> list[Result]:
         while lane.prefills:
             wanted, chunks = lane.prefills[0]
             running = sum(len(other.rows) for other in list(self._lanes.values()))
             if running and running + len(wanted) > self._spec.max_sequences:
                 break
             if (results := next(chunks, None)) is not None:
-                if results and (isinstance(results[-1], SampleError) or results[-1].finish):
+                if results and (results[-1].finish):
                     del lane.prefills[0]
                 return results
             del lane.prefills[0]
@@ -171,7 +171,7 @@ class MlxBackend:
         count, grammar = len(sample.token_ids), task.sampling.grammar
         return Row(
             id=sample.id,
-            stream=sample.seed,
+            seed=sample.seed,
             sampling=task.sampling,
             salt=task.salt,
             prompt_length=len(task.prompt),
@@ -189,7 +189,7 @@ class MlxBackend:
             mx.eval([layer.state for layer in cache])
             self._stats["computed_tokens"] += end - start
             first = max(start, task.start - 1)
-            results: list[Token | SampleError] = []
+            results: list[Result] = []
             if following := tokens[first + 1 : end + 1]:
                 logprobs = normalized(tempered(logits[first - start :], task.temperature))
                 picks = Picks(logprobs, mx.array(following), top)

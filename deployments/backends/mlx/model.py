@@ -93,9 +93,8 @@ class Model:
         if not (self.vision_cache and task.image_inputs):
             return self(mx.array([tokens]), cache)[0]
         embedded = self._model.model.embed_tokens(mx.array(tokens))
-        for places, values in self.vision_cache.within(
-            task.image_inputs, start, start + len(tokens)
-        ):
+        end = start + len(tokens)
+        for places, values in self.vision_cache.within(task.image_inputs, start, end):
             embedded[mx.array(places)] = values.astype(embedded.dtype)
         return self._head(self._model.model(None, cache, input_embeddings=embedded[None]))[0]
 

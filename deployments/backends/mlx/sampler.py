@@ -1,4 +1,4 @@
-"""Sampling for `BatchGenerator`, as vLLM defines it and with each sample's own random stream.
+"""Sampling for `BatchGenerator`, as vLLM defines it and with each sample's own seed.
 
 The generator shows each row to its logits processor, then the whole batch to one sampler. It runs
 a step ahead, so everything here is lazy, and a row's result waits for its token to be delivered.
@@ -13,7 +13,14 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from deployments.backends.base import COLDEST, NOT_FINITE, SampleError, SamplingParams, Token
+from deployments.backends.base import (
+    COLDEST,
+    NOT_FINITE,
+    Result,
+    SampleError,
+    SamplingParams,
+    Token,
+)
 from deployments.backends.grammar import Cursor
 from deployments.backends.noise import BLOCK, race_times
 
@@ -38,7 +45,7 @@ class Picks:
     def _lists(self) -> list[Any]:
         return [array.tolist() for array in self.arrays]
 
-    def token(self, row: int, id: int, token_id: int, top: int) -> Token | SampleError:
+    def token(self, row: int, id: int, token_id: int, top: int) -> Result:
         if not math.isfinite(logprob := self._lists[0][row]):
             return SampleError(id, NOT_FINITE)
         if not top:
@@ -53,7 +60,7 @@ class Row:
     """One sample in a generator."""
 
     id: int
-    stream: int
+    seed: int
     sampling: SamplingParams
     salt: str
     prompt_length: int
@@ -62,7 +69,7 @@ class Row:
     cursor: Cursor | None = None
     picks: deque[tuple[Picks, int]] = field(default_factory=deque)
 
-    def deliver(self, token_id: int) -> Token | SampleError:
+    def deliver(self, token_id: int) -> Result:
         picks, place = self.picks.popleft()
         self.delivered += 1
         result = picks.token(place, self.id, token_id, self.sampling.top_logprobs)
@@ -176,7 +183,7 @@ def _truncate(logits: mx.array, p: SamplingParams) -> mx.array:
 
 def _race(logprobs: mx.array, rows: list[Row]) -> mx.array:
     count, vocab = logprobs.shape
-    between, within = race_times([r.stream for r in rows], [r.drawn for r in rows], vocab)
+    between, within = race_times([r.seed for r in rows], [r.drawn for r in rows], vocab)
     blocks = mx.pad(mx.exp(logprobs), [(0, 0), (0, -vocab % BLOCK)]).reshape(count, -1, BLOCK)
     block = mx.argmax(blocks.sum(-1) / mx.array(between), -1)
     inside = mx.argmax(blocks[mx.arange(count), block] / mx.array(within), -1)

@@ -20,6 +20,8 @@ NO_SLOTS: Slots = np.empty(0, np.int64)
 
 
 class SlotCache:
+    """Owns the slots. One is free when no sequence uses it and no remembered block holds it."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.available = capacity  # slots that no sequence uses: free, or only remembered
@@ -29,7 +31,7 @@ class SlotCache:
         self._blocks: OrderedDict[bytes, tuple[VersionKey, Slots]] = OrderedDict()  # oldest first
 
     def take(self, count: int) -> Slots:
-        """`count` new slots, which must be available."""
+        """Take `count` slots, which must be available. Old blocks are forgotten to free them."""
         while len(self._free) < count:
             self._forget(next(iter(self._blocks)))
         slots = np.array([self._free.pop() for _ in range(count)], np.int64)
@@ -47,6 +49,7 @@ class SlotCache:
         self._reclaim(slots)
 
     def unused(self, slots: Slots) -> int:
+        """How many of `slots` no sequence uses."""
         return int(np.count_nonzero(self._users[slots] == 0))
 
     def lookup(self, task: Task, tokens: list[int]) -> Slots:
@@ -61,7 +64,7 @@ class SlotCache:
     def remember(self, task: Task, tokens: list[int], slots: Slots) -> None:
         """Offer `slots`, which hold the start of `tokens`, to later sequences."""
         names = _block_names(task, tokens[: len(slots)])
-        # Last block first, so that a prefix is forgotten from its end.
+        # The last block goes in first, so that a prefix is forgotten from its end.
         for index, name in reversed(list(enumerate(names))):
             if name not in self._blocks:
                 block = slots[index * BLOCK : (index + 1) * BLOCK].copy()
@@ -90,9 +93,9 @@ class SlotCache:
 def _block_names(task: Task, tokens: list[int]) -> list[bytes]:
     """A name for each full block, hashed from the version, the salt and the tokens to its end."""
     running = hashlib.sha256(ascii((task.version.number and task.version, task.salt)).encode())
-    data, width = memoryview(array("i", tokens)), BLOCK
+    data = memoryview(array("i", tokens))
     names = []
-    for end in range(width, len(tokens) + 1, width):
-        running.update(data[end - width : end])
+    for end in range(BLOCK, len(tokens) + 1, BLOCK):
+        running.update(data[end - BLOCK : end])
         names.append(running.digest())
     return names

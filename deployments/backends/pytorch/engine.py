@@ -1,6 +1,7 @@
 """The engine. One step is: schedule, draft, run the model, sample."""
 
 import uuid
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -11,7 +12,15 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from deployments.backends.base import EngineSpec, Generation, SampleError, Scoring, Task, Token
+from deployments.backends.base import (
+    EngineSpec,
+    Generation,
+    Result,
+    SampleError,
+    Scoring,
+    Task,
+    Token,
+)
 from deployments.backends.grammar import Cursor, Grammars
 from deployments.backends.pytorch import Options, device, sampler
 from deployments.backends.pytorch.cache import SlotCache
@@ -25,6 +34,8 @@ from weights.adapter import Adapter, VersionKey
 
 
 class TorchBackend:
+    """Owns the model, the KV cache's tensor and the scheduler of its slots."""
+
     def __init__(self, spec: EngineSpec, options: Options) -> None:
         torch.set_num_threads(options.threads or spec.cpus)
         where = device.pick_device(options.device, spec.gpus)
@@ -41,7 +52,8 @@ class TorchBackend:
         self._grammars = Grammars(spec.model)
         self._cursors: dict[int, Cursor] = {}  # by sample
         self._attention: WeakKeyDictionary[Sequence, Attention] = WeakKeyDictionary()
-        self._drafts, self._draft_sequences = NgramProposer(), options.max_draft_sequences
+        self._proposer = NgramProposer()
+        self._max_draft_sequences = options.max_draft_sequences
         device.keep_freed_memory()
 
     def load_adapter(self, version: VersionKey, adapter: Adapter) -> None:
@@ -58,7 +70,7 @@ class TorchBackend:
 
     def describe_weights(self) -> dict[str, Any]:
         assert self._model.shared
-        device.return_freed_memory()  # that of the weights as they were loaded
+        device.return_freed_memory()  # the weights have moved out of where they were loaded
         return self._model.shared.describe()
 
     def wake(self) -> None:
@@ -79,22 +91,23 @@ class TorchBackend:
 
     def abort(self, ids: set[int]) -> None:
         for sequence in self._scheduler.remove(ids):
-            self._drafts.remember(sequence)
+            self._proposer.remember(sequence)
         for id in ids:
             self._cursors.pop(id, None)
 
     @torch.inference_mode()
-    def step(self) -> list[Token | SampleError]:
+    def step(self) -> list[Result]:
         chunks = sorted(self._scheduler.schedule(), key=lambda chunk: chunk.sequence.task.version)
         if not chunks:
             return []
         self._draft(chunks)
+        # The positions of each chunk whose logits are wanted.
         wanted = [range(max(c.start, c.sequence.first_needed), c.end) for c in chunks]
         step = Step(chunks, wanted, self._kv.device)
         logits, queries = self._model.forward(step, self._kv)
         self._watch(step, queries)
         results = self._score(chunks, wanted, logits) + self._sample(chunks, wanted, logits)
-        if ended := {r.id for r in results if isinstance(r, SampleError) or r.finish}:
+        if ended := {result.id for result in results if result.finish}:
             self.abort(ended)
         return results
 
@@ -106,36 +119,34 @@ class TorchBackend:
         """It can die only inside `step`."""
 
     def stats(self) -> dict[str, int]:
-        scheduler, cache = self._scheduler, self._scheduler.cache
+        cache = self._scheduler.cache
         return {
             "cache_tokens": cache.capacity,
             "cache_tokens_used": cache.capacity - cache.available,
-            "prompt_tokens": scheduler.prompt_tokens,
-            "cached_tokens": scheduler.cached_tokens,
-            "computed_tokens": scheduler.computed_tokens,
-            "drafted_tokens": scheduler.drafted_tokens,
-            "accepted_tokens": scheduler.accepted_tokens,
-            "preemptions": scheduler.preemptions,
+            **vars(self._scheduler.counts),
         }
 
     def close(self) -> None:
         """It owns nothing but memory."""
 
     def _draft(self, chunks: list[Chunk]) -> None:
-        if sum(chunk.end - chunk.start for chunk in chunks) > self._draft_sequences:
+        """In a step with few rows, add guessed tokens to the sequences that are decoding."""
+        if sum(chunk.end - chunk.start for chunk in chunks) > self._max_draft_sequences:
             return
-        rooms: dict[Sequence, int] = {}
+        rooms: dict[Sequence, int] = {}  # how many guesses each may take
         for sequence in (chunk.sequence for chunk in chunks):
-            task, alone = sequence.task, len(sequence.samples) == 1
+            task = sequence.task
+            alone = len(sequence.samples) == 1
             # A grammar's cursor cannot step back over a wrong guess.
             if isinstance(task, Generation) and not task.sampling.grammar:
                 room = len(task.prompt) + task.sampling.max_tokens - len(sequence.tokens) - 1
                 if alone and not sequence.pending and sequence.first_watched is None:
                     rooms[sequence] = room
-        for sequence, guesses in zip(rooms, self._drafts.guess(list(rooms)), strict=True):
+        for sequence, guesses in zip(rooms, self._proposer.guess(list(rooms)), strict=True):
             self._scheduler.draft(sequence, guesses[: rooms[sequence]])
 
     def _watch(self, step: Step, queries: Queries) -> None:
+        """Gather the statistics of attention that entropy decoding draws by."""
         for chunk, rows in zip(step.chunks, step.rows, strict=True):
             sequence = chunk.sequence
             if (first := sequence.first_watched) is not None and first < chunk.end:
@@ -145,10 +156,9 @@ class TorchBackend:
                 keys = self._kv[-1, torch.from_numpy(sequence.slots), 0]
                 self._attention[sequence].add(queries, own, keys)
 
-    def _score(
-        self, chunks: list[Chunk], wanted: list[range], logits: Tensor
-    ) -> list[Token | SampleError]:
-        results, row = [], 0
+    def _score(self, chunks: list[Chunk], wanted: list[range], logits: Tensor) -> list[Result]:
+        results = []
+        row = 0
         for chunk, rows in zip(chunks, wanted, strict=True):
             task = chunk.sequence.task
             if rows and isinstance(task, Scoring):
@@ -160,28 +170,33 @@ class TorchBackend:
             row += len(rows)
         return results
 
-    def _sample(
-        self, chunks: list[Chunk], wanted: list[range], logits: Tensor
-    ) -> list[Token | SampleError]:
+    def _sample(self, chunks: list[Chunk], wanted: list[range], logits: Tensor) -> list[Result]:
         sequences: list[Sequence] = []
-        draws, sources, row = [], [], 0
+        draws = []
+        sources = []  # each draw's row of the logits: a group's first draws share one
+        row = 0
         for chunk, rows in zip(chunks, wanted, strict=True):
-            sequence, task = chunk.sequence, chunk.sequence.task
+            sequence = chunk.sequence
+            task = sequence.task
             if rows and isinstance(task, Generation):
                 sequences.append(sequence)
                 seen = self._attention.get(sequence)
                 for sample, (offset, position) in product(sequence.samples, enumerate(rows)):
                     known = sequence.tokens[: position + 1] if sequence.drafted else sequence.tokens
-                    sampled, cursor = len(known) - len(task.prompt), self._cursors.get(sample.id)
+                    sampled = len(known) - len(task.prompt)
+                    cursor = self._cursors.get(sample.id)
                     draws.append(Draw(sample, task.sampling, known, sampled, cursor, seen))
                     sources.append(row + offset)
             row += len(rows)
         if not draws:
             return []
-        drawn = iter(
-            sampler.sample(logits if sources == list(range(row)) else logits[sources], draws)
-        )
-        results: list[Token | SampleError] = []
+        if sources != list(range(row)):
+            logits = logits[sources]
+        return self._advance(sequences, iter(sampler.sample(logits, draws)))
+
+    def _advance(self, sequences: list[Sequence], drawn: Iterator[Result]) -> list[Result]:
+        """Give each sequence its new tokens, and return those that stand."""
+        results: list[Result] = []
         for sequence in sequences:
             own = [next(drawn) for _ in range(len(sequence.samples) + sequence.drafted)]
             if sequence.drafted:
@@ -190,14 +205,13 @@ class TorchBackend:
                 results += own[:right]
                 own = [own[right]]
             results += own
-            self._scheduler.advance(
-                sequence, [r.token_id if isinstance(r, Token) else 0 for r in own]
-            )
+            token_ids = [result.token_id if isinstance(result, Token) else 0 for result in own]
+            self._scheduler.advance(sequence, token_ids)
         return results
 
 
-def _right_guesses(guesses: list[int], drawn: list[Token | SampleError]) -> int:
-    """The draws after the first wrong guess followed a token that was never sampled."""
+def _right_guesses(guesses: list[int], drawn: list[Result]) -> int:
+    """Counts up to the first wrong guess: later draws followed a token that was never sampled."""
     for count, (guess, result) in enumerate(zip(guesses, drawn, strict=False)):
         if isinstance(result, SampleError) or result.finish or result.token_id != guess:
             return count

@@ -63,7 +63,7 @@ def choose(logits: Tensor, attention: Attention, s: SamplingParams, previous: in
     t, k = s.temperature, s.top_k or len(logits)
     plain = replace(s, temperature=1, top_k=0, top_p=1, min_p=0)
     if not math.isfinite(h + v + ha + va):
-        return Choice(plain)  # the draw reports the fault
+        return Choice(plain)  # the draw reports the error
     if h < 0.1 and v < 0.1:
         return Choice(plain, int(logits.argmax()))
     if h > 3 and v < 0.1:

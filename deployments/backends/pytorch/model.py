@@ -14,7 +14,7 @@ from transformers.utils import logging as transformers_logging
 from deployments.backends.pytorch import Options, attention, quantized
 from deployments.backends.pytorch.cpu import library
 from deployments.backends.pytorch.cpu.layers import Layers, suits
-from deployments.backends.pytorch.cpu.linear import NativeProjection
+from deployments.backends.pytorch.cpu.linear import KernelProjection
 from deployments.backends.pytorch.linear import (
     Float32Head,
     Lora,
@@ -61,8 +61,8 @@ class Model:
         self.kv_heads: int = getattr(config, "num_key_value_heads", None) or heads
         self.head_width: int = getattr(config, "head_dim", None) or config.hidden_size // heads
         self._shares = shares
-        native = options.kernels and device.type == "cpu" and dtype != torch.float16
-        self._kernels = library.for_this_cpu() if native else None
+        on_kernels = options.kernels and device.type == "cpu" and dtype != torch.float16
+        self._kernels = library.for_this_cpu() if on_kernels else None
         self._fused: Layers | None = None
         self._vision_cache: VisionEncoderCache[Tensor] | None = None
         self.shared: SharedParameters | None = None
@@ -122,7 +122,7 @@ class Model:
             for layer in step.steering_vectors:
                 decoder = self._model.get_decoder()
                 block = (decoder.h if hasattr(decoder, "h") else decoder.layers)[layer]
-                hooks.enter_context(block.register_forward_hook(partial(_nudge, step, layer)))
+                hooks.enter_context(block.register_forward_hook(partial(_steer, step, layer)))
             output = self._model(
                 inputs_embeds=embedded[None],
                 position_ids=step.positions[None],
@@ -138,12 +138,12 @@ class Model:
         if is_head and self._dtype != torch.float32:
             if kernels:  # They keep the weights in bfloat16, and compute in float32.
                 widened = {name: in_float32(layer) for name, layer in layers.items()}
-                return NativeProjection(kernels, widened, routing, is_head)
+                return KernelProjection(kernels, widened, routing, is_head)
             return Float32Head(layers, routing, is_head, pack and self._device.type != "cuda")
         if self._quantization:
             return quantized.projection(self._dtype, layers, routing, is_head)
         if kernels and self._dtype == torch.float32:
-            return NativeProjection(kernels, layers, routing, is_head)
+            return KernelProjection(kernels, layers, routing, is_head)
         return Projection(layers, routing, is_head, pack)
 
     def _read(self, folder: Path | None) -> Any:
@@ -172,7 +172,7 @@ def _encode_tiles(model: Any, tiles: Array) -> Tensor:
     return torch.cat([model.get_image_features(one[None]).pooler_output[0] for one in pixels])
 
 
-def _nudge(step: Step, layer: int, _block: Any, _inputs: Any, output: Any) -> None:
+def _steer(step: Step, layer: int, _block: Any, _inputs: Any, output: Any) -> None:
     step.steer(layer, (output[0] if isinstance(output, tuple) else output)[0])
 
 

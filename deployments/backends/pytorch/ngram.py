@@ -5,8 +5,10 @@ drawn from its true logits with its own noise, and a guess only says which logit
 So drafts change neither the distribution, nor a seeded rollout, nor a logprob.
 """
 
-from collections import OrderedDict, deque
+import contextlib
 from collections.abc import Iterable
+
+from cachetools import LRUCache
 
 from deployments.backends.base import Generation, Task
 from deployments.backends.pytorch.scheduler import Sequence
@@ -18,24 +20,19 @@ MAX_TOKENS = 1 << 23  # remembered in all
 
 
 class NgramProposer:
-    """Tokens are kept as characters, so that `str.rfind` does the searching."""
+    """Owns recent rollouts. Their tokens are characters, so that `str.rfind` does the search."""
 
     def __init__(self) -> None:
-        self._ended: OrderedDict[int, deque[str]] = OrderedDict()  # by prompt, oldest first
-        self._size = 0
+        self._ended: LRUCache[int, list[str]] = LRUCache(MAX_TOKENS, _size)  # by prompt
         self._live: dict[Sequence, tuple[int, str]] = {}
 
     def remember(self, sequence: Sequence) -> None:
         """Keep the output of a sequence that has ended, under whichever version."""
         if isinstance(task := sequence.task, Generation):
-            texts = self._ended.setdefault(key := _key(task), deque())
-            self._ended.move_to_end(key)
-            texts.append(_text(sequence.tokens[max(0, len(task.prompt) - MATCHES[0][0]) :]))
-            self._size += len(texts[-1])
-            if len(texts) > ROLLOUTS_PER_PROMPT:
-                self._size -= len(texts.popleft())
-            while self._size > MAX_TOKENS:
-                self._size -= sum(map(len, self._ended.popitem(last=False)[1]))
+            key = _key(task)
+            text = _text(sequence.tokens[max(0, len(task.prompt) - MATCHES[0][0]) :])
+            with contextlib.suppress(ValueError):  # one prompt's rollouts alone are over the limit
+                self._ended[key] = [*self._ended.get(key, ()), text][-ROLLOUTS_PER_PROMPT:]
 
     def guess(self, sequences: list[Sequence]) -> list[list[int]]:
         """For each, what followed its last tokens in itself, a sibling or an earlier rollout."""
@@ -58,6 +55,10 @@ def _following(text: str, sources: list[str]) -> list[int]:
                 start = found + len(ending)
                 return list(map(ord, source[start : start + guessed]))
     return []
+
+
+def _size(texts: list[str]) -> int:
+    return sum(map(len, texts))
 
 
 def _key(task: Task) -> int:

@@ -12,6 +12,7 @@ from torch.nn import functional
 from deployments.backends.base import (
     COLDEST,
     NOT_FINITE,
+    Result,
     Sample,
     SampleError,
     SamplingParams,
@@ -35,7 +36,7 @@ class Draw:
     attention: entropy.Attention | None = None
 
 
-def sample(raw: Tensor, draws: list[Draw]) -> list[Token | SampleError]:
+def sample(raw: Tensor, draws: list[Draw]) -> list[Result]:
     """`raw` is [draws, vocabulary]."""
     params = [draw.sampling for draw in draws]
     logits = raw.to(torch.float32, copy=True)
@@ -85,25 +86,20 @@ def sample(raw: Tensor, draws: list[Draw]) -> list[Token | SampleError]:
     return results
 
 
-def score(raw: Tensor, token_ids: list[int], task: Scoring) -> list[Token | SampleError]:
-    logprobs = (raw.float() / _divisor(task.temperature)).log_softmax(-1)
+def score(raw: Tensor, token_ids: list[int], task: Scoring) -> list[Result]:
+    divisor = max(task.temperature, COLDEST) if task.temperature else 1.0
+    logprobs = (raw.float() / divisor).log_softmax(-1)
     chosen, count = torch.tensor(token_ids, device=raw.device), len(token_ids)
     return _report(logprobs, chosen, [task.id] * count, [task.top_logprobs] * count)
 
 
-def _divisor(temperature: float) -> float:
-    return max(temperature, COLDEST) if temperature else 1.0
-
-
-def _report(
-    logprobs: Tensor, chosen: Tensor, ids: list[int], tops: list[int]
-) -> list[Token | SampleError]:
+def _report(logprobs: Tensor, chosen: Tensor, ids: list[int], tops: list[int]) -> list[Result]:
     picked = logprobs.gather(1, chosen[:, None])
     values = picked[:, 0].tolist()
     if most := min(max(tops), logprobs.shape[1]):
         top_values, top_ids = (part.tolist() for part in logprobs.topk(most))
         ranks = ((logprobs > picked).sum(-1) + 1).tolist()
-    results: list[Token | SampleError] = []
+    results: list[Result] = []
     for row, (id, token_id, value) in enumerate(zip(ids, chosen.tolist(), values, strict=True)):
         if not math.isfinite(value):
             results.append(SampleError(id, NOT_FINITE))

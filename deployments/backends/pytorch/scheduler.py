@@ -1,4 +1,4 @@
-"""Decides which tokens each step computes, within the cache's budget. No tensors."""
+"""Decides which tokens each step computes, within the cache's budget. It has no tensors."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -16,13 +16,13 @@ class Sequence:
     task: Task
     samples: list[Sample]
     tokens: list[int]
-    slots: Slots = field(default_factory=lambda: NO_SLOTS)  # of the tokens computed so far
-    drafted: int = 0  # during a step: how many of its last tokens are guesses
-    scored: int = 0  # of a scoring: how many logprobs have been given
+    slots: Slots = field(default_factory=lambda: NO_SLOTS)  # one for each computed token
+    drafted: int = 0  # how many of its last tokens are guesses, during a step
+    scored: int = 0  # how many logprobs a scoring has been given
 
     @property
     def pending(self) -> int:
-        """A scoring never needs its last token computed."""
+        """How many tokens are left to compute. A scoring never needs its last one."""
         return len(self.tokens) - len(self.slots) - isinstance(self.task, Scoring)
 
     @property
@@ -34,7 +34,7 @@ class Sequence:
 
     @property
     def first_watched(self) -> int | None:
-        """Under entropy decoding: the first position whose attention the next draw looks at."""
+        """The first position whose attention the next draw needs, under entropy decoding."""
         if not isinstance(self.task, Generation) or self.task.sampling.clarifier is None:
             return None
         return 0 if len(self.tokens) == len(self.task.prompt) else len(self.tokens) - 1
@@ -52,13 +52,26 @@ class Chunk:
         return len(self.sequence.slots)
 
 
+@dataclass
+class Counts:
+    """Totals since the engine started, for its stats."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    computed_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    preemptions: int = 0
+
+
 class Scheduler:
+    """Owns the waiting and the running sequences, and lends them the cache's slots."""
+
     def __init__(self, cache: SlotCache, max_sequences: int, max_batch_tokens: int) -> None:
         self.cache = cache
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
-        self.prompt_tokens = self.cached_tokens = self.computed_tokens = self.preemptions = 0
-        self.drafted_tokens = self.accepted_tokens = 0
+        self.counts = Counts()
         self._max_sequences = max_sequences
         self._max_batch_tokens = max_batch_tokens
 
@@ -73,7 +86,7 @@ class Scheduler:
                 self.waiting.append(Sequence(task, [sample], task.prompt + sample.token_ids))
 
     def remove(self, ids: set[int]) -> list[Sequence]:
-        """Returns the running sequences that end with them."""
+        """Drop the samples `ids`. Returns the running sequences that have no sample left."""
         for sequence in (*self.running, *self.waiting):
             sequence.samples = [sample for sample in sequence.samples if sample.id not in ids]
             if not sequence.samples:
@@ -84,7 +97,7 @@ class Scheduler:
         return ended
 
     def schedule(self) -> list[Chunk]:
-        """One token for each decoding sequence, and prefill up to `max_batch_tokens`."""
+        """Schedule one token for each decoding sequence, and prefill up to `max_batch_tokens`."""
         # Make room before anything is scheduled: a chunk may lean on another of the same step.
         while sum(sequence.pending for sequence in self.running) > self.cache.available:
             self._preempt()
@@ -96,7 +109,7 @@ class Scheduler:
         while budget and (sequence := prefilling.popleft() if prefilling else self._admit()):
             count = min(budget, sequence.pending)
             chunks.append(self._extend(sequence, self.cache.take(count)))
-            # Known at once, since each layer writes a step's keys before it reads any.
+            # Others may share these slots at once: a layer writes a step's keys before it reads.
             self.cache.remember(sequence.task, sequence.tokens, sequence.slots)
             budget -= count
         return chunks
@@ -113,9 +126,10 @@ class Scheduler:
         end = len(sequence.tokens) - sequence.drafted + right
         self.cache.release(sequence.slots[end:])
         del sequence.tokens[end:]
-        self.drafted_tokens += sequence.drafted
-        self.accepted_tokens += right
-        sequence.slots, sequence.drafted = sequence.slots[:end], 0
+        self.counts.drafted_tokens += sequence.drafted
+        self.counts.accepted_tokens += right
+        sequence.slots = sequence.slots[:end]
+        sequence.drafted = 0
 
     def advance(self, sequence: Sequence, token_ids: list[int]) -> None:
         """Append each sample's new token, forking if there are several."""
@@ -132,38 +146,39 @@ class Scheduler:
         self.running[place : place + 1] = children
 
     def _admit(self) -> Sequence | None:
+        """Start the first waiting sequence on its cached prefix, if there is room for it."""
         if not self.waiting:
             return None
         sequence = self.waiting[0]
-        seats = sum(len(other.samples) for other in self.running) + len(sequence.samples)
-        if self.running and seats > self._max_sequences:
+        samples = sum(len(other.samples) for other in self.running) + len(sequence.samples)
+        if self.running and samples > self._max_sequences:
             return None
         end = sequence.first_needed if sequence.first_watched is None else sequence.first_watched
         known = self.cache.lookup(sequence.task, sequence.tokens[:end])
         needed = sequence.pending - len(known) + self.cache.unused(known)
         # Leave the others room to go on for a while, or this one would be preempted at once.
-        reserve = sum(other.pending for other in self.running) + 8 * seats
+        reserve = sum(other.pending for other in self.running) + 8 * samples
         if self.running and needed + reserve > self.cache.available:
             return None
         self.cache.share(known)
         sequence.slots = known
-        self.prompt_tokens += len(sequence.tokens)
-        self.cached_tokens += len(known)
+        self.counts.prompt_tokens += len(sequence.tokens)
+        self.counts.cached_tokens += len(known)
         self.running.append(self.waiting.popleft())
         return sequence
 
     def _extend(self, sequence: Sequence, slots: Slots) -> Chunk:
         chunk = Chunk(sequence, len(sequence.slots))
         sequence.slots = np.concatenate((sequence.slots, slots))
-        self.computed_tokens += len(slots)
+        self.counts.computed_tokens += len(slots)
         return chunk
 
     def _preempt(self) -> None:
-        """The youngest gives its slots up, and is computed again when there is room."""
+        """The youngest sequence gives its slots up, and is computed again when there is room."""
         sequence = self.running.pop()
         self._vacate(sequence)
         self.waiting.appendleft(sequence)
-        self.preemptions += 1
+        self.counts.preemptions += 1
 
     def _vacate(self, sequence: Sequence) -> None:
         self.cache.remember(sequence.task, sequence.tokens, sequence.slots)

@@ -8,8 +8,8 @@ import torch
 from deployments.backends.base import (
     EngineSpec,
     Generation,
+    Result,
     Sample,
-    SampleError,
     Scoring,
     Task,
     Token,
@@ -21,7 +21,7 @@ from deployments.backends.tinygrad.model import CHUNK, Model
 from rollgraph.protocol.tensors import Array
 from weights.adapter import Adapter, VersionKey
 
-Steps = Iterator[list[Token | SampleError]]
+Steps = Iterator[list[Result]]
 
 
 class TinygradBackend:
@@ -59,9 +59,9 @@ class TinygradBackend:
     def abort(self, ids: set[int]) -> None:
         self._queue = {id: steps for id, steps in self._queue.items() if id not in ids}
 
-    def step(self) -> list[Token | SampleError]:
+    def step(self) -> list[Result]:
         results = next(next(iter(self._queue.values()))) if self._queue else []
-        self.abort({r.id for r in results if isinstance(r, SampleError) or r.finish})
+        self.abort({r.id for r in results if r.finish})
         return results
 
     def reset_prefix_cache(self) -> bool:
@@ -87,12 +87,11 @@ class TinygradBackend:
             if len(self._cached) < len(tokens):
                 yield []
                 continue
-            draw = sampler.Draw(
-                sample, task.sampling, tokens, len(tokens) - len(task.prompt), cursor
-            )
+            sampled = len(tokens) - len(task.prompt)
+            draw = sampler.Draw(sample, task.sampling, tokens, sampled, cursor)
             [result] = sampler.sample(self._logits(hidden[-1:]), [draw])
             yield [result]
-            assert isinstance(result, Token)  # a fault ends it
+            assert isinstance(result, Token)  # an error has ended the sample
             tokens.append(result.token_id)
 
     def _score(self, task: Scoring) -> Steps:
@@ -101,11 +100,9 @@ class TinygradBackend:
         while True:
             first, hidden = max(len(self._cached), task.start - 1), self._compute(tokens)
             following = task.token_ids[first + 1 : len(self._cached) + 1]
-            results = (
-                sampler.score(self._logits(hidden[-len(following) :]), following, task)
-                if following
-                else []
-            )
+            results = []
+            if following:
+                results = sampler.score(self._logits(hidden[-len(following) :]), following, task)
             if len(self._cached) == len(tokens) and isinstance(results[-1], Token):
                 results[-1].finish = "length"
             yield results

@@ -28,6 +28,7 @@ from deployments.backends.base import (
     EngineSpec,
     Generation,
     ImageInput,
+    Result,
     Sample,
     SampleError,
     SamplingParams,
@@ -48,6 +49,8 @@ POLL_S = 0.02
 
 
 class VllmBackend:
+    """Owns vLLM's engine, the thread of its event loop, and a request for each sample."""
+
     def __init__(self, spec: EngineSpec, options: Options) -> None:
         arguments = _checked(engine_arguments(spec, options), spec)
         if not spec.gpus:
@@ -64,7 +67,7 @@ class VllmBackend:
         self._requests: dict[int, tuple[asyncio.Task[None], VersionKey]] = {}  # the loop's own
         self._live: set[int] = set()  # the calling thread's own
         self._cleanups: set[asyncio.Task[None]] = set()
-        self._results: queue.SimpleQueue[Token | SampleError] = queue.SimpleQueue()
+        self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self._max_logprobs = options.max_logprobs
         self._image_token_id = getattr(self._llm.model_config.hf_config, "image_token_id", -1)
         self._model, self._asleep = spec.model, False
@@ -99,7 +102,7 @@ class VllmBackend:
         if isinstance(task, Scoring):
             runs = {task.id: partial(self._score, task, lora)}
         else:  # a request each, since with `n` their seeds would overlap other groups'
-            runs = {s.id: partial(self._generate, task, s, lora) for s in task.samples}
+            runs = {one.id: partial(self._generate, task, one, lora) for one in task.samples}
         self._live.update(runs)
         self._loop.call_soon_threadsafe(self._start_requests, runs, task.version)
 
@@ -107,14 +110,14 @@ class VllmBackend:
         self._live -= ids
         self._loop.call_soon_threadsafe(self._cancel, set(ids))
 
-    def step(self) -> list[Token | SampleError]:
+    def step(self) -> list[Result]:
         results = []
         with contextlib.suppress(queue.Empty):
             results.append(self._results.get(timeout=POLL_S))
             while True:
                 results.append(self._results.get_nowait())
         self.check()
-        self._live -= {r.id for r in results if isinstance(r, SampleError) or r.finish}
+        self._live -= {r.id for r in results if r.finish}
         return results
 
     def reset_prefix_cache(self) -> bool:
@@ -184,24 +187,27 @@ class VllmBackend:
             self._requests[id][0].cancel()
 
     async def _generate(self, task: Generation, sample: Sample, lora: LoRARequest | None) -> None:
-        s, count = task.sampling, len(sample.token_ids)
-        top = self._max_logprobs if s.mask and s.temperature else s.top_logprobs
+        sampling = task.sampling
+        count = len(sample.token_ids)
+        grammar = sampling.grammar
+        needs_all = sampling.mask and sampling.temperature  # a mask is read off the top logprobs
+        top = self._max_logprobs if needs_all else sampling.top_logprobs
         params = VllmSamplingParams(
-            max_tokens=s.max_tokens - count,
-            min_tokens=max(0, s.min_tokens - count),
+            max_tokens=sampling.max_tokens - count,
+            min_tokens=max(0, sampling.min_tokens - count),
             ignore_eos=True,
-            stop_token_ids=sorted(s.end_token_ids),
-            logit_bias=dict(s.logit_bias) or None,
-            repetition_penalty=s.repetition_penalty,
-            frequency_penalty=s.frequency_penalty,
-            presence_penalty=s.presence_penalty,
-            temperature=s.temperature,
-            min_p=s.min_p,
-            top_k=s.top_k,
-            top_p=s.top_p,
-            seed=_seed(sample.seed, count) if s.seeded else None,
-            structured_outputs=StructuredOutputsParams(grammar=s.grammar) if s.grammar else None,
-            logprobs=top + 1 if top or not s.is_tempered else 0,  # See private_api.py.
+            stop_token_ids=sorted(sampling.end_token_ids),
+            logit_bias=dict(sampling.logit_bias) or None,
+            repetition_penalty=sampling.repetition_penalty,
+            frequency_penalty=sampling.frequency_penalty,
+            presence_penalty=sampling.presence_penalty,
+            temperature=sampling.temperature,
+            min_p=sampling.min_p,
+            top_k=sampling.top_k,
+            top_p=sampling.top_p,
+            seed=_seed(sample.seed, count) if sampling.seeded else None,
+            structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
+            logprobs=top + 1 if top or not sampling.is_tempered else 0,  # one is TEMPERED
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
         )
@@ -211,32 +217,32 @@ class VllmBackend:
                 [part] = output.outputs
                 for token_id, table in zip(part.token_ids, part.logprobs or [], strict=True):
                     count += 1
-                    finish = s.finish(token_id, count)
+                    finish = sampling.finish(token_id, count)
                     tempered = table.pop(TEMPERED, None)
-                    token = _token(sample.id, token_id, table, s.top_logprobs, finish)
+                    token = _token(sample.id, token_id, table, sampling.top_logprobs, finish)
                     if isinstance(token, Token):
-                        self._describe_draw(token, s, table, tempered)
+                        self._describe_draw(token, sampling, table, tempered)
                     self._results.put(token)
                     if finish:
                         return
         raise RuntimeError("it ended the request early")
 
     def _describe_draw(
-        self, token: Token, s: SamplingParams, table: Mapping[int, Any], tempered: Any
+        self, token: Token, sampling: SamplingParams, table: Mapping[int, Any], tempered: Any
     ) -> None:
-        token.temperature = s.divisor
-        if not s.is_tempered:
+        token.temperature = sampling.divisor
+        if not sampling.is_tempered:
             certain = self._processed and token.logprob == 0
             token.note_tempered(tempered and tempered.logprob, certain)
-        if s.mask:
-            token.mask = _mask(table) if s.temperature else [token.token_id]
+        if sampling.mask:
+            token.mask = _mask(table) if sampling.temperature else [token.token_id]
 
     async def _score(self, task: Scoring, lora: LoRARequest | None) -> None:
         params = VllmSamplingParams(
             max_tokens=1, temperature=0, prompt_logprobs=task.top_logprobs, detokenize=False
         )
-        stream = self._outputs(task.id, task.token_ids, task, params, lora)
-        outputs = [output async for output in stream]
+        parts = self._outputs(task.id, task.token_ids, task, params, lora)
+        outputs = [output async for output in parts]
         tables, last = outputs[-1].prompt_logprobs, len(task.token_ids) - 1
         for at in range(task.start, last + 1):
             token_id, finish = task.token_ids[at], "length" if at == last else None
@@ -311,14 +317,12 @@ def _with_images(
     return {"prompt_token_ids": short, "multi_modal_data": {"image": images}}
 
 
-def _seed(stream: int, offset: int) -> int:
+def _seed(seed: int, offset: int) -> int:
     """A continuation needs a seed of its own, or it would replay the noise that was used."""
-    return int.from_bytes(hashlib.blake2b(f"{stream} {offset}".encode(), digest_size=7).digest())
+    return int.from_bytes(hashlib.blake2b(f"{seed} {offset}".encode(), digest_size=7).digest())
 
 
-def _token(
-    id: int, token_id: int, table: Mapping[int, Any], top: int, finish: Any
-) -> Token | SampleError:
+def _token(id: int, token_id: int, table: Mapping[int, Any], top: int, finish: Any) -> Result:
     logprob = table[token_id].logprob
     if not math.isfinite(logprob):
         return SampleError(id, NOT_FINITE)

@@ -37,7 +37,7 @@ class Matrix(ctypes.Structure):
         kernels.pack(self.address, values.ctypes.data, depth, real, *strides)
 
 
-class NativeProjection(Projection):
+class KernelProjection(Projection):
     def __init__(
         self, kernels: CDLL, layers: dict[str, Any], routing: Routing, is_head: bool
     ) -> None:
