@@ -67,7 +67,7 @@ class LocalGraph:
         weakref.finalize(self, self._own_log.close)
         self._vital: dict[str, psutil.Process] = {}
         # Ours come first, and the folder is empty: the caller may have a weights.py of its own.
-        path = [str(Path(__file__).parent.parent), os.environ.get("PYTHONPATH")]
+        path = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
         env = {"PYTHONPATH": os.pathsep.join(filter(None, path)), LOG_FILE: self._own_log.name}
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
