@@ -1,1 +1,1 @@
-"""HTTP. One module per protocol, each a translation to and from rollgraph's types."""
+"""HTTP. Each protocol translates to and from rollgraph's types, and samples by `common/call.py`."""

@@ -8,9 +8,9 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from deployments.ingress import openai, rpc, vllm
-from deployments.ingress.auth import Guard, is_known, key_digests
+from deployments.ingress.auth import AuthMiddleware, is_known, key_digests, route_path
 from deployments.ingress.compat import atropos, mlxsmith, nccl
-from deployments.ingress.dashboard import routes
+from deployments.ingress.dashboard import routes as dashboard
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import Json, error_body, json_response, status_of
 from deployments.settings import GraphSettings
@@ -26,6 +26,8 @@ logger = get_logger()
 
 
 class Ingress:
+    """Owns the FastAPI application, and its gateway to the graph."""
+
     def __init__(
         self,
         runtime: Runtime,
@@ -41,9 +43,10 @@ class Ingress:
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         # No documentation pages: they load their scripts from another site.
-        app, gateway = FastAPI(title="rollgraph", docs_url=None, redoc_url=None), self._gateway
-        app.add_middleware(Guard, self._digests, gateway.settings.allowed_hosts)
-        for protocol in (openai, vllm, atropos, nccl, mlxsmith, routes, rpc):
+        app = FastAPI(title="rollgraph", docs_url=None, redoc_url=None)
+        gateway = self._gateway
+        app.add_middleware(AuthMiddleware, self._digests, gateway.settings.allowed_hosts)
+        for protocol in (openai, vllm, atropos, nccl, mlxsmith, dashboard, rpc):
             app.include_router(protocol.routes(gateway))
         _answer_errors(app)
 
@@ -75,7 +78,7 @@ async def _health(gateway: Gateway) -> Json:
 def _answer_errors(app: FastAPI) -> None:
     @app.exception_handler(RollgraphError)
     async def refused(request: Request, error: RollgraphError) -> Response:
-        path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        path = route_path(request.scope)
         if isinstance(error, UnknownVersion) and path.endswith(("/completions", "/v1/generate")):
             error = UnknownVersion(f"model: {error}", "model")  # it names policy and version
         detail = {"detail": str(error)} if path.startswith(atropos.PATHS) else {}

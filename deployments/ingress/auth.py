@@ -24,7 +24,7 @@ _restricted = ContextVar("restricted", default=True)
 
 
 def key_digests() -> dict[str, bytes]:
-    """Of the keys in this process's environment. Serve stores its arguments, so not the keys."""
+    """Digests of the keys in the environment. Serve stores its arguments, so they hold no key."""
     keys = {name: os.environ.get(name, "").strip() for name in (API_KEY, ADMIN_KEY)}
     return {name: hashlib.sha256(os.fsencode(key)).digest() for name, key in keys.items() if key}
 
@@ -42,12 +42,17 @@ def require_admin() -> None:
 ADMIN = [Depends(require_admin)]
 
 
+def route_path(scope: Scope) -> str:
+    """The path without Serve's route prefix."""
+    return str(scope["path"].removeprefix(scope.get("root_path", "")))
+
+
 def is_known(request: Request) -> bool:
-    """Only on /health can this be false."""
+    """Whether the caller may use the server. Only on /health can this be false."""
     return bool(request.scope["rollgraph.known"])
 
 
-class Guard:
+class AuthMiddleware:
     """Middleware, so that a route is guarded without having to ask for it."""
 
     def __init__(self, app: ASGIApp, digests: dict[str, bytes], allowed_hosts: list[str]) -> None:
@@ -63,7 +68,8 @@ class Guard:
         held = self._held_keys(headers)
         known = bool(held) or API_KEY not in self._digests
         admin = ADMIN_KEY in held or (known and ADMIN_KEY not in self._digests)
-        answer, path = self._app, scope["path"].removeprefix(scope.get("root_path", ""))
+        answer = self._app
+        path = route_path(scope)
         # A bearer key is proof enough. A browser sends a Basic one by itself, for any page.
         proven = held and headers["authorization"].lower().startswith("bearer")
         if not proven and (reason := self._foreign(scope, headers, path)):

@@ -29,13 +29,13 @@ Args = TypeVarTuple("Args")
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedModel:
     model: ModelInfo
     chat_template: str
     vocabulary: Vocabulary
 
 
-class _Relay(HandleTransport):
+class _CallerTransport(HandleTransport):
     """Tells the graph whether the HTTP caller has the admin key, whatever its request claims."""
 
     async def call(self, route: Route[Req, Rep], request: Req) -> Rep:
@@ -51,34 +51,37 @@ class _Relay(HandleTransport):
 
 
 class Gateway:
+    """Owns the connection to one model's deployments. The default model's has the others'."""
+
     def __init__(
         self, runtime: Runtime, settings: GraphSettings, listed: Sequence[GraphSettings] = ()
     ) -> None:
-        self.transport = _Relay(runtime, settings.listed)
+        self.transport = _CallerTransport(runtime, settings.listed)
         self.router = self.transport.remote(wire.ROUTER).typed(RouterApi)
         self.weights = self.transport.remote(wire.WEIGHTS).typed(WeightsApi)
         self.listed = {own.model: Gateway(runtime, own) for own in listed}
         self.settings = settings
-        self._served: Served | None = None
+        self._served: ServedModel | None = None
         self._describing = asyncio.Lock()
 
-    def of(self, model: object) -> "Gateway":
+    def for_model(self, model: object) -> "Gateway":
         """The gateway for a request's `model`: one of the config's `models`, or else this one."""
         name = wire.named_model(model, self.listed)
         return self.listed[name] if name else self
 
-    def exactly(self, listed: str | None) -> "Gateway":
+    def for_listed(self, listed: str | None) -> "Gateway":
+        """The same for a name that must be in `models`, if it is given."""
         if listed is not None and listed not in self.listed:
             raise UnknownVersion(f"the setting models has no {listed!r:.200}", "model")
-        return self.of(listed)
+        return self.for_model(listed)
 
-    async def served(self) -> Served:
+    async def served(self) -> ServedModel:
         """Raises the cause if the graph could not start."""
         async with self._describing:
             if self._served is None:
                 model, template = await retrying(self.router.describe)
                 vocabulary = await asyncio.to_thread(Vocabulary.from_json, model.tokenizer_json)
-                self._served = Served(model, template, vocabulary)
+                self._served = ServedModel(model, template, vocabulary)
         return self._served
 
     async def call(self, route: Route[Req, Rep], request: Req) -> Rep:
@@ -107,7 +110,8 @@ class Gateway:
         return names[0] if names else "auto"
 
     async def body(self, request: Request, limit: str = "max_body_mb") -> bytearray:
-        most, body = getattr(self.settings, limit), bytearray()
+        most = getattr(self.settings, limit)
+        body = bytearray()
         kind = InvalidAdapter if limit == "max_adapter_mb" else InvalidRequest
         too_large = kind(f"the request's body is over {limit}, {most:g}", limit)
         if int(request.headers.get("content-length", 0)) > most * MB:

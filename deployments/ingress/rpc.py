@@ -29,7 +29,7 @@ def routes(default: Gateway) -> APIRouter:
 
     @api.post("/rpc/{method}")
     async def call(method: str, request: Request, model: str | None = None) -> Response:
-        gateway = default.exactly(model)
+        gateway = default.for_listed(model)
         if (route := wire.ROUTES.get(method)) is None:
             raise InvalidRequest(f"this server has no method {method!r}")
         if route in wire.CHANGES:

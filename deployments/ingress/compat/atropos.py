@@ -11,15 +11,20 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 
-from deployments.ingress.adapters import available, publish_folder
 from deployments.ingress.auth import ADMIN
-from deployments.ingress.bodies import Extras, documented, split, to_options
-from deployments.ingress.choices import Position, Tally, positions, prompt_positions
+from deployments.ingress.common.adapters import available, publish_folder
+from deployments.ingress.common.bodies import (
+    VLLM_VERSION,
+    VllmExtras,
+    VllmSamplingParams,
+    request_schema,
+    split,
+    to_options,
+)
+from deployments.ingress.common.call import SamplingCall
+from deployments.ingress.common.choices import ChoiceTotals, Position, positions, prompt_positions
 from deployments.ingress.gateway import Gateway, without_nulls
 from deployments.ingress.responses import Json, json_response
-from deployments.ingress.run import Run
-from deployments.ingress.vllm.control import PROTOCOL
-from deployments.ingress.vllm.tokens import SamplingParams
 from rollgraph.errors import InvalidRequest, Unavailable
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import DEFAULT_POLICY, Options, Strict, parse
@@ -34,7 +39,7 @@ class _Ids(Strict):
     prompt_token_ids: list[StrictInt] = Field(fail_fast=True)
 
 
-class _Generate(SamplingParams):
+class _Generate(VllmSamplingParams):
     prompt: str | _Ids
     stream: bool = False
 
@@ -54,7 +59,7 @@ def routes(gateway: Gateway) -> APIRouter:
 def _generation(gateway: Gateway) -> APIRouter:
     api = APIRouter()
 
-    @api.post("/generate", openapi_extra=documented(Options, _Generate, without=_NOT_HERE))
+    @api.post("/generate", openapi_extra=request_schema(Options, _Generate, without=_NOT_HERE))
     async def generate(request: Request) -> Response:
         served, fields = await gateway.served(), await gateway.json_object(request)
         if isinstance(fields.get("extra_body"), dict):  # its client passes this on as it is
@@ -66,28 +71,28 @@ def _generation(gateway: Gateway) -> APIRouter:
             given["policy"] = (await gateway.active(or_named=True)).key.policy
         given = {"max_tokens": 16, **given, "top_logprobs": body.logprobs}
         prompt = body.prompt if isinstance(body.prompt, str) else body.prompt.prompt_token_ids
-        run = Run(gateway, [prompt], to_options(given, body, served.model.name), body)
+        call = SamplingCall(gateway, [prompt], to_options(given, body, served.model.name), body)
 
         def prompt_text() -> str:
-            return prompt if isinstance(prompt, str) else served.vocabulary.text(run.prompts[0])
+            return prompt if isinstance(prompt, str) else served.vocabulary.text(call.prompts[0])
 
         if not body.stream:
-            [group] = await run.groups()
-            return json_response({"prompt": prompt_text(), **_reply(run, group, body.logprobs)})
+            [group] = await call.groups()
+            return json_response({"prompt": prompt_text(), **_reply(call, group, body.logprobs)})
         texts: list[str] = []
 
         def render(update: wire.Update | None) -> list[Json]:
-            texts[:] = texts or [prompt_text()] * run.options.n
+            texts[:] = texts or [prompt_text()] * call.options.n
             for delta in update.deltas if update else ():
                 texts[delta.sample] += delta.gained.text
             return [{"text": texts}] if update and update.deltas else []
 
-        return await run.stream(render, events=False)
+        return await call.stream(render, events=False)
 
     @api.get("/health_generate")
     async def health_generate() -> Response:
         options = Options(max_tokens=1, priority=-(2**31), deadline_s=PROBE_S)
-        [group] = await Run(gateway, [[0]], options, Extras()).groups()
+        [group] = await SamplingCall(gateway, [[0]], options, VllmExtras()).groups()
         if not group.rollouts[0].token_ids:
             raise Unavailable(f"no token came in {PROBE_S} s")
         return Response()
@@ -95,16 +100,16 @@ def _generation(gateway: Gateway) -> APIRouter:
     return api
 
 
-def _reply(run: Run, group: Group, top: int | None) -> Json:
+def _reply(call: SamplingCall, group: Group, top: int | None) -> Json:
     def table(place: Position) -> Json:
         return {str(one.token_id): one.logprob for one in place.candidates}
 
-    rollouts, tally = group.rollouts, Tally(run)
+    rollouts, totals = group.rollouts, ChoiceTotals(call)
     reply: Json = {
         "text": [rollout.text for rollout in rollouts],
         # Its client knows only these two. A deadline is a budget, as max_tokens is.
         "finish_reasons": ["stop" if r.finish_reason == "stop" else "length" for r in rollouts],
-        "weight_versions": [tally.choice(*one)["weight_versions"] for one in enumerate(rollouts)],
+        "weight_versions": [totals.choice(*one)["weight_versions"] for one in enumerate(rollouts)],
         "policy": group.policy,
         "logprobs_mode": group.logprobs_mode,
     }
@@ -112,10 +117,10 @@ def _reply(run: Run, group: Group, top: int | None) -> Json:
         reply["logprobs"] = [[[table(p)] for p in positions(r.token_ids, r, top)] for r in rollouts]
         reply["prompt_token_ids"] = group.prompt_token_ids
         reply["token_ids"] = [rollout.token_ids for rollout in rollouts]
-    if run.options.sampling_mask:
+    if call.options.sampling_mask:
         reply["sampling_mask"] = [rollout.sampling_mask for rollout in rollouts]
-    if run.scores:
-        reply["prompt_logprobs"] = [None, *map(table, prompt_positions(run, 0))]
+    if call.scores:
+        reply["prompt_logprobs"] = [None, *map(table, prompt_positions(call, 0))]
     return reply
 
 
@@ -138,7 +143,7 @@ def _lora(gateway: Gateway) -> APIRouter:
             }
         )
 
-    @api.post("/load", dependencies=ADMIN, openapi_extra=documented(_Load))
+    @api.post("/load", dependencies=ADMIN, openapi_extra=request_schema(_Load))
     async def lora_load(request: Request) -> Response:
         body = parse(_Load, await gateway.json_object(request))
         count, path = (await gateway.active()).published, body.adapter_path
@@ -200,7 +205,7 @@ def _bridge(gateway: Gateway) -> APIRouter:
         return json_response(
             {
                 "engine_type": "rollgraph",
-                "vllm_version": PROTOCOL,
+                "vllm_version": VLLM_VERSION,
                 "patches_applied": False,
                 "shared_weights_env": str(int(shared)),
                 "num_inference_nodes": len({replica["node"] for replica in replicas}),

@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from deployments.ingress.adapters import publish_folder
 from deployments.ingress.auth import ADMIN
-from deployments.ingress.bodies import Extras, documented
-from deployments.ingress.choices import Position, Tally, positions, prompt_positions
+from deployments.ingress.common.adapters import publish_folder
+from deployments.ingress.common.bodies import VllmExtras, request_schema
+from deployments.ingress.common.call import SamplingCall
+from deployments.ingress.common.choices import ChoiceTotals, Position, positions, prompt_positions
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import Json, json_response
-from deployments.ingress.run import Run
 from rollgraph.errors import RollgraphError, UnknownVersion
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import DEFAULT_POLICY, MAX_TOP_LOGPROBS, Options, Strict, parse
@@ -57,10 +57,10 @@ async def state(gateway: Gateway) -> Json:
 def routes(gateway: Gateway) -> APIRouter:
     api = APIRouter(prefix="/internal", tags=["mlxsmith"])
 
-    @api.post("/rollout", openapi_extra=documented(_Rollout))
+    @api.post("/rollout", openapi_extra=request_schema(_Rollout))
     async def rollout(request: Request) -> Response:
         served, body = await gateway.served(), parse(_Rollout, await gateway.json_object(request))
-        active, run, group = await _sample(gateway, body)
+        active, call, group = await _sample(gateway, body)
         [sample], prompt = group.rollouts, group.prompt_token_ids
 
         def by_text(places: Iterable[Position]) -> list[dict[str, float]]:
@@ -80,18 +80,18 @@ def routes(gateway: Gateway) -> APIRouter:
             "completion": sample.text if body.include_text else None,
             "adapter_version": _adapter_version(active),
             "finish_reason": sample.finish_reason,
-            "weight_versions": Tally(run).choice(0, sample)["weight_versions"],
-            "prompt_logprobs": run.scores[0].logprobs if body.include_prompt_logprobs else None,
+            "weight_versions": ChoiceTotals(call).choice(0, sample)["weight_versions"],
+            "prompt_logprobs": call.scores[0].logprobs if body.include_prompt_logprobs else None,
             "top_k_logprobs": None,
             "prompt_top_k_logprobs": None,
         }
         if top := body.include_top_k_logprobs:
             reply["top_k_logprobs"] = by_text(positions(sample.token_ids, sample, top))
         if body.include_prompt_top_k_logprobs:
-            reply["prompt_top_k_logprobs"] = by_text(prompt_positions(run, 0))
+            reply["prompt_top_k_logprobs"] = by_text(prompt_positions(call, 0))
         return json_response(reply)
 
-    @api.post("/adapter/reload", dependencies=ADMIN, openapi_extra=documented(_Reload))
+    @api.post("/adapter/reload", dependencies=ADMIN, openapi_extra=request_schema(_Reload))
     async def reload_adapter(request: Request) -> Response:
         """200 even if it fails, as its callers expect: they read `ok`."""
         path, error = parse(_Reload, await gateway.json_object(request)).adapter_path, None
@@ -108,19 +108,19 @@ def routes(gateway: Gateway) -> APIRouter:
     return api
 
 
-async def _sample(gateway: Gateway, body: _Rollout) -> tuple[CurrentVersion, Run, Group]:
+async def _sample(gateway: Gateway, body: _Rollout) -> tuple[CurrentVersion, SamplingCall, Group]:
     """The version is fixed first, so that the reply names the one that sampled."""
     given = body.model_dump(include=SAMPLING)
     given |= {"logprobs_mode": "raw", "top_logprobs": body.include_top_k_logprobs}
     scored = body.include_prompt_logprobs or body.include_prompt_top_k_logprobs
-    extras = Extras(prompt_logprobs=body.include_prompt_top_k_logprobs if scored else None)
+    extras = VllmExtras(prompt_logprobs=body.include_prompt_top_k_logprobs if scored else None)
     while True:
         await gateway.call(wire.LATEST, wire.PolicyRequest(None, DEFAULT_POLICY))  # or it refuses
         active = await gateway.active()
         options = parse(Options, {**given, "version": active.key.number})
-        run = Run(gateway, [body.prompt], options, extras)
+        call = SamplingCall(gateway, [body.prompt], options, extras)
         try:
-            return active, run, (await run.groups())[0]
+            return active, call, (await call.groups())[0]
         except UnknownVersion:  # retention may have dropped it just now
             if (await gateway.active()).key == active.key:
                 raise

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from deployments.ingress.auth import ADMIN
-from deployments.ingress.bodies import documented
+from deployments.ingress.common.bodies import request_schema
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import error_body, json_response, status_of
 from rollgraph.errors import InvalidRequest, RollgraphError
@@ -40,7 +40,7 @@ class _Start(Strict):
 def routes(gateway: Gateway) -> APIRouter:
     api = APIRouter(prefix="/nccl", tags=["atropos"])
 
-    @api.post("/start_receiver", dependencies=ADMIN, openapi_extra=documented(_Start))
+    @api.post("/start_receiver", dependencies=ADMIN, openapi_extra=request_schema(_Start))
     async def start_receiver(request: Request) -> Response:
         try:
             body = parse(_Start, await gateway.json_object(request))

@@ -64,7 +64,7 @@ def _of_each_replica(status: Json) -> Iterator[Metric]:
         "rollgraph_cached_tokens", "Taken from the prefix cache", labels=labels
     )
     computed = CounterMetricFamily(
-        "rollgraph_computed_tokens", "Run through the model", labels=labels
+        "rollgraph_computed_tokens", "SamplingCall through the model", labels=labels
     )
     lag = GaugeMetricFamily(
         "rollgraph_version_lag",

@@ -28,7 +28,7 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @api.get("/v1/status")
     async def status(model: str | None = None) -> Response:
-        status = await gateway.exactly(model).transport.call(wire.STATUS, None)
+        status = await gateway.for_listed(model).transport.call(wire.STATUS, None)
         return json_response({**status, "ingress": {"pid": os.getpid()}})
 
     @api.get("/metrics")

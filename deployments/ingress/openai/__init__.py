@@ -4,7 +4,7 @@ import contextlib
 
 from fastapi import APIRouter, Request, Response
 
-from deployments.ingress.bodies import documented, take_session
+from deployments.ingress.common.bodies import request_schema, take_session
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.openai import chat, completions
 from deployments.ingress.responses import Json, json_response
@@ -18,27 +18,26 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @api.post(
         "/completions",
-        openapi_extra=documented(Options, completions.Body, without=("top_logprobs",)),
+        openapi_extra=request_schema(Options, completions.Body, without=("top_logprobs",)),
     )
     async def create_completion(request: Request) -> Response:
         body = await gateway.json_object(request)
-        return await completions.answer(
-            gateway.of(body.get("model")), take_session(request, body) | body
-        )
+        body = take_session(request, body) | body
+        return await completions.answer(gateway.for_model(body.get("model")), body)
 
-    @api.post("/chat/completions", openapi_extra=documented(Options, chat.Body))
+    @api.post("/chat/completions", openapi_extra=request_schema(Options, chat.Body))
     async def create_chat_completion(request: Request) -> Response:
         body = await gateway.json_object(request)
-        return await chat.answer(gateway.of(body.get("model")), take_session(request, body) | body)
+        body = take_session(request, body) | body
+        return await chat.answer(gateway.for_model(body.get("model")), body)
 
     @api.get("/models")
     async def list_models() -> Response:
         cards = await _cards(gateway)
         for other in gateway.listed.values():
             with contextlib.suppress(Unavailable):  # one that cannot start hides no other
-                cards += (await _cards(other))[
-                    :1
-                ]  # only the default model's policies are models too
+                # Only the default model's policies are listed as models.
+                cards += (await _cards(other))[:1]
         return json_response({"object": "list", "data": cards})
 
     return api

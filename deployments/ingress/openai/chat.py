@@ -6,48 +6,34 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field, WithJsonSchema
+from pydantic import Field
 from starlette.responses import Response
 
 from deployments import tool_formats
 from deployments.backends.grammar import rule
 from deployments.config import ToolFormatName
-from deployments.ingress.bodies import decoded, split, to_options
-from deployments.ingress.choices import Candidate, positions, prompt_logprobs
+from deployments.ingress.common.bodies import split, to_options
+from deployments.ingress.common.call import SamplingCall
+from deployments.ingress.common.choices import Candidate, positions, prompt_logprobs
+from deployments.ingress.common.messages import Message, gather_template_variables
+from deployments.ingress.common.response_builder import ResponseBuilder
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.openai import forcing
-from deployments.ingress.openai.common import Shared
+from deployments.ingress.openai.body import CommonBody
 from deployments.ingress.openai.parser import THINK, THINK_END, MessageParser
-from deployments.ingress.reply import Reply
 from deployments.ingress.responses import Json
-from deployments.ingress.run import Run
 from deployments.tool_formats import Schemas, ToolCall
 from deployments.vocabulary import Vocabulary
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol import wire
-from rollgraph.protocol.decoding import OWN_OPTIONS
 from rollgraph.protocol.limits import MAX_MESSAGES
 from rollgraph.protocol.options import CONSTRAINTS, Options, parse
 from rollgraph.types import Rollout
 
-TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "reasoning_effort")
 
-# For the OpenAPI spec alone: a template may take other roles and keys.
-_MESSAGE = {
-    "type": "object",
-    "properties": {
-        "role": {"type": "string", "examples": ["system", "user", "assistant", "tool"]},
-        "content": {"type": ["string", "array", "null"]},
-        "tool_calls": {"type": "array", "items": {"type": "object"}},
-    },
-    "required": ["role", "content"],
-}
-Message = Annotated[Json, WithJsonSchema(_MESSAGE)]
-
-
-class Body(Shared):
+class Body(CommonBody):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     logprobs: bool = False
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -58,17 +44,18 @@ class Body(Shared):
 
 
 async def answer(gateway: Gateway, fields: Json) -> Response:
-    served, settings = await gateway.served(), gateway.settings
+    served = await gateway.served()
+    settings = gateway.settings
     body, given = split(Body, fields)
     format_name = body.tool_format or settings.tool_format
     gather_template_variables(given, format_name)
     options = _options(body, given, served.model.name)
-    vocabulary, schemas = served.vocabulary, _schemas(options)
+    vocabulary = served.vocabulary
+    schemas = _schemas(options)
     format = tool_formats.pick(format_name, served.chat_template)
     blocks = format.blocks if schemas and body.tool_choice != "none" else ()
-    splits = (
-        settings.reasoning_content if body.reasoning_content is None else body.reasoning_content
-    )
+    asked = body.reasoning_content
+    splits = settings.reasoning_content if asked is None else asked
     thinking = splits and await _starts_thinking(gateway, body, options)
 
     changes: Json = {}
@@ -87,26 +74,14 @@ async def answer(gateway: Gateway, fields: Json) -> Response:
     parser = partial(MessageParser, thinking, blocks, schemas)
     try:
         final = parse(Options, dict(options) | changes) if changes else options
-        run = Run(gateway, [body.messages], final, body, names=(head["id"], body.request_id))
-        return await _Reply(run, vocabulary, head, body, parser).response()
+        names = head["id"], body.request_id
+        call = SamplingCall(gateway, [body.messages], final, body, names=names)
+        return await _Builder(call, vocabulary, head, body, parser).response()
     except InvalidRequest as error:
         if error.param != "grammar" or "grammar" not in changes:
             raise
         source = options.constraint or "tools"  # of the grammar, which the caller never saw
         raise InvalidRequest(str(error).replace("grammar", source, 1), source) from None
-
-
-def gather_template_variables(given: Json, tool_format: ToolFormatName) -> None:
-    """Move the fields that are template variables into `chat_template_kwargs`."""
-    name = "chat_template_kwargs"
-    variables = decoded(given.get(name, {}), name)
-    if not isinstance(variables, dict):
-        raise InvalidRequest(f"{name} must be an object", name)
-    taken = OWN_OPTIONS.get(str(given.get("decoding")), ())
-    fields = [key for key in TEMPLATE_FIELDS if key in given and key not in taken]
-    given[name] = {key: given.pop(key) for key in fields} | variables
-    if tool_format != "auto":
-        given[name][tool_formats.VARIABLE] = tool_format
 
 
 def _options(body: Body, given: Json, model: str) -> Options:
@@ -168,27 +143,27 @@ async def _starts_thinking(gateway: Gateway, body: Body, options: Options) -> bo
     return bool(variables.get("enable_thinking", True))
 
 
-class _Reply(Reply):
+class _Builder(ResponseBuilder):
     announces_choices = True  # the openai client's stream helper fails if they start out of order
 
     def __init__(
         self,
-        run: Run,
+        call: SamplingCall,
         vocabulary: Vocabulary,
         head: Json,
         body: Body,
         parser: Callable[[], MessageParser],
     ) -> None:
-        super().__init__(run, vocabulary, head, body.streaming)
+        super().__init__(call, vocabulary, head, body.streaming)
         self._body = body
         self._parsers: defaultdict[int, MessageParser] = defaultdict(parser)  # by choice
 
     def _opening(self) -> Json:
         opening: Json = {}
         if self._body.return_token_ids:
-            opening["prompt_token_ids"] = self._run.prompts[0]
-        if self._run.scores:
-            opening["prompt_logprobs"] = prompt_logprobs(self._run, 0, self._vocabulary)
+            opening["prompt_token_ids"] = self._call.prompts[0]
+        if self._call.scores:
+            opening["prompt_logprobs"] = prompt_logprobs(self._call, 0, self._vocabulary)
         return opening
 
     def _content(self, index: int, rollout: Rollout, first: bool) -> Json:
@@ -197,7 +172,7 @@ class _Reply(Reply):
         if rollout.confidence is not None:  # where optillm has it
             message["logprobs"] = {"confidence_score": rollout.confidence}
         if body.logprobs:
-            places = positions(rollout.token_ids, rollout, self._run.options.top_logprobs)
+            places = positions(rollout.token_ids, rollout, self._call.options.top_logprobs)
             entries = [
                 {**self._entry(token), "top_logprobs": [self._entry(one) for one in top]}
                 for token, top in places
@@ -219,9 +194,8 @@ class _Reply(Reply):
         if parts.reasoning:  # under DeepSeek's name and vLLM's
             message["reasoning_content"] = message["reasoning"] = parts.reasoning
         numbered = enumerate(parts.calls, earlier)
-        if calls := [
-            self._call(n, call) for n, call in numbered if body.parallel_tool_calls or not n
-        ]:
+        calls = [self._tool_call(n, c) for n, c in numbered if body.parallel_tool_calls or not n]
+        if calls:
             message["tool_calls"] = calls
             if not (body.stream or message["content"]):
                 message["content"] = None
@@ -234,7 +208,7 @@ class _Reply(Reply):
             return ""
         return text if isinstance(text := last.get("content"), str) else ""
 
-    def _call(self, number: int, call: ToolCall) -> Json:
+    def _tool_call(self, number: int, call: ToolCall) -> Json:
         function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
         whole = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
         return {"index": number, **whole} if self._body.stream else whole

@@ -6,14 +6,14 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, WithJsonSchema
 from starlette.responses import Response
 
-from deployments.ingress.bodies import split, to_options
-from deployments.ingress.choices import positions, prompt_logprobs, prompt_positions
+from deployments.ingress.common.bodies import split, to_options
+from deployments.ingress.common.call import SamplingCall
+from deployments.ingress.common.choices import positions, prompt_logprobs, prompt_positions
+from deployments.ingress.common.response_builder import ResponseBuilder
 from deployments.ingress.gateway import Gateway
-from deployments.ingress.openai.common import Shared
+from deployments.ingress.openai.body import CommonBody
 from deployments.ingress.openai.offsets import Echo, Offsets, echo
-from deployments.ingress.reply import Reply
 from deployments.ingress.responses import Json
-from deployments.ingress.run import Run
 from deployments.vocabulary import Speller, Vocabulary
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.options import MAX_TOP_LOGPROBS
@@ -23,7 +23,7 @@ from rollgraph.types import Rollout
 _PROMPT: Json = TypeAdapter(str | list[int] | list[str | list[int]]).json_schema()
 
 
-class Body(Shared):
+class Body(CommonBody):
     prompt: Annotated[Any, WithJsonSchema(_PROMPT)]
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
@@ -43,9 +43,10 @@ async def answer(gateway: Gateway, fields: Json) -> Response:
     options = to_options(given, body, served.model.name)
     head = body.head("cmpl", given.get("model", served.model.name))
     names = head["id"], body.request_id
-    run = Run(gateway, _inputs(body.prompt), options, extras, names=names, score_only=score_only)
+    inputs = _inputs(body.prompt)
+    call = SamplingCall(gateway, inputs, options, extras, names=names, score_only=score_only)
     head["object"] = "text_completion"
-    return await _Reply(run, served.vocabulary, head, body).response()
+    return await _Builder(call, served.vocabulary, head, body).response()
 
 
 def _inputs(prompt: Any) -> list[Input]:
@@ -61,28 +62,25 @@ def _inputs(prompt: Any) -> list[Input]:
     raise InvalidRequest("prompt must be text, token ids, or a list of either", "prompt")
 
 
-class _Reply(Reply):
-    def __init__(self, run: Run, vocabulary: Vocabulary, head: Json, body: Body) -> None:
-        super().__init__(run, vocabulary, head, body.streaming)
+class _Builder(ResponseBuilder):
+    def __init__(self, call: SamplingCall, vocabulary: Vocabulary, head: Json, body: Body) -> None:
+        super().__init__(call, vocabulary, head, body.streaming)
         self._body = body
         self._offsets: dict[int, Offsets] = {}  # by choice
         self._echo = functools.cache(self._echoed)
-
-    def _opening(self) -> Json:
-        return {}
 
     def _settled(self, index: int, rollout: Rollout) -> Rollout:
         if self._body.logprobs is None:
             return rollout
         if index not in self._offsets:
-            options = self._run.options
-            prompt = self._run.prompts[index // options.n]
+            options = self._call.options
+            prompt = self._call.prompts[index // options.n]
             speller = Speller(self._vocabulary, prompt, options.skip_special_tokens)
             self._offsets[index] = Offsets(speller)
         return self._offsets[index].settled(rollout)
 
     def _content(self, index: int, rollout: Rollout, first: bool) -> Json:
-        body, run, prompt = self._body, self._run, index // self._run.options.n
+        body, call, prompt = self._body, self._call, index // self._call.options.n
         with_prompt = first and body.echo
         before = self._echo(prompt).text if with_prompt else ""
         content: Json = {"text": before + rollout.text, "logprobs": None}
@@ -91,29 +89,29 @@ class _Reply(Reply):
         if body.return_token_ids:
             content["token_ids"] = rollout.token_ids
         if first and body.return_token_ids:
-            content["prompt_token_ids"] = run.prompts[prompt]
-        if first and run.scores:
-            content["prompt_logprobs"] = prompt_logprobs(run, prompt, self._vocabulary)
+            content["prompt_token_ids"] = call.prompts[prompt]
+        if first and call.scores:
+            content["prompt_logprobs"] = prompt_logprobs(call, prompt, self._vocabulary)
         return content
 
     def _echoed(self, prompt: int) -> Echo:
         if not self._body.echo:
             return Echo("", [])
-        run, given = self._run, self._run.inputs[prompt]
+        call, given = self._call, self._call.inputs[prompt]
         text = given if isinstance(given, str) and not self._body.truncate_prompt_tokens else None
         if text is not None and self._body.logprobs is None:
             return Echo(text, [])
-        add_special = run.options.add_special_tokens is not False
-        return echo(self._vocabulary, run.prompts[prompt], text, add_special)
+        add_special = call.options.add_special_tokens is not False
+        return echo(self._vocabulary, call.prompts[prompt], text, add_special)
 
     def _logprobs(self, index: int, rollout: Rollout, with_prompt: bool) -> Json:
-        run, prompt = self._run, index // self._run.options.n
-        places = list(positions(rollout.token_ids, rollout, run.options.top_logprobs))
+        call, prompt = self._call, index // self._call.options.n
+        places = list(positions(rollout.token_ids, rollout, call.options.top_logprobs))
         before = self._echo(prompt)
         offsets = [len(before.text) + at for at in self._offsets[index].take(len(places))]
-        head = run.prompts[prompt][:1] if with_prompt else []  # nothing predicts the first token
+        head = call.prompts[prompt][:1] if with_prompt else []  # nothing predicts the first token
         if with_prompt:
-            places = [*prompt_positions(run, prompt), *places]
+            places = [*prompt_positions(call, prompt), *places]
             offsets = before.offsets + offsets
         tokens = [self._name(id) for id in (*head, *(place.token.token_id for place in places))]
         tops = []

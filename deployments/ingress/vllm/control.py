@@ -6,16 +6,15 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Request, Response
 from pydantic import Field
 
-from deployments.ingress.adapters import publish_checkpoint
 from deployments.ingress.auth import ADMIN
-from deployments.ingress.bodies import documented
+from deployments.ingress.common.adapters import publish_checkpoint
+from deployments.ingress.common.bodies import VLLM_VERSION, request_schema
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import json_response
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import Strict, parse
 from rollgraph.types import PauseMode
 
-PROTOCOL = "0.32.0"  # the vLLM whose replies the tests compare ours with
 UNLIMITED = 65_536  # clients compare these limits with a number
 
 
@@ -76,14 +75,14 @@ def routes(gateway: Gateway) -> APIRouter:
     async def is_sleeping() -> Response:
         return json_response({"is_sleeping": await gateway.is_asleep()})
 
-    @api.post("/update_weights", dependencies=ADMIN, openapi_extra=documented(_Update))
+    @api.post("/update_weights", dependencies=ADMIN, openapi_extra=request_schema(_Update))
     async def update_weights(request: Request) -> Response:
         """prime-rl's. vLLM's own route of this name goes with its NCCL transfer."""
         folder = parse(_Update, await gateway.json_object(request)).weight_dir
         number = await publish_checkpoint(gateway, folder, "weight_dir")
         return json_response({"status": "ok", "version": number})
 
-    @api.post("/abort_requests", dependencies=ADMIN, openapi_extra=documented(_Abort))
+    @api.post("/abort_requests", dependencies=ADMIN, openapi_extra=request_schema(_Abort))
     async def abort_requests(request: Request) -> Response:
         ids = parse(_Abort, await gateway.json_object(request)).request_ids
         count = await gateway.ask(gateway.router.abort_named, ids or None)
@@ -116,8 +115,8 @@ def routes(gateway: Gateway) -> APIRouter:
     @api.get("/version")
     async def protocol_version() -> Response:
         try:
-            return json_response({"version": f"{PROTOCOL}+rollgraph.{version('rollgraph')}"})
+            return json_response({"version": f"{VLLM_VERSION}+rollgraph.{version('rollgraph')}"})
         except PackageNotFoundError:  # run from a working_dir
-            return json_response({"version": f"{PROTOCOL}+rollgraph"})
+            return json_response({"version": f"{VLLM_VERSION}+rollgraph"})
 
     return api

@@ -4,9 +4,9 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
-from deployments.ingress.adapters import publish_folder
 from deployments.ingress.auth import ADMIN
-from deployments.ingress.bodies import documented
+from deployments.ingress.common.adapters import publish_folder
+from deployments.ingress.common.bodies import request_schema
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import json_response
 from rollgraph.errors import InvalidRequest, UnknownVersion, VersionConflict
@@ -29,7 +29,8 @@ class _Unload(Strict):
 
 
 def routes(gateway: Gateway) -> APIRouter:
-    api, run = APIRouter(dependencies=ADMIN), gateway.settings.run
+    api = APIRouter(dependencies=ADMIN)
+    run = gateway.settings.run
 
     async def find(name: str) -> tuple[str, Version | None]:
         """The policy, and its latest version."""
@@ -54,19 +55,19 @@ def routes(gateway: Gateway) -> APIRouter:
                 "lora_name",
             ) from None
 
-    @api.post("/v1/load_lora_adapter", openapi_extra=documented(_Load))
+    @api.post("/v1/load_lora_adapter", openapi_extra=request_schema(_Load))
     async def load_lora_adapter(request: Request) -> Response:
         body = parse(_Load, await gateway.json_object(request))
         await load(body, replace=body.load_inplace)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
-    @api.post("/load_lora_adapter", openapi_extra=documented(_Load))
+    @api.post("/load_lora_adapter", openapi_extra=request_schema(_Load))
     async def replace_lora_adapter(request: Request) -> Response:
         """prime-rl's: it loads under the same name at every step."""
         await load(parse(_Load, await gateway.json_object(request)), replace=True)
         return json_response({"status": "ok"})
 
-    @api.post("/v1/unload_lora_adapter", openapi_extra=documented(_Unload))
+    @api.post("/v1/unload_lora_adapter", openapi_extra=request_schema(_Unload))
     async def unload_lora_adapter(request: Request) -> Response:
         name = parse(_Unload, await gateway.json_object(request)).lora_name
         policy, latest = await find(name)

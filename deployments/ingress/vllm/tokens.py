@@ -6,34 +6,30 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt, WithJsonSchema
 
-from deployments.ingress.bodies import (
-    Extras,
+from deployments.ingress.common.bodies import (
     StreamOptions,
-    documented,
+    VllmExtras,
+    VllmSamplingParams,
+    request_schema,
     schema,
     split,
     take_session,
     to_options,
 )
-from deployments.ingress.choices import Candidate, positions, prompt_logprobs
+from deployments.ingress.common.call import SamplingCall
+from deployments.ingress.common.choices import Candidate, positions, prompt_logprobs
+from deployments.ingress.common.messages import Message, gather_template_variables
+from deployments.ingress.common.response_builder import ResponseBuilder
 from deployments.ingress.gateway import Gateway, without_nulls
-from deployments.ingress.openai.chat import Message, gather_template_variables
-from deployments.ingress.reply import Reply
 from deployments.ingress.responses import Json, json_response
-from deployments.ingress.run import Run
 from deployments.vocabulary import Vocabulary
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol import wire
 from rollgraph.protocol.limits import MAX_MESSAGES
-from rollgraph.protocol.options import MAX_TOP_LOGPROBS, Name, Options, Strict, parse
+from rollgraph.protocol.options import Name, Options, Strict, parse
 from rollgraph.types import Rollout
 
-
-class SamplingParams(Extras):
-    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
-
-
-_PARAMS = schema(Options, SamplingParams, without=("top_logprobs",))
+_PARAMS = schema(Options, VllmSamplingParams, without=("top_logprobs",))
 
 
 class _Generate(Strict):
@@ -69,26 +65,26 @@ def routes(default: Gateway) -> APIRouter:
 
     async def read(request: Request) -> tuple[Gateway, Json]:
         fields = await default.json_object(request)
-        return default.of(fields.get("model")), fields
+        return default.for_model(fields.get("model")), fields
 
-    @api.post("/inference/v1/generate", openapi_extra=documented(_Generate))
+    @api.post("/inference/v1/generate", openapi_extra=request_schema(_Generate))
     async def generate_tokens(request: Request) -> Response:
         gateway, fields = await read(request)
         served, session = await gateway.served(), take_session(request, fields)
         body, rest = split(_Generate, fields)
         parse(Strict, rest)  # refuses whatever is left
-        params, given = split(SamplingParams, without_nulls(body.sampling_params))
+        params, given = split(VllmSamplingParams, without_nulls(body.sampling_params))
         outer = {"model": body.model, "cache_salt": body.cache_salt, "priority": body.priority}
         given |= without_nulls({**outer, "top_logprobs": params.logprobs})
         options = to_options(session | given, params, served.model.name)
         if gateway.settings.return_sampling_mask and "sampling_mask" not in given:
             options = options.model_copy(update={"sampling_mask": options.truncates})
         id = body.request_id or uuid.uuid4().hex
-        run = Run(gateway, [body.token_ids], options, params, names=[id])
+        call = SamplingCall(gateway, [body.token_ids], options, params, names=[id])
         head = {"request_id": id, "model": body.model or served.model.name}
-        return await _Reply(run, served.vocabulary, head, body, params).response()
+        return await _Builder(call, served.vocabulary, head, body, params).response()
 
-    @api.post("/tokenize", openapi_extra=documented(_Tokenize))
+    @api.post("/tokenize", openapi_extra=request_schema(_Tokenize))
     async def tokenize(request: Request) -> Response:
         gateway, fields = await read(request)
         served = await gateway.served()
@@ -98,14 +94,14 @@ def routes(default: Gateway) -> APIRouter:
         if (body.prompt is None) == (body.messages is None):
             raise InvalidRequest("send either prompt or messages", "prompt")
         given = body.model_dump(include=set(Options.model_fields), exclude_none=True)
-        options = to_options(given, Extras(), served.model.name)
+        options = to_options(given, VllmExtras(), served.model.name)
         prompt = body.messages or body.prompt or ""
         ids = await gateway.call(wire.TOKENIZE, wire.TokenizeRequest(prompt, options))
         pieces = [served.vocabulary.piece(id) for id in ids] if body.return_token_strs else None
         reply = {"count": len(ids), "max_model_len": served.model.max_model_len}
         return json_response({**reply, "tokens": ids, "token_strs": pieces})
 
-    @api.post("/detokenize", openapi_extra=documented(_Detokenize))
+    @api.post("/detokenize", openapi_extra=request_schema(_Detokenize))
     async def detokenize(request: Request) -> Response:
         gateway, fields = await read(request)
         body = parse(_Detokenize, fields)
@@ -115,25 +111,31 @@ def routes(default: Gateway) -> APIRouter:
     return api
 
 
-class _Reply(Reply):
+class _Builder(ResponseBuilder):
     def __init__(
-        self, run: Run, vocabulary: Vocabulary, head: Json, body: _Generate, params: SamplingParams
+        self,
+        call: SamplingCall,
+        vocabulary: Vocabulary,
+        head: Json,
+        body: _Generate,
+        params: VllmSamplingParams,
     ) -> None:
         head["output_mode"] = body.output_mode
-        super().__init__(run, vocabulary, head, body.stream_options if body.stream else None)
-        self._body, self._top = body, params.logprobs
+        super().__init__(call, vocabulary, head, body.stream_options if body.stream else None)
+        self._body = body
+        self._top = params.logprobs
 
     def _opening(self) -> Json:
-        run = self._run
+        call = self._call
         return {
-            "prompt_token_ids": run.prompts[0] if self._body.return_token_ids else None,
-            "prompt_logprobs": prompt_logprobs(run, 0, self._vocabulary) if run.scores else None,
+            "prompt_token_ids": call.prompts[0] if self._body.return_token_ids else None,
+            "prompt_logprobs": prompt_logprobs(call, 0, self._vocabulary) if call.scores else None,
         }
 
     def _content(self, index: int, rollout: Rollout, first: bool) -> Json:
         content: Json = {"token_ids": rollout.token_ids, "logprobs": None}
         content["sampling_mask"] = (
-            (rollout.sampling_mask or []) if self._run.options.sampling_mask else None
+            (rollout.sampling_mask or []) if self._call.options.sampling_mask else None
         )
         if self._body.output_mode == "text":
             content["text"] = rollout.text

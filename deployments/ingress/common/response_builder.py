@@ -5,33 +5,37 @@ from abc import ABC, abstractmethod
 
 from starlette.responses import Response
 
-from deployments.ingress.bodies import StreamOptions
-from deployments.ingress.choices import Tally
+from deployments.ingress.common.bodies import StreamOptions
+from deployments.ingress.common.call import SamplingCall
+from deployments.ingress.common.choices import ChoiceTotals
 from deployments.ingress.responses import Json, json_response
-from deployments.ingress.run import Run
 from deployments.vocabulary import Vocabulary
 from rollgraph.protocol.wire import Delta, Update
 from rollgraph.types import Rollout
 
 
-class Reply(ABC):
-    announces_choices = False  # with an empty chunk each, in order
+class ResponseBuilder(ABC):
+    """Owns the envelope of a reply. A route's subclass fills in its own fields."""
+
+    announces_choices = False  # whether a stream starts with an empty chunk for each choice
 
     def __init__(
-        self, run: Run, vocabulary: Vocabulary, head: Json, stream: StreamOptions | None
+        self, call: SamplingCall, vocabulary: Vocabulary, head: Json, stream: StreamOptions | None
     ) -> None:
         """`head` is in every chunk. With no `stream`, the reply is whole."""
-        self._run, self._vocabulary, self._stream = run, vocabulary, stream
+        self._call = call
+        self._vocabulary = vocabulary
+        self._stream = stream
         self._head = {**head, "created": int(time.time())}
-        self._tally = Tally(run)
+        self._totals = ChoiceTotals(call)
         self._began = False
 
     async def response(self) -> Response:
         if self._stream:
-            return await self._run.stream(self._chunks, shows_aborts=True)
-        groups = await self._run.groups(shows_aborts=True)
+            return await self._call.stream(self._chunks, shows_aborts=True)
+        groups = await self._call.groups(shows_aborts=True)
         self._head["logprobs_mode"] = groups[0].logprobs_mode
-        if self._run.options.dynamic_temperature:
+        if self._call.options.dynamic_temperature:
             self._head["temperatures"] = [group.options.get("temperature") for group in groups]
         choices = [
             self._choice(group.index, sample, rollout)
@@ -44,9 +48,9 @@ class Reply(ABC):
     def _content(self, index: int, rollout: Rollout, first: bool) -> Json:
         """The route's own fields of a choice, or of its next part."""
 
-    @abstractmethod
     def _opening(self) -> Json:
-        """Fields of the reply, or of its first chunk."""
+        """The route's own fields of the reply, or of its first chunk."""
+        return {}
 
     def _settled(self, index: int, rollout: Rollout) -> Rollout:
         """What can be sent of a choice, now that `rollout` has come. A route may hold some back."""
@@ -61,17 +65,18 @@ class Reply(ABC):
         always = bool(self._stream.include_usage and self._stream.continuous_usage_stats)
         deltas = update.deltas
         if self.announces_choices and not self._began:
-            deltas = [Delta(0, n, Rollout()) for n in range(self._run.options.n)] + deltas
+            deltas = [Delta(0, n, Rollout()) for n in range(self._call.options.n)] + deltas
         choices = (self._choice(delta.index, delta.sample, delta.gained) for delta in deltas)
         return [self._envelope([choice], always) for choice in choices]
 
     def _choice(self, prompt: int, sample: int, rollout: Rollout) -> Json:
-        index = prompt * self._run.options.n + sample
+        index = prompt * self._call.options.n + sample
         rollout = self._settled(index, rollout)
-        content = self._content(index, rollout, self._tally.is_new(index))
-        return self._tally.choice(index, rollout) | content
+        content = self._content(index, rollout, self._totals.is_new(index))
+        return self._totals.choice(index, rollout) | content
 
     def _envelope(self, choices: list[Json], with_usage: bool) -> Json:
-        opening, self._began = {} if self._began else self._opening(), True
-        usage = {"usage": self._tally.usage()} if with_usage else {}
+        opening = {} if self._began else self._opening()
+        self._began = True
+        usage = {"usage": self._totals.usage()} if with_usage else {}
         return {**self._head, **opening, "choices": choices, **usage}

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from deployments.ingress.common.call import SamplingCall
 from deployments.ingress.responses import Json
-from deployments.ingress.run import Run
 from deployments.vocabulary import Vocabulary
 from rollgraph.types import Rollout, Score
 
@@ -32,30 +32,29 @@ def positions(token_ids: list[int], result: Rollout | Score, top: int) -> Iterat
     for i, token_id in enumerate(token_ids):
         pairs = zip(ids[i][:top], logprobs[i], strict=False) if ids and logprobs else ()
         likeliest = [Candidate(*pair, rank) for rank, pair in enumerate(pairs, 1)]
-        yield Position(
-            Candidate(token_id, result.logprobs[i], ranks[i] if ranks else None), likeliest
-        )
+        token = Candidate(token_id, result.logprobs[i], ranks[i] if ranks else None)
+        yield Position(token, likeliest)
 
 
-def prompt_positions(run: Run, index: int) -> Iterator[Position]:
+def prompt_positions(call: SamplingCall, index: int) -> Iterator[Position]:
     """From the prompt's second token on."""
-    return positions(run.prompts[index][1:], run.scores[index], run.extras.prompt_logprobs or 0)
+    return positions(call.prompts[index][1:], call.scores[index], call.extras.prompt_logprobs or 0)
 
 
-def prompt_logprobs(run: Run, index: int, vocabulary: Vocabulary) -> list[Json | None]:
+def prompt_logprobs(call: SamplingCall, index: int, vocabulary: Vocabulary) -> list[Json | None]:
     def entry(one: Candidate) -> Json:
         text = vocabulary.token_text(one.token_id)
         return {"logprob": one.logprob, "rank": one.rank, "decoded_token": text}
 
-    tables = (position.candidates for position in prompt_positions(run, index))
+    tables = (position.candidates for position in prompt_positions(call, index))
     return [None, *({str(one.token_id): entry(one) for one in table} for table in tables)]
 
 
-class Tally:
-    """Adds up a reply's choices, each given whole or in parts."""
+class ChoiceTotals:
+    """Owns a reply's token count and each choice's version spans. A choice may come in parts."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, call: SamplingCall) -> None:
+        self._call = call
         self._spans: dict[int, list[Json]] = {}
         self._tokens = 0
 
@@ -63,7 +62,8 @@ class Tally:
         return index not in self._spans
 
     def choice(self, index: int, rollout: Rollout) -> Json:
-        spans, options = self._spans.setdefault(index, []), self._run.options
+        spans = self._spans.setdefault(index, [])
+        options = self._call.options
         for span in rollout.weight_versions:
             if spans and spans[-1]["version"] == str(span.version):
                 spans[-1]["end"] = span.end
@@ -90,6 +90,6 @@ class Tally:
         return choice
 
     def usage(self) -> Json:
-        prompt, completion = sum(map(len, self._run.prompts.values())), self._tokens
+        prompt, completion = sum(map(len, self._call.prompts.values())), self._tokens
         total = prompt + completion
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}

@@ -15,6 +15,8 @@ from rollgraph.protocol.options import MAX_TOP_LOGPROBS, Options, Strict, parse
 
 F = TypeVar("F", bound=Strict)
 
+VLLM_VERSION = "0.32.0"  # the vLLM whose replies the tests compare ours with
+
 # Accepted with these values, which ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
@@ -30,23 +32,21 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "output_kind": (0, 1, 2),  # `stream` decides
 }
 # These describe the caller, and ask for nothing either.
-_LABELS = (
-    "user",
-    "metadata",
-    "safety_identifier",
-    "service_tier",
-    "prompt_cache_key",
-)
+_LABELS = ("user", "metadata", "safety_identifier", "service_tier", "prompt_cache_key")
 _STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 
 
-class Extras(Strict):
+class VllmExtras(Strict):
     """vLLM's sampling fields that are not among our options."""
 
     prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     truncate_prompt_tokens: int | None = Field(None, ge=1)
     include_stop_str_in_output: bool = False
     structured_outputs: dict[str, Any] = Field(default_factory=dict)
+
+
+class VllmSamplingParams(VllmExtras):
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
 
 class StreamOptions(Strict):
@@ -73,7 +73,7 @@ def take_session(request: Request, body: Json) -> Json:
     return {"session": name} if name else {}
 
 
-def to_options(given: Json, extras: Extras, model: str) -> Options:
+def to_options(given: Json, extras: VllmExtras, model: str) -> Options:
     """`given["model"]` is the base model's name or a policy's, with `@N` for a fixed version."""
     given = dict(given)
     name = given.pop("model", model)
@@ -104,7 +104,7 @@ def decoded(value: Any, name: str) -> Any:
 
 
 def schema(*kinds: type[BaseModel], without: tuple[str, ...] = ()) -> Json:
-    """Of one object with the fields of all `kinds`."""
+    """The JSON schema of one object that has the fields of all `kinds`."""
     properties: Json = {}
     required = []
     for kind in (*kinds, DecoderOptions) if Options in kinds else kinds:
@@ -116,16 +116,14 @@ def schema(*kinds: type[BaseModel], without: tuple[str, ...] = ()) -> Json:
     return {**closed, "properties": properties, "required": required}
 
 
-def documented(*kinds: type[BaseModel], without: tuple[str, ...] = ()) -> Json:
+def request_schema(*kinds: type[BaseModel], without: tuple[str, ...] = ()) -> Json:
     """For a route's `openapi_extra`. Routes read their bodies themselves, within a limit."""
-    return {
-        "requestBody": {
-            "content": {"application/json": {"schema": schema(*kinds, without=without)}}
-        }
-    }
+    content = {"application/json": {"schema": schema(*kinds, without=without)}}
+    return {"requestBody": {"content": content}}
 
 
 def _inline(node: Any, definitions: Json) -> Any:
+    """In an OpenAPI spec, a `$ref` would point at the spec's root and not at the schema's."""
     if isinstance(node, list):
         return [_inline(item, definitions) for item in node]
     if not isinstance(node, dict):

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 
 from starlette.responses import Response, StreamingResponse
 
-from deployments.ingress.bodies import Extras
+from deployments.ingress.common.bodies import VllmExtras
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import Json, error_body
 from deployments.vocabulary import Vocabulary
@@ -21,25 +21,30 @@ from rollgraph.types import Group, Rollout, Score
 TOKENIZED_AT_ONCE = 16  # so that others' calls get their turn at the router
 
 Render = Callable[[Update | None], list[Json]]
-"""An update's messages; given None, the last ones."""
+"""Makes the messages of an update. Given None, it makes those that end the stream."""
 
 
-class Run:
+class SamplingCall:
+    """Owns the call, and what it learns of the prompts: their token ids and their scores."""
+
     def __init__(
         self,
         gateway: Gateway,
         inputs: list[Input],
         options: Options,
-        extras: Extras,
+        extras: VllmExtras,
         *,
         names: Iterable[str | None] = (),
         score_only: bool = False,
     ) -> None:
         """`names` are those by which /abort_requests finds it."""
-        self.inputs, self.options, self.extras = inputs, options, extras
+        self.inputs = inputs
+        self.options = options
+        self.extras = extras
         self.prompts: dict[int, list[int]] = {}  # known with the first update
         self.scores: list[Score] = []  # of the prompts, under `prompt_logprobs`
-        self._gateway, self._score_only = gateway, score_only
+        self._gateway = gateway
+        self._score_only = score_only
         self._names = [name for name in names if name]
 
     async def groups(self, *, shows_aborts: bool = False) -> list[Group]:
@@ -53,7 +58,7 @@ class Run:
     async def stream(
         self, render: Render, *, events: bool = True, shows_aborts: bool = False
     ) -> Response:
-        """As server-sent events, or else as JSON lines. If a rollout failed, an error ends it."""
+        """Send server-sent events, or else JSON lines. If a rollout failed, an error ends them."""
         updates = self._updates(stream=True)
         first = await anext(updates)  # a refusal must come before the status line does
         self.prompts = {one.index: one.prompt_token_ids or [] for one in first.accepted}
@@ -132,7 +137,8 @@ class Run:
             prompt.accepted_version = score.version  # a publish may come between the two
 
     def _nothing_sampled(self, ids: list[list[int]]) -> Update:
-        update, options = Update(), self.options
+        update = Update()
+        options = self.options
         if options.n > (most := self._gateway.settings.max_n):
             raise InvalidRequest(f"n is over max_n, {most}", "n")
         for index, (prompt, score) in enumerate(zip(ids, self.scores, strict=True)):

@@ -3,14 +3,14 @@
 import uuid
 from typing import Any
 
-from deployments.ingress.bodies import Extras, StreamOptions, constrain
+from deployments.ingress.common.bodies import StreamOptions, VllmExtras, constrain
 from deployments.ingress.responses import Json
 from deployments.vocabulary import Vocabulary
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.options import Name
 
 
-class Shared(Extras):
+class CommonBody(VllmExtras):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     echo: bool = False

@@ -1,0 +1,1 @@
+"""What several protocols share. The protocols never import each other."""
