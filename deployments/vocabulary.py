@@ -87,7 +87,11 @@ class Vocabulary:
 
 
 class Speller:
-    """Spells the tokens that follow `before`, one at a time, in whole characters."""
+    """Spells the tokens that follow `before`, one at a time, in whole characters.
+
+    tokenizers' `DecodeStream` will not do. With byte pieces, it raises on a stray byte after a
+    whole character, which a sampler may well draw. Nor does it give up an unfinished character.
+    """
 
     def __init__(self, vocabulary: Vocabulary, before: Sequence[int], skip_special: bool) -> None:
         self._vocabulary = vocabulary
