@@ -197,7 +197,7 @@ class Graph:
         news = []
         if commands := replica.commands:
             replica.commands = Commands()
-            for work in commands.work:
+            for work in commands.assignments:
                 samples = [replica.samples[id] for id in work.task.ids]
                 lengths = [
                     self._step[sample.request.spec.index][sample.number] for sample in samples

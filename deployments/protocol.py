@@ -139,12 +139,12 @@ class Commands:
     """One message to a replica, which applies it in the order of the fields."""
 
     catalog: Catalog | None = None
-    work: list[Assignment] = field(default_factory=list)
+    assignments: list[Assignment] = field(default_factory=list)
     preempt: list[int] = field(default_factory=list)  # stop these, and hand them back
     acknowledged: dict[int, Command] = field(default_factory=dict)  # by the id for their `Ack`
 
     def __bool__(self) -> bool:
-        return bool(self.catalog or self.work or self.preempt or self.acknowledged)
+        return bool(self.catalog or self.assignments or self.preempt or self.acknowledged)
 
 
 @dataclass
@@ -152,7 +152,7 @@ class Progress:
     """What one sample has gained since the last report."""
 
     id: int
-    gained: Rollout = field(default_factory=Rollout)
+    delta: Rollout = field(default_factory=Rollout)
     held_text: str = ""  # may yet prove to be a stop string or half a character
     returned: bool = False
     fault: str | None = None  # why it is returned, if the replica could not do it

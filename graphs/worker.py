@@ -108,9 +108,9 @@ class Worker:
             self.close()  # it is dead, and the next request gets a new one
             raise
         [progress] = outputs.take()
-        if error := progress.fault or progress.gained.error:
+        if error := progress.fault or progress.delta.error:
             raise RollgraphError(error)
-        return progress.gained.text
+        return progress.delta.text
 
 
 def main() -> None:

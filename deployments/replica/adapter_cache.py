@@ -24,7 +24,7 @@ class AdapterCache:
         self,
         backend: Future[Backend],
         weights: WeightsApi,
-        on_load: Callable[[VersionKey, Future[str]], None],
+        on_load: Callable[[VersionKey, Future[str]], object],
     ) -> None:
         """When a load ends, `on_load` must have the engine's thread call `finish_load`."""
         # Least recently used first. It is replaced whole, because reports read it.
@@ -95,7 +95,7 @@ class AdapterCache:
         backend = self._backend.result()
         async with self.load_lock:
             digest, _ = await asyncio.gather(
-                asyncio.to_thread(lambda: hashlib.sha256(buffer).hexdigest()),
+                asyncio.to_thread(lambda: hashlib.sha256(buffer.data).hexdigest()),
                 asyncio.to_thread(backend.load_adapter, version, from_buffer(buffer)),
             )
         return digest

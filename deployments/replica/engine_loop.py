@@ -133,7 +133,7 @@ class EngineLoop:
     def _obey(self, commands: Commands) -> None:
         if commands.catalog:
             self.adapters.prefetch(commands.catalog)
-        for assignment in commands.work:
+        for assignment in commands.assignments:
             task = assignment.task
             self.outputs.open(assignment)
             if self.weights != Serving(assignment.base):  # the router had not heard of a change

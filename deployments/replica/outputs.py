@@ -79,7 +79,7 @@ class OutputProcessor:
                 if isinstance(result, SampleError):  # the router may find a replica that can do it
                     ended |= self.hand_back({result.id}, result.message)
                     continue
-                delta = self._progress(result.id).gained
+                delta = self._progress(result.id).delta
                 _add_token(output, delta, result)
                 self.urgent |= output.assignment.stream
                 if delta.finish_reason:
@@ -171,9 +171,9 @@ def _add_token(output: _Output, delta: Rollout, token: Token) -> None:
 def _add_text(output: _Output, progress: Progress) -> None:
     if output.text:
         text, held = output.text.take()
-        if progress.gained.finish_reason:
+        if progress.delta.finish_reason:
             text += held
         else:
             progress.held_text = held
-        progress.gained.text = text[output.skip_chars :]
+        progress.delta.text = text[output.skip_chars :]
         output.skip_chars = max(0, output.skip_chars - len(text))

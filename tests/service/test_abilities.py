@@ -42,7 +42,7 @@ def attached(graph, id, pool, backend, logprobs_mode="processed", **engine):
     with asyncio.Runner() as runner:
         runner.run(next_orders())
         try:
-            yield lambda: eventually(lambda: runner.run(next_orders()).work)
+            yield lambda: eventually(lambda: runner.run(next_orders()).assignments)
         finally:
             runner.run(close())
 

@@ -202,8 +202,8 @@ class Pool:
             self._stepper.abort(ended)
         for progress in self._outputs.take():
             if progress.fault:  # as the router does when no other replica can take it
-                progress.gained.finish_reason, progress.gained.error = "error", progress.fault
-            extend(self._rollouts[progress.id], progress.gained)
+                progress.delta.finish_reason, progress.delta.error = "error", progress.fault
+            extend(self._rollouts[progress.id], progress.delta)
 
     def run(self):
         while self._outputs:

@@ -66,7 +66,7 @@ class Replica:
 
     def step(self):
         commands, self.replica.commands = self.replica.commands, Commands()
-        for work in commands.work:
+        for work in commands.assignments:
             self.live |= {s.id: (work.task, len(s.token_ids)) for s in work.task.samples}
         reports = [
             Progress(id, returned=True) for id in commands.preempt if self.live.pop(id, None)

@@ -43,7 +43,7 @@ def roll_out(tokenizer, tokens, stop, events, prompt=(1,)):
         at, event = at + 1, events.pop() if events else "report"
         if event != "crash" and (event or ended):
             for progress in ledger.take():
-                extend(rollout, progress.gained)
+                extend(rollout, progress.delta)
         if event in ("move", "crash"):
             ledger = None
     return rollout

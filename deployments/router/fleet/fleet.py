@@ -30,7 +30,7 @@ from rollgraph.protocol.wire import Disconnected
 from rollgraph.transport.runtime import Runtime
 from weights.api import Catalog
 
-STALL_S = 5.0  # between two reviews
+STALL_S = 5.0  # a longer gap between two reviews means that the router itself was frozen
 INTERNAL = ("capabilities", "fingerprint", "weights")  # not shown in the status
 
 logger = get_logger()
@@ -38,20 +38,25 @@ logger = get_logger()
 
 @dataclass
 class _Link:
+    """The router's end of one replica's connection."""
+
     replica: ReplicaState
     pool: Pool
     heard_at: float = field(default_factory=time.monotonic)
-    news: asyncio.Event = field(default_factory=asyncio.Event)
+    has_commands: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Fleet:
+    """Owns the replicas' connections. It passes their reports on, and sends their commands."""
+
     def __init__(self, settings: GraphSettings, scheduler: Scheduler, runtime: Runtime) -> None:
         self.pools = {pool.name: Pool(pool, runtime) for pool in settings.pools}
-        self._runtime = runtime
         self.fingerprint: str | None = None  # of the base weights, once the router knows it
         self.meter = Meter()
-        self._settings, self._scheduler = settings, scheduler
         self.weight_sync = WeightSync(scheduler)
+        self._settings = settings
+        self._scheduler = scheduler
+        self._runtime = runtime
         self._stragglers = Stragglers(scheduler)
         self._setbacks = Setbacks(scheduler)
         self._links: dict[str, _Link] = {}
@@ -65,8 +70,9 @@ class Fleet:
         if (pool := self.pools.get(info.pool)) is None:  # of the config before a redeployment
             return
         # Its goodbye may have been lost with its link, and work would wait on the old replica.
-        for old in [s for s, link in self._links.items() if link.replica.id == info.id]:
-            self._detach(old, "it attached again")
+        for old in self.replicas:
+            if old.id == info.id:
+                self._detach(old.connection_id, "it attached again")
         replica = ReplicaState(
             connection_id, info.id, pool.settings.max_sequences, commands=Commands(self._catalog)
         )
@@ -75,10 +81,10 @@ class Fleet:
         self.report(Report(connection_id, info, []))
         try:
             while connection_id in self._links:
-                link.news.clear()
+                link.has_commands.clear()
                 commands, replica.commands = replica.commands, Commands()
                 yield commands
-                await link.news.wait()
+                await link.has_commands.wait()
         finally:
             self._detach(connection_id, "its process or its link died")
 
@@ -86,7 +92,8 @@ class Fleet:
         """Returns whether the replica's pool keeps failing to start."""
         if (link := self._links.get(report.connection_id)) is None:
             raise Disconnected("the router does not know this replica")
-        info, replica = report.info, link.replica
+        info = report.info
+        replica = link.replica
         link.heard_at = time.monotonic()
         if refusal := self._refusal(link.pool, info):
             info = replace(info, state="failed", error=refusal)
@@ -98,7 +105,7 @@ class Fleet:
         self.weight_sync.note(replica, report)
         if info.state == "ready":
             replica.tags = frozenset((link.pool.tag_of(info), info.id))
-        elif replica.tags:
+        elif replica.ready:
             self._vacate(replica, info.error)
         self.dispatch()
         return info.state != "ready" and link.pool.keeps_failing
@@ -140,21 +147,24 @@ class Fleet:
 
     async def review(self) -> None:
         """Called regularly: sees to silent replicas, stragglers, pool sizes and stranded work."""
-        timeout_s, now = self._settings.hang_timeout_s, time.monotonic()
-        stalled, self._reviewed_at = now - self._reviewed_at > STALL_S, now
+        timeout_s = self._settings.hang_timeout_s
+        now = time.monotonic()
+        stalled = now - self._reviewed_at > STALL_S
+        self._reviewed_at = now
         for connection_id, link in list(self._links.items()):
             if stalled:  # the router was not listening, so silence proves nothing
                 link.heard_at = now
-            if link.replica.tags and now - link.heard_at > timeout_s:
+            if link.replica.ready and now - link.heard_at > timeout_s:
                 self._detach(connection_id, f"it was silent for {timeout_s:g} s")
         self._setbacks.review(now)
         if self._settings.move_stragglers:
             self._stragglers.review()
         self.dispatch()
+        lanes = self._scheduler.queue.samples
         for pool in self.pools.values():
-            lanes, tags = self._scheduler.queue.samples, pool.kinds().keys()
+            tags = pool.kinds().keys()
             queued = sum(count for lane, count in lanes.items() if lane.eligible_tags & tags)
-            pool.ask_for(queued + sum(len(self._links[s].replica.samples) for s in pool.replicas))
+            pool.ask_for(queued + sum(len(self._links[id].replica.samples) for id in pool.replicas))
         self._fail_stranded(now)
         empty = any(pool.state()[0] in ("starting", "waiting") for pool in self.pools.values())
         nodes = await asyncio.to_thread(self._runtime.nodes) if empty else None
@@ -203,7 +213,7 @@ class Fleet:
         self._scheduler.assign()
         for link in self._links.values():
             if link.replica.commands:
-                link.news.set()
+                link.has_commands.set()
         self._dispatched.set()  # this wakes those who wait now
         self._dispatched.clear()
 
@@ -212,11 +222,11 @@ class Fleet:
             self._vacate(link.replica, cause)
             del self._scheduler.replicas[connection_id]
             link.pool.forget(connection_id)
-            link.news.set()
+            link.has_commands.set()
             self.dispatch()
 
     def _vacate(self, replica: ReplicaState, cause: str | None) -> None:
-        if cause and replica.tags:
+        if cause and replica.ready:
             self.meter.retries += len(replica.samples)
             logger.warning("lost %s, with %d rollouts: %s", replica.id, len(replica.samples), cause)
         self._scheduler.vacate(replica, cause and f"{replica.id}: {cause}")
@@ -224,8 +234,9 @@ class Fleet:
 
     def _fail_stranded(self, now: float) -> None:
         """Work waits for as long as it takes behind other work, but not for a replica."""
-        served = frozenset().union(*(link.replica.tags for link in self._links.values()))
-        queue, timeout_s = self._scheduler.queue, self._settings.queue_timeout_s
+        served = frozenset().union(*(replica.tags for replica in self.replicas))
+        queue = self._scheduler.queue
+        timeout_s = self._settings.queue_timeout_s
         self._stranded_since = {
             lane: self._stranded_since.get(lane, now)
             for lane in queue.samples

@@ -26,14 +26,15 @@ logger = get_logger()
 
 
 class Pool:
+    """Owns what a pool's replicas have reported, and the calls that make Serve scale it."""
+
     def __init__(self, settings: PoolSettings, runtime: Runtime) -> None:
         self.settings = settings
-        self.replicas: dict[str, ReplicaInfo] = {}  # by session
+        # By connection id. It is replaced whole, because other threads read it.
+        self.replicas: dict[str, ReplicaInfo] = {}
         self.reported: dict[str, Capabilities] = {}  # by tag
-        self._chosen: dict[
-            str, Capabilities
-        ] = {}  # of the configured kinds, those that have attached
-        self._configured = {self._tag(b): a for b, a in settings.capabilities.items()}
+        self._chosen: dict[str, Capabilities] = {}  # the configured kinds that have attached
+        self._configured = {self._tag(name): kind for name, kind in settings.capabilities.items()}
         self._kinds = self._configured
         self.approximate = settings.approximate
         self._remote = runtime.remote(settings.deployment)
@@ -48,10 +49,7 @@ class Pool:
 
     def note(self, connection_id: str, info: ReplicaInfo) -> None:
         before = self.replicas.get(connection_id)
-        self.replicas = {
-            **self.replicas,
-            connection_id: info,
-        }  # replaced whole: other threads read it
+        self.replicas = self.replicas | {connection_id: info}
         if before is None or before.capabilities != info.capabilities:
             self._note_kinds()
         if info.dtype:  # its engine has loaded
@@ -71,7 +69,7 @@ class Pool:
                 self._load_error = (
                     "its replicas die while they load the model, as they do when memory runs out"
                 )
-        self.replicas = {s: info for s, info in self.replicas.items() if s != connection_id}
+        self.replicas = {id: other for id, other in self.replicas.items() if id != connection_id}
         self._note_kinds()
 
     def tag_of(self, info: ReplicaInfo) -> str:
@@ -99,7 +97,8 @@ class Pool:
         return self.settings.min_replicas == 0 and not self.failure
 
     def state(self) -> tuple[PoolState, str]:
-        name, states = f"pool {self.settings.name!r}", {i.state for i in self.replicas.values()}
+        name = f"pool {self.settings.name!r}"
+        states = {info.state for info in self.replicas.values()}
         if "ready" in states:
             return "ready", f"{name} is ready"
         if self._load_error and (states or self.settings.min_replicas):
@@ -179,7 +178,7 @@ def first_refusal(kinds: list[Capabilities], adapter: Adapter) -> str | None:
 
 
 def _selects(rule: str, value: str | None) -> bool:
-    """Ray's label selectors: `a`, `!a`, `in(a,b)` and `!in(a,b)`."""
+    """Ray's label selectors: `a`, `!a`, `in(a,b)` and `!in(a,b)`. Its own matcher is private."""
     values = rule.removeprefix("!")
     if values.startswith("in("):
         values = values[3:-1]

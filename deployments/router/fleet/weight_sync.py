@@ -52,8 +52,8 @@ class WeightSync:
         steady = all(_has_obeyed(replica, usual) and not replica.closed for replica in replicas)
         if steady and all(Load(need.base) == usual for need in queued):
             return
-        parked = () if scheduler.gate.asleep else scheduler.held
-        needs = queued | {Need(one.base, one.eligible_tags) for one in parked if one.has_version}
+        held = () if scheduler.gate.asleep else scheduler.held
+        needs = queued | {Need(one.base, one.eligible_tags) for one in held if one.has_version}
         free = [one for one in replicas if not one.changing and not isinstance(one.weights, Lent)]
         claims = self._claim(free, queued, latest)
         for replica in free:

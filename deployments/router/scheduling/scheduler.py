@@ -90,7 +90,7 @@ class Scheduler:
         for progress in reports:
             if (sample := replica.samples.get(progress.id)) is None:
                 continue
-            delta = progress.gained
+            delta = progress.delta
             if delta.token_ids and self.names_versions:
                 start = len(sample.rollout.token_ids)
                 end = start + len(delta.token_ids)
@@ -149,7 +149,7 @@ class Scheduler:
     def vacate(self, replica: ReplicaState, cause: str | None = None) -> None:
         """Take all of a replica's work back. With a `cause`, that work may have killed it."""
         replica.tags = frozenset()
-        replica.commands.work = []
+        replica.commands.assignments = []
         for request in self.requests:
             if replica.id in request.detour:  # or it could be left with nowhere to go
                 request.detour = frozenset()
@@ -207,7 +207,7 @@ class Scheduler:
         request.waiting = [sample for sample in request.waiting if sample.attempt_id is None]
         request.stage = Stage.NEW if request.stage is Stage.NEEDS_LENGTH_PROBE else Stage.BEGUN
         replica.samples.update(attempts)
-        replica.commands.work.append(request.assignment(attempts))
+        replica.commands.assignments.append(request.assignment(attempts))
         self._running[request.version.policy] += len(attempts)
         self.placement.note_placed(request, replica)
         self._enqueue(request)

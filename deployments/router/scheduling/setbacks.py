@@ -42,9 +42,9 @@ class Setbacks:
                     self._logged_at[replica] = now
                     logger.error("%s hands its work back: %s", replica.id, progress.fault)
             else:
-                progress.gained.finish_reason = "error"
-                progress.gained.error = progress.fault
-                progress.gained.text += progress.held_text
+                progress.delta.finish_reason = "error"
+                progress.delta.error = progress.fault
+                progress.delta.text += progress.held_text
                 progress.held_text = ""
                 progress.returned = False
 
@@ -87,7 +87,7 @@ class Setbacks:
     def _detour(self, replica: ReplicaState, sample: SampleState, progress: Progress) -> bool:
         """Sends the sample's request to the replicas that have not failed it, if there are any."""
         request = sample.request
-        has_tokens = sample.rollout.token_ids or progress.gained.token_ids
+        has_tokens = sample.rollout.token_ids or progress.delta.token_ids
         if sample.detours == MAX_DETOURS or (has_tokens and not request.spec.resumable_tags):
             return False
         others = frozenset(

@@ -87,7 +87,7 @@ class Stragglers:
             sample = replica.samples.get(progress.id)
             if sample and isinstance(sample.request.spec, GenerateSpec):
                 if sample.heard_at is not None:
-                    tokens += len(progress.gained.token_ids)
+                    tokens += len(progress.delta.token_ids)
                     seconds += now - sample.heard_at
                 sample.heard_at = now
         if tokens:
