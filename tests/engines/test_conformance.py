@@ -324,7 +324,9 @@ def test_tokens_stay_tokens(pool, tiny):
     assert_true_to(tiny.base, second)
 
 
-def test_seeds_differ_and_repeat(pool):
+def test_seeds_differ_and_repeat(pool, monkeypatch):
+    monkeypatch.setattr(pool, "repeatable", False)
+
     def draw(seed):
         [group] = pool.generate([ids(5)], n=4, max_tokens=6, seed=seed)
         return [tuple(rollout.token_ids) for rollout in group.rollouts]

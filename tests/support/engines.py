@@ -157,6 +157,8 @@ class Pool:
     It runs on the calling thread. A `version` is a number that `load` gave, and is 0 by default.
     """
 
+    repeatable = True  # a call with no seed draws the same each time
+
     def __init__(self, engine, **config):
         self.engine, self.backend, self.load = engine, engine.backend, engine.load
         self.name, self.capabilities = engine.name, engine.capabilities
@@ -233,7 +235,7 @@ class Pool:
         ]
 
     def _add(self, request):
-        if isinstance(request.spec, GenerateSpec):  # so that a test with no seed draws the same
+        if self.repeatable and isinstance(request.spec, GenerateSpec):
             request.spec = replace(request.spec, entropy="")
         request.version = VersionKey("default", request.spec.options.version or 0)
         if attempts := {next(self._tickets): sample for sample in request.waiting}:
