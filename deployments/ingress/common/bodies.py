@@ -107,7 +107,9 @@ def schema(*kinds: type[BaseModel], without: tuple[str, ...] = ()) -> Json:
     """The JSON schema of one object that has the fields of all `kinds`."""
     properties: Json = {}
     required = []
-    for kind in (*kinds, DecoderOptions) if Options in kinds else kinds:
+    if Options in kinds:  # it takes these as its extra keys
+        kinds += (DecoderOptions,)
+    for kind in kinds:
         own = kind.model_json_schema()
         properties |= _inline(own["properties"], own.get("$defs", {}))
         required += own.get("required", [])
