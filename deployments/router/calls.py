@@ -106,7 +106,7 @@ class Call:
             prompt_token_ids=spec.prompt,
             rollouts=[_with_empty_lists(sample.rollout, spec) for sample in request.samples],
             policy=request.version.policy,
-            options={**spec.options.as_dict(), "logprobs_mode": mode},
+            options={**spec.options.model_dump(), "logprobs_mode": mode},
             logprobs_mode=mode,
             repeat=spec.repeat,
         )

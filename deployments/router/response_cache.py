@@ -15,7 +15,7 @@ def key(prompt: list[int], options: Options, repeat: int) -> bytes | None:
     greedy = not options.temperature and options.decoding in (None, "cot_decoding")
     if not (greedy or options.seed is not None) or options.on_update == "switch" or options.first:
         return None
-    return hashlib.sha256(ascii((prompt, options.as_dict(), repeat)).encode()).digest()
+    return hashlib.sha256(ascii((prompt, options.model_dump(), repeat)).encode()).digest()
 
 
 class ResponseCache:

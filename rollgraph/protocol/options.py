@@ -137,7 +137,9 @@ class Options(Selection):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if extra := self.model_extra:
-            extra.update(checked(self.decoding, extra))
+            values = checked(self.decoding, extra)
+            extra.clear()  # so that equal options dump alike, in whatever order they were given
+            extra.update(values)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InvalidRequest("min_tokens: must not exceed max_tokens", "min_tokens")
         if self.first is not None and self.first > self.n:
@@ -154,9 +156,6 @@ class Options(Selection):
         if self.decoding == "cot_decoding" and self.on_update == "switch":
             raise InvalidRequest("on_update: cot_decoding keeps to one version", "on_update")
         return self
-
-    def as_dict(self) -> dict[str, Any]:
-        return self.model_dump()
 
     @property
     def constraint(self) -> str | None:

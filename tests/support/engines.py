@@ -227,7 +227,7 @@ class Pool:
                 prompt_token_ids=request.spec.prompt,
                 rollouts=self._add(request),
                 policy="default",
-                options=request.spec.options.as_dict(),
+                options=request.spec.options.model_dump(),
                 logprobs_mode=request.spec.sampling.logprobs_mode,
                 repeat=request.spec.repeat,
             )
