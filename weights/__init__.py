@@ -1,1 +1,1 @@
-"""The weights actor, the version store and the adapter format."""
+"""The weights actor, the version store, and the formats of adapters and full weights."""

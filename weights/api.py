@@ -14,6 +14,7 @@ from weights.checkpoint import Manifest
 from weights.model.info import ModelInfo
 
 LOADED_BY = "loaded_by"  # in the metadata of a version that was loaded over HTTP, by name
+UNVERSIONED = "there are no versions under shared_weights: unannounced"
 # A lease lasts long enough for a router to restart, and for its callers to come back.
 LEASE_S = 180.0
 

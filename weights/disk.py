@@ -1,9 +1,13 @@
-"""Tells a file that is not there from one that cannot be used just now."""
+"""Work on files that may fail for a while, or must not stop halfway."""
 
+import asyncio
+import contextlib
+import functools
 import time
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
 
+from rollgraph.errors import Unavailable
 from rollgraph.process.log import get_logger
 
 PAUSES_S = (0.05, 0.25, 1.0)  # between the tries
@@ -11,6 +15,7 @@ PAUSES_S = (0.05, 0.25, 1.0)  # between the tries
 MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 
 logger = get_logger()
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -25,3 +30,22 @@ def with_retries(work: Callable[..., T], *args: Any) -> T:
             logger.warning("a file of weights cannot be used, and is tried again: %s", error)
             time.sleep(pause_s)
     return work(*args)
+
+
+@contextlib.contextmanager
+def as_unavailable(consequence: str) -> Iterator[None]:
+    """Turn a failure of the disk into an error that a client understands."""
+    try:
+        yield
+    except OSError as error:
+        raise Unavailable(f"{consequence}: {error}") from None
+
+
+def uninterrupted(method: Callable[P, Awaitable[T]]) -> Callable[P, Awaitable[T]]:
+    """Let a coroutine run to its end even if its caller leaves, as its threads would."""
+
+    @functools.wraps(method)
+    async def shielded(*args: P.args, **kwargs: P.kwargs) -> T:
+        return await asyncio.shield(method(*args, **kwargs))
+
+    return shielded

@@ -26,4 +26,4 @@ def graph(running):
     running.client.pause("abort")  # A test that failed may have left endless work.
     running.client.resume()
     # The leases of a router that the test killed would last for minutes.
-    running.instance("weights")._registry._leases.clear()
+    running.instance("weights")._store._leases.clear()

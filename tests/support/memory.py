@@ -198,8 +198,8 @@ class Process(Runtime):
         await self._killed.wait()
         serving.cancel()
         # What the system would take back from a process that has died.
-        if shelf := getattr(instance, "_shelf", None):
-            shelf.store.close()
+        if store := getattr(instance, "_store", None):
+            store._folder.close()
         if runner := getattr(instance, "_engine_loop", None):
             runner.stop(5)
             instance._weight_files.close()

@@ -25,8 +25,9 @@ from tests.support import hub, memory, models
 from tests.support.engines import need
 from weights.adapter import VersionKey, base_key
 from weights.model.describe import describe
-from weights.publisher import Publisher
-from weights.store.shelf import Shelf
+from weights.publishing.full_weights import FullWeightsPublisher
+from weights.publishing.publisher import Publisher
+from weights.store.versions import VersionStore
 
 OTHER_WEIGHTS = "made on .* with other weights than the graph's model"
 
@@ -37,22 +38,23 @@ class Desk:
     def __init__(self, model, state_dir, **config):
         config = load({"model": model.source, "state_dir": str(state_dir), **config})
         settings = resolve(config, Path.cwd(), cluster_has_gpus=False)[0]
-        self.shelf = Shelf(settings, model)
-        self._publisher = Publisher(memory.Runtime(None), settings, model, self.shelf)
+        self.store = VersionStore(memory.Runtime(None), settings, model.fingerprint)
+        self._publisher = Publisher(settings, model, self.store)
+        self._full_weights = FullWeightsPublisher(self._publisher)
 
     def publish(self, source, config=None):
         """Returns the number of the base that the new version runs on."""
         head = wire.NewVersionRequest(None, "default", uuid.uuid4().hex, {}, None)
         if full := checkpoints.read(source, config):
-            sending = full.send(lambda route, r: getattr(self._publisher, route.method)(r), head)
+            sending = full.send(lambda route, r: getattr(self._full_weights, route.method)(r), head)
         else:
             config, tensors = adapters.export(source, config)
             request = wire.PublishRequest(**vars(head), config=config, tensors=tensors)
-            sending = self._publisher.adapter(request)
-        return self.shelf.registry.record(VersionKey("default", asyncio.run(sending))).base
+            sending = self._publisher.publish(request)
+        return self.store.record(VersionKey("default", asyncio.run(sending))).base
 
     def folder(self, number):
-        return self.shelf.store.folder(base_key(number))
+        return self.store.path(base_key(number))
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +100,7 @@ def naming(name, model):
 def test_a_live_model_on_other_weights_is_refused_whatever_its_name(desk, tiny, size, part):
     with pytest.raises(InvalidAdapter, match=f"{OTHER_WEIGHTS} '{tiny.source}'"):
         desk.publish(on(nudged(tiny.load(), size, part)))
-    assert desk.shelf.registry.listed("default") == []
+    assert desk.store.versions("default") == []
 
 
 def test_the_same_weights_are_accepted_in_any_form(desk, tiny):
@@ -222,7 +224,7 @@ def test_base_layers_in_an_adapters_file_must_be_the_graphs(described, tiny, tmp
     model = on(base, target_modules=["lm_head", "q_proj"])
     model.save_pretrained(tmp_path / "adapter")
     assert (desk.publish(tmp_path / "adapter"), desk.publish(model)) == (0, 0)
-    from_folder, live = desk.shelf.registry.listed("default")
+    from_folder, live = desk.store.versions("default")
     assert from_folder.digest == live.digest
     base.lm_head.base_layer.weight.data[-1, -1] += 0.01
     model.save_pretrained(tmp_path / "adapter")

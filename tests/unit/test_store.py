@@ -1,13 +1,14 @@
-"""The version store and its registry, without Ray."""
+"""The version store, without Ray."""
 
+import asyncio
 import contextlib
 import errno
 import json
 import os
 import shutil
 import tempfile
-from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -16,26 +17,39 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from rollgraph import UnknownVersion
+from rollgraph import InvalidRequest, Unavailable, UnknownVersion
+from rollgraph.protocol.wire import NewVersionRequest
+from tests.support import memory
 from weights.adapter import VersionKey
 from weights.api import LEASE_S
 from weights.model.info import SetupError
-from weights.store.folder import Record, Store
-from weights.store.registry import Registry
-from weights.store.runs import Run
+from weights.store.versions import VersionStore
 
 POLICIES = st.sampled_from(["default", "Default", "a/b"])
 KEEP = 2
-RUNS = [Run("only", 0, None)]
+
+
+def open_store(state_dir, source="model", fingerprint="fingerprint"):
+    settings = SimpleNamespace(
+        state_dir=state_dir, source=source, run="only", resume=True, keep_versions=KEEP
+    )
+    store = VersionStore(memory.Runtime(None), settings, fingerprint)
+    store.record_run()
+    return store
+
+
+def close(store):
+    store._folder.close()
 
 
 def contents(key):
     return np.frombuffer(str(key).encode(), np.uint8)
 
 
-def write(store, key):
-    store.write(record := Record(key, request_id="id"), {"r": 1}, contents(key))
-    return record
+async def add(store, key):
+    request = NewVersionRequest(None, key.policy, "id", {}, None)
+    async with store.transaction():
+        assert await store.add_adapter(request, {"r": 1}, contents(key), 0) == key.number
 
 
 class Crash(BaseException):
@@ -56,83 +70,91 @@ def failing_sync(after, error):
 class Versions(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.folder, self.now = Path(tempfile.mkdtemp()), 0.0
+        self.folder, self.now, self.runner = Path(tempfile.mkdtemp()), 0.0, asyncio.Runner()
         self.live, self.pinned, self.ever, self.leases = set(), set(), set(), {}
+        clock = SimpleNamespace(monotonic=lambda: self.now)
+        self.patch = mock.patch("weights.store.versions.time", clock)
+        self.patch.start()
         self.store = None
         self.restart()
 
     @rule()
     def restart(self):
         if self.store:
-            self.store.close()
-        self.store = Store(self.folder, "model", "fingerprint")
-        self.registry = Registry(self.store.restore(), KEEP, RUNS)
-        self.registry.hold(self.leases, self.now)  # as the router does
+            close(self.store)
+        self.store = open_store(self.folder)
+        self.synced = False  # Until the router has told of its leases, nothing may be erased.
 
     @rule(policy=POLICIES, after=st.integers(0, 20), crash=st.booleans())
     def publish(self, policy, after, crash):
-        key = self.registry.next_key(policy)
-        assert key not in self.ever, "a number was reused"
+        key = VersionKey(policy, 1 + sum(old.policy == policy for old in self.ever))
         try:
             with failing_sync(after, Crash() if crash else OSError(errno.ENOSPC, "full")):
-                self.registry.add(write(self.store, key))
-        except OSError:
-            assert not self.store.folder(key).exists()
+                self.runner.run(add(self.store, key))  # It fails if a number is reused.
+        except Unavailable:
+            assert not self.store.path(key).exists()
             return
         except Crash:  # not acknowledged, so it may be there or not; but never in part
             self.restart()
-            if key not in self.registry.catalog().stored:
+            if key not in self.store.catalog().stored:
                 return
         self.live.add(key)
         self.ever.add(key)
+        self.expect_retention()
 
-    @rule(policy=POLICIES, pinned=st.booleans())
-    def pin_latest(self, policy, pinned):
-        if number := self.registry.latest(policy):
-            self.store.set_pinned(key := VersionKey(policy, number), pinned)
-            self.registry.record(key).pinned = pinned
+    @rule(policy=POLICIES, pinned=st.booleans(), oldest=st.booleans())
+    def pin(self, policy, pinned, oldest):
+        if versions := self.store.versions(policy):
+            key = versions[0 if oldest else -1].key
+            self.runner.run(self.store.pin(*key, pinned))
             self.pinned = self.pinned | {key} if pinned else self.pinned - {key}
+            self.expect_retention()
 
     @rule(policy=POLICIES)
     def delete_policy(self, policy):
-        if line := self.registry.policies.get(policy):
-            self.store.write_policy(replace(line, deleted_through=line.last_number))
-            line.deleted_through = line.last_number
+        if any(key.policy == policy for key in self.pinned):
+            with pytest.raises(InvalidRequest, match="is pinned"):
+                self.runner.run(self.store.delete_policy(policy))
+        elif self.store.versions(policy):
+            self.runner.run(self.store.delete_policy(policy))
             self.live = {key for key in self.live if key.policy != policy}
+            self.expect_retention()
 
     @rule(policy=POLICIES, lease=st.sampled_from("xyz"))
     def lease_latest(self, policy, lease):
         with contextlib.suppress(UnknownVersion):
-            self.leases[lease] = {self.registry.find(policy, None)}
-            self.registry.hold(self.leases, self.now)
+            self.leases[lease] = [self.store.find(policy, None)]
+            self.store.lease(lease, self.leases[lease])
 
     @rule(lease=st.sampled_from("xyz"), by_expiry=st.booleans())
     def release(self, lease, by_expiry):
         self.leases.pop(lease, None)
         self.now += by_expiry * (LEASE_S + 1)
-        self.registry.hold(self.leases, self.now)
-        self.registry.release([] if by_expiry else [lease], self.now)
+        self.runner.run(self.store.sync_leases(self.leases, [] if by_expiry else [lease]))
+        self.synced = True
+        self.expect_retention()
 
-    @rule()
-    def tidy(self):
-        for key in self.registry.retire():
-            self.store.remove(key)
+    def expect_retention(self):
+        if not self.synced:
+            return
         leased = {key for keys in self.leases.values() for key in keys if key.number}
         newer = {k: sum(o.policy == k.policy and o > k for o in self.live) for k in self.live}
         self.live = {k for k in self.live if newer[k] < KEEP or k in self.pinned | leased}
-        assert set(self.store.root.glob("*/v*")) == set(map(self.store.folder, self.live | leased))
+        assert set(self.store.root.glob("*/v*")) == set(map(self.store.path, self.live | leased))
 
     @invariant()
     def what_is_promised_is_there_and_whole(self):
-        listed = [r for name in self.registry.policies for r in self.registry.listed(name)]
-        assert {record.key for record in listed} == self.live
-        assert {record.key for record in listed if record.pinned} == self.pinned & self.live
+        records = [r for name in self.store.catalog().latest for r in self.store.versions(name)]
+        assert {record.key for record in records} == self.live
+        assert {record.key for record in records if record.pinned} == self.pinned
         for key in self.live.union(*self.leases.values()):
-            if self.registry.servable(key).number:
-                assert np.array_equal(self.store.read(self.registry.record(key))[1], contents(key))
+            if self.store.servable(key).number:
+                assert np.array_equal(self.store.read_adapter(key)[1], contents(key))
 
     def teardown(self):
-        self.store.close()
+        self.patch.stop()
+        self.runner.close()
+        close(self.store)
         shutil.rmtree(self.folder)
 
 
@@ -145,31 +167,44 @@ TestVersions.settings = settings(max_examples=100, derandomize=True, deadline=No
 )
 @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("{}")])
 def test_a_damaged_latest_version_is_named_and_nothing_stands_in_for_it(tmp_path, file, damage):
-    store = Store(tmp_path, "model", "fingerprint")
-    keys = [write(store, VersionKey("default", number)).key for number in (1, 2)]
-    damage(store.folder(keys[1]) / file)
-    registry = Registry(store.restore(), KEEP, RUNS)
+    store, keys = open_store(tmp_path), [VersionKey("default", number) for number in (1, 2, 3)]
+    for key in keys[:2]:
+        asyncio.run(add(store, key))
+    damage(store.path(keys[1]) / file)
+    close(store)
+    store = open_store(tmp_path)
     with pytest.raises(UnknownVersion, match=r"default@2.*v000002.*damaged"):
-        registry.find("default", None)
-    assert (registry.find("default", 1), registry.next_key("default").number) == (keys[0], 3)
+        store.find("default", None)
+    assert store.find("default", 1) == keys[0]
+    asyncio.run(add(store, keys[2]))
+
+
+def test_metadata_comes_back_as_json_wrote_it(tmp_path):
+    metadata = {"loss": float("inf"), "deep": json.loads("[" * 220 + "]" * 220), "text": "\ud800"}
+    store = open_store(tmp_path)
+    request = NewVersionRequest(None, "default", "id", metadata, None)
+    asyncio.run(store.add_adapter(request, {}, contents("a"), 0))
+    close(store)
+    [record] = open_store(tmp_path).versions("default")
+    assert (record.metadata, record.error) == (metadata, None)
 
 
 def test_versions_belong_to_one_base_model(tmp_path):
-    store = Store(tmp_path, "org/model", "fingerprint")
-    write(store, VersionKey("default", 1))
-    assert Store(tmp_path, "other/model", "fingerprint").restore() == {}
-    store.close()
-    changed = Registry(Store(tmp_path, "org/model", "retrained").restore(), KEEP, RUNS)
+    store = open_store(tmp_path, "org/model")
+    asyncio.run(add(store, VersionKey("default", 1)))
+    assert not open_store(tmp_path, "other/model").catalog().stored
+    close(store)
     with pytest.raises(UnknownVersion, match="made for other base model weights"):
-        changed.find("default", None)
+        open_store(tmp_path, "org/model", "retrained").find("default", None)
 
 
-def test_the_folder_is_locked_and_carries_a_format(tmp_path):
-    store = Store(tmp_path, "model", "fingerprint")
+def test_the_folder_is_locked_and_carries_a_format(tmp_path, monkeypatch):
+    monkeypatch.setattr("weights.store.folder.LOCK_WAIT_S", 0)
+    store = open_store(tmp_path)
     with pytest.raises(SetupError, match="state_dir is in use"):
-        Store(tmp_path, "model", "fingerprint", wait_s=0)
-    store.close()
+        open_store(tmp_path)
+    close(store)
     assert json.loads((store.root / "format.json").read_text())["format"] == 1
     (store.root / "format.json").write_text('{"format": 2}')
     with pytest.raises(SetupError, match="has format 2"):
-        Store(tmp_path, "model", "fingerprint")
+        open_store(tmp_path)

@@ -19,8 +19,8 @@ from tests.support import memory, models
 from tests.support.graphs import eventually
 from tests.support.models import assert_true_to
 from weights import disk
-from weights.publisher import MAX_METADATA_BYTES
-from weights.store import uploads
+from weights.publishing import uploads
+from weights.publishing.publisher import MAX_METADATA_BYTES
 
 NORM = "model.norm.weight"
 ADDRESS = f"127.0.0.1:{free_port()}"
@@ -111,11 +111,9 @@ def test_a_pinned_version_is_never_erased(own, small):
 
 @pytest.mark.parametrize("kind", ["adapter", "retrained"])
 def test_a_read_that_fails_once_is_logged_and_tried_again(own, small, monkeypatch, log, kind):
-    shelf = own.instance("weights")._shelf
-
     async def forget_objects(deployment, method, args):
-        if method == "fetch":
-            shelf.objects.clear()
+        if method == "fetch":  # on the actor's own loop, which may be pruning its objects just now
+            await memory.Runtime(own).remote("weights").call("forget_object", *args)
 
     own.intercept = forget_objects
     left = run_out_of_files(monkeypatch, folder(own, 0).parent, times=1)

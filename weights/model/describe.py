@@ -8,9 +8,9 @@ from typing import Any
 from huggingface_hub.errors import GatedRepoError, OfflineModeIsEnabled
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from rollgraph.export.checkpoints import INDEX_FILE, WEIGHTS_FILE
+from weights import private_api
 from weights.model import gguf, hub_files, vision
 from weights.model.info import Gguf, ModelInfo, SetupError, shard_files
 
@@ -36,7 +36,7 @@ def describe(
         raise SetupError(f"model {name!r} cannot be read: {_first_line(error)}") from error
     remote_model = trusted and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
     sees = config.model_type in vision.FAMILIES
-    if not (config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or sees or remote_model):
+    if not (private_api.is_causal(config.model_type) or sees or remote_model):
         raise SetupError(f"model {name!r} is a {config.model_type}, not a causal language model")
     # transformers makes up an empty tokenizer when the files are missing.
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(

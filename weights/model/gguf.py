@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from weights import private_api
 from weights.model import hub_files
 from weights.model.info import SetupError, cache_folder
 
@@ -73,8 +74,8 @@ def unpack_metadata(file: Path, digest: str) -> Path:
 def _write_metadata(file: Path, folder: Path) -> None:
     from tokenizers import pre_tokenizers, processors
     from transformers import AutoConfig, GenerationConfig, PreTrainedTokenizerFast
-    from transformers.integrations import gguf as reader
 
+    reader = private_api.gguf_reader()
     facts, _ = reader.read_gguf_metadata(str(file))
     if (family := facts["general.architecture"]) not in FAMILIES:
         raise ValueError(f"it is a {family}, and the families served are {', '.join(FAMILIES)}")

@@ -8,6 +8,8 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
 
+from weights import private_api
+
 SMALL_SUFFIXES = (".json", ".txt", ".jinja", ".model")
 # What transformers and the engines ask for by name. Some mirrors give no list of the files.
 USUAL_FILES = (
@@ -91,8 +93,6 @@ def _is_404(error: Exception) -> bool:
 
 def _fetch_code(repo: str, folder: Path) -> None:
     """The modules that the configs name, and those that they import."""
-    from transformers.dynamic_module_utils import get_relative_imports
-
     waiting = set()
     for config in folder.glob("*config.json"):
         classes = json.loads(config.read_bytes()).get("auto_map") or {}
@@ -104,4 +104,4 @@ def _fetch_code(repo: str, folder: Path) -> None:
     while waiting := waiting - fetched:
         fetched.add(module := waiting.pop())
         file = hub.hf_hub_download(repo, f"{module}.py", revision=folder.name)
-        waiting.update(get_relative_imports(file))
+        waiting.update(private_api.relative_imports(file))

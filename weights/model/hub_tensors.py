@@ -8,11 +8,11 @@ from pathlib import Path
 import huggingface_hub as hub
 import numpy as np
 from huggingface_hub.errors import EntryNotFoundError
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
 
 from rollgraph.protocol import folders
 from rollgraph.protocol.folders import INDEX_FILE, WEIGHTS_FILE, StoredTensor
 from rollgraph.protocol.tensors import Buffer
+from weights import private_api
 from weights.model.hub_files import is_there
 
 THREADS = 8
@@ -23,7 +23,8 @@ class HubModel:
     """It uses the hub's cache where that has a file. Its errors have no one base class."""
 
     def __init__(self, name: str, revision: str | None) -> None:
-        self._name, self._revision = name, revision
+        self._name = name
+        self._revision = revision
 
     def tensors(self) -> dict[str, StoredTensor]:
         with ThreadPoolExecutor(THREADS) as threads:
@@ -43,10 +44,9 @@ class HubModel:
         if path := self._cached(file):
             return folders.read_file(path, start, end)
         url = hub.hf_hub_url(self._name, file, revision=self._revision)
-        headers = {**build_hf_headers(), "Range": f"bytes={start}-{end - 1}"}
-        options = {"headers": headers, "timeout": TIMEOUT_S, "follow_redirects": True}
-        with http_stream_backoff("GET", url, max_retries=2, **options) as reply:
-            hf_raise_for_status(reply)
+        headers = {"Range": f"bytes={start}-{end - 1}"}
+        with private_api.stream_from_hub(url, headers, TIMEOUT_S) as reply:
+            hub.hf_raise_for_status(reply)
             if reply.status_code == 206:
                 return np.frombuffer(reply.read(), np.uint8)
         # This mirror of the hub sends only whole files.

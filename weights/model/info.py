@@ -122,6 +122,20 @@ class ModelInfo:
             else transformers.AutoModelForCausalLM
         )
 
+    def config(self) -> Any:
+        from transformers import AutoConfig
+
+        return AutoConfig.from_pretrained(
+            self.source, revision=self.revision, trust_remote_code=self.trust_remote_code
+        )
+
+    def without_weights(self, config: Any) -> Any:
+        """transformers' model, with shapes but no values."""
+        import torch
+
+        with torch.device("meta"):
+            return self.auto_class().from_config(config, trust_remote_code=self.trust_remote_code)
+
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
             raise UnknownVersion(f"this graph serves {self.name!r}, not {name!r}", "model")

@@ -1,1 +1,1 @@
-"""Other trainers' ways to deliver weights: mlxsmith's pointer and Atropos's collective."""
+"""Trainers that deliver weights without calling `publish`. Each has a package of its own."""

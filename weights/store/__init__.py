@@ -1,1 +1,1 @@
-"""The stored versions: which exist, which are held, and their files under `state_dir`."""
+"""The version store. `versions.VersionStore` is the way in, and the other modules are its parts."""

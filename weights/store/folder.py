@@ -1,4 +1,4 @@
-"""Versions on disk. A version's folder appears whole, by one rename, or not at all."""
+"""The stored format. A version's folder appears whole, by one rename, or not at all."""
 
 import contextlib
 import fcntl
@@ -10,138 +10,163 @@ import shutil
 import time
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from pydantic import BaseModel, ValidationError
 
 from rollgraph.process.log import get_logger
+from rollgraph.protocol.options import invalid
 from rollgraph.protocol.tensors import Buffer
 from rollgraph.protocol.wire import Piece, TensorInfo
-from weights.adapter import VersionKey, base_key
+from weights.adapter import VersionKey
 from weights.checkpoint import CheckpointWriter, Manifest, fault_in
 from weights.disk import MISSING, with_retries
 from weights.model.info import SetupError
-from weights.store.runs import MAX_RUNS, RUNS_FILE, RUNS_JSON, Run
+from weights.store.records import Policy, Record
+from weights.store.runs import Run
 
 FORMAT = 1
+FORMAT_FILE = "format.json"
+RUNS_FILE = "runs.json"
+POLICY_FILE = "policy.json"
+VERSION_FILE = "version.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 CONFIG_FILE = "adapter_config.json"
-RECORD_FILE = "version.json"
-POLICY_FILE = "policy.json"
 PIN_FILE = "pinned"
+LOCK_WAIT_S = 10.0  # The actor that this one replaces may still be exiting.
 
 logger = get_logger()
+JsonFile = TypeVar("JsonFile", bound=BaseModel)
 
 
 class Damaged(Exception):
     """What is on disk is not what was written."""
 
 
-@dataclass
-class Record:
-    key: VersionKey
-    digest: str = ""
-    request_id: str = ""
-    metadata: dict[str, Any] = field(default_factory=dict)
-    created: float = field(default_factory=time.time)
-    pinned: bool = False
-    error: str | None = None
-    base: int = 0  # the version whose full weights it runs on
-    base_digest: str = ""
-    run: int = 0  # the number of the run that made it
-
-    @property
-    def is_full(self) -> bool:
-        return self.key == base_key(self.base)
+class _FormatFile(BaseModel):
+    format: int
+    model: str = ""
 
 
-@dataclass
-class Policy:
+class _RunsFile(BaseModel):
+    runs: list[Run]
+
+
+class _PolicyFile(BaseModel):
     name: str
-    last_number: int = 0  # the highest ever given out
-    deleted_through: int = 0  # versions up to this one went with `delete_policy`
-    records: dict[int, Record] = field(default_factory=dict)
+    deleted_through: int
 
 
-class Store:
-    """One base model's folder under `state_dir`, locked for as long as it is open."""
+class _VersionFile(BaseModel):
+    policy: str
+    number: int
+    digest: str
+    config_digest: str
+    base_fingerprint: str
+    base: int
+    base_digest: str
+    request_id: str
+    metadata: dict[Any, Any]
+    created: float = 0
+    run: int = 0
 
-    def __init__(self, state_dir: Path, source: str, fingerprint: str, wait_s: float = 10) -> None:
+
+class StateFolder:
+    """Owns one base model's folder under `state_dir`, which is locked while it is open."""
+
+    def __init__(self, state_dir: Path, source: str, fingerprint: str) -> None:
         self.root = state_dir / _slug(source)
-        self._fingerprint = fingerprint
+        self.fingerprint = fingerprint
         self._scratch = self.root / ".scratch"
-        try:
+        with _setting_up():
             self.root.mkdir(parents=True, exist_ok=True)
             self._lock = (self.root / ".lock").open("a")
-            self._acquire(wait_s)
+            self._acquire_lock()
             self._check_format()
             shutil.rmtree(self._scratch, ignore_errors=True)  # what a crash left half done
             self._scratch.mkdir()
-            if not (self.root / "format.json").exists():
-                self._replace(self.root / "format.json", {"format": FORMAT, "model": source})
-        except OSError as error:
-            raise SetupError(f"state_dir cannot be used: {error}") from error
+            if not (self.root / FORMAT_FILE).exists():
+                self._replace(self.root / FORMAT_FILE, _FormatFile(format=FORMAT, model=source))
 
     def close(self) -> None:
         self._lock.close()
 
-    def folder(self, key: VersionKey) -> Path:
+    def path(self, key: VersionKey) -> Path:
         return self.root / _slug(key.policy) / f"v{key.number:06d}"
+
+    def scratch_path(self) -> Path:
+        """A new name on the same file system. Whatever has it is erased at the next start."""
+        return self._scratch / uuid.uuid4().hex
+
+    def write_adapter(self, record: Record, config: dict[str, Any], buffer: Buffer) -> None:
+        """Set the record's digest and store the adapter. It is durable when this returns."""
+        record.digest = hashlib.sha256(buffer.data).hexdigest()
+        scratch = self.scratch_path()
+        config_bytes = _indented(config)
+        try:
+            scratch.mkdir()
+            _write(scratch / WEIGHTS_FILE, buffer.data)
+            _write(scratch / CONFIG_FILE, config_bytes)
+            self._commit(record, scratch, config_bytes)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def write_full_weights(self, record: Record, writer: CheckpointWriter) -> None:
+        """The same, for full weights, which are their own base."""
+        record.base = record.key.number
+        record.digest = record.base_digest = writer.manifest.digest
+        try:
+            for file in writer.finish():
+                _sync(file)
+            self._commit(record, writer.folder, writer.manifest.config.encode())
+        finally:
+            shutil.rmtree(writer.folder, ignore_errors=True)
+
+    def write_policy(self, policy: Policy) -> None:
+        folder = self.root / _slug(policy.name)
+        folder.mkdir(exist_ok=True)
+        _sync(self.root)
+        content = _PolicyFile(name=policy.name, deleted_through=policy.deleted_through)
+        self._replace(folder / POLICY_FILE, content)
+
+    def write_pin(self, key: VersionKey, pinned: bool) -> None:
+        if pinned:
+            (self.path(key) / PIN_FILE).touch()
+        else:
+            (self.path(key) / PIN_FILE).unlink(missing_ok=True)
+        _sync(self.path(key))
+
+    def write_runs(self, runs: list[Run]) -> None:
+        with _setting_up():
+            self._replace(self.root / RUNS_FILE, _RunsFile(runs=runs))
+
+    def remove(self, key: VersionKey) -> None:
+        if self.path(key).exists():
+            shutil.rmtree(self.path(key).rename(self.scratch_path()))
 
     def restore(self) -> dict[str, Policy]:
         """Everything on disk. A damaged version is kept, with its `error` set."""
-        policies = {}
-        for folder in _listing(self.root):
-            if folder.is_dir() and not folder.name.startswith(".") and _listing(folder):
-                policy = self._restore_policy(folder)
-                policies[policy.name] = policy
-        return policies
+        policies = [
+            self._restore_policy(folder)
+            for folder in _listing(self.root)
+            if folder.is_dir() and not folder.name.startswith(".") and _listing(folder)
+        ]
+        return {policy.name: policy for policy in policies}
 
     def read_runs(self) -> list[Run]:
         """Oldest first. Without them, clients from before a restart are asked to connect again."""
         try:
-            return RUNS_JSON.validate_python(
-                json.loads((self.root / RUNS_FILE).read_bytes())["runs"]
-            )
-        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return _parse(_RunsFile, self.root / RUNS_FILE).runs
+        except (FileNotFoundError, ValueError):
             return []
 
-    def write_runs(self, runs: list[Run]) -> None:
-        self._replace(self.root / RUNS_FILE, {"runs": RUNS_JSON.dump_python(runs[-MAX_RUNS:])})
-
-    def scratch_folder(self) -> Path:
-        return self._scratch / uuid.uuid4().hex
-
-    def write(self, record: Record, config: dict[str, Any], buffer: Buffer) -> None:
-        """Set the record's digest and store the adapter. It is durable when this returns."""
-        record.digest = hashlib.sha256(buffer.data).hexdigest()
-        draft, config_bytes = self.scratch_folder(), _json(config)
-        try:
-            draft.mkdir()
-            _write(draft / WEIGHTS_FILE, buffer.data)
-            _write(draft / CONFIG_FILE, config_bytes)
-            self._commit(record, draft, config_bytes)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-
-    def write_full(self, record: Record, draft: CheckpointWriter) -> None:
-        """The same, for full weights."""
-        record.base = record.key.number
-        record.digest = record.base_digest = draft.manifest.digest
-        try:
-            for file in draft.finish():
-                _sync(file)
-            self._commit(record, draft.folder, draft.manifest.config.encode())
-        finally:
-            shutil.rmtree(draft.folder, ignore_errors=True)
-
-    def read(self, record: Record) -> tuple[dict[str, Any], Buffer]:
+    def read_adapter(self, record: Record) -> tuple[dict[str, Any], Buffer]:
         with self._reading(record) as folder:
             config = (folder / CONFIG_FILE).read_bytes()
             buffer = np.fromfile(folder / WEIGHTS_FILE, np.uint8)
-            self._check_facts(record, config, CONFIG_FILE)
+            self._check_version_file(record, config, CONFIG_FILE)
             if hashlib.sha256(buffer.data).hexdigest() != record.digest:
                 raise Damaged(f"{folder / WEIGHTS_FILE} is damaged: its digest has changed")
             return json.loads(config), buffer
@@ -149,130 +174,96 @@ class Store:
     def read_manifest(self, record: Record) -> Manifest:
         with self._reading(record) as folder:
             manifest = Manifest.read(folder)
-            self._check_facts(record, manifest.config.encode(), "config.json")
+            self._check_version_file(record, manifest.config.encode(), "config.json")
             if manifest.digest != record.digest:
                 raise Damaged(f"{folder} is damaged: its list of tensors has changed")
             manifest.check_sizes(folder)
             return manifest
 
-    def read_pieces(self, part: Manifest, pieces: list[Piece], record: Record) -> Buffer:
+    def read_pieces(self, record: Record, manifest: Manifest, pieces: list[Piece]) -> Buffer:
         with self._reading(record) as folder:
-            return part.gather(folder, pieces)
+            return manifest.gather(folder, pieces)
 
-    def check_tensors(self, tensors: list[TensorInfo], record: Record) -> None:
+    def check_tensors(self, record: Record, tensors: list[TensorInfo]) -> None:
         with self._reading(record) as folder:
             for tensor in tensors:
                 if fault := fault_in(folder, tensor):
                     raise Damaged(f"{folder} is damaged: {tensor.name} {fault}")
 
-    def write_policy(self, policy: Policy) -> None:
-        folder = self.root / _slug(policy.name)
-        folder.mkdir(exist_ok=True)
-        _sync(self.root)
-        facts = {"name": policy.name, "deleted_through": policy.deleted_through}
-        self._replace(folder / POLICY_FILE, facts)
-
-    def set_pinned(self, key: VersionKey, pinned: bool) -> None:
-        if pinned:
-            (self.folder(key) / PIN_FILE).touch()
-        else:
-            (self.folder(key) / PIN_FILE).unlink(missing_ok=True)
-        _sync(self.folder(key))
-
-    def remove(self, key: VersionKey) -> None:
-        doomed = self._scratch / uuid.uuid4().hex
-        if self.folder(key).exists():
-            self.folder(key).rename(doomed)
-            shutil.rmtree(doomed)
-
-    def _commit(self, record: Record, draft: Path, config: bytes) -> None:
-        facts = {
-            "policy": record.key.policy,
-            "number": record.key.number,
-            "digest": record.digest,
-            "config_digest": hashlib.sha256(config).hexdigest(),
-            "base_fingerprint": self._fingerprint,
-            "base": record.base,
-            "base_digest": record.base_digest,
-            "request_id": record.request_id,
-            "metadata": record.metadata,
-            "created": record.created,
-            "run": record.run,
-        }
-        final = self.folder(record.key)
+    def _commit(self, record: Record, scratch: Path, config: bytes) -> None:
+        content = _VersionFile(
+            **record.key._asdict(),
+            **vars(record),
+            config_digest=hashlib.sha256(config).hexdigest(),
+            base_fingerprint=self.fingerprint,
+        )
+        final = self.path(record.key)
         if not (final.parent / POLICY_FILE).exists():
             self.write_policy(Policy(record.key.policy))
-        # Indented, deeply nested metadata would take many times its size.
-        _write(draft / RECORD_FILE, json.dumps(facts).encode())
-        _sync(draft)
-        draft.rename(final)
+        # It is not indented: deeply nested metadata would take many times its size.
+        _write(scratch / VERSION_FILE, json.dumps(dict(content)).encode())
+        _sync(scratch)
+        scratch.rename(final)
         try:
             _sync(final.parent)
-        except OSError:  # the caller is told that it failed, so it must not come back
-            final.rename(draft)
+        except OSError:  # The caller is told that it failed, so it must not come back.
+            final.rename(scratch)
             raise
 
     @contextlib.contextmanager
     def _reading(self, record: Record) -> Iterator[Path]:
         """Any other `OSError` is raised as it is: it says nothing about what is on disk."""
         try:
-            yield self.folder(record.key)
+            yield self.path(record.key)
         except (*MISSING, ValueError, KeyError, TypeError) as error:
-            raise Damaged(f"{self.folder(record.key)} is damaged: {error!r}") from error
+            raise Damaged(f"{self.path(record.key)} is damaged: {error!r}") from error
 
-    def _check_facts(self, record: Record, config: bytes, config_file: str) -> None:
-        folder = self.folder(record.key)
-        facts = json.loads((folder / RECORD_FILE).read_bytes())
-        if facts["base_fingerprint"] != self._fingerprint:
+    def _check_version_file(self, record: Record, config: bytes, config_file: str) -> None:
+        folder = self.path(record.key)
+        stored = _parse(_VersionFile, folder / VERSION_FILE)
+        if stored.base_fingerprint != self.fingerprint:
             raise Damaged(f"{folder} was made for other base model weights")
-        if (facts["policy"], facts["number"]) != record.key:
-            raise Damaged(f"{folder} holds {facts['policy']}@{facts['number']}")
-        if hashlib.sha256(config).hexdigest() != facts["config_digest"]:
+        if (key := VersionKey(stored.policy, stored.number)) != record.key:
+            raise Damaged(f"{folder} holds {key}")
+        if hashlib.sha256(config).hexdigest() != stored.config_digest:
             raise Damaged(f"{folder / config_file} is damaged: its digest has changed")
 
     def _restore_policy(self, folder: Path) -> Policy:
         try:
-            facts = json.loads(with_retries((folder / POLICY_FILE).read_bytes))
-            through = int(facts["deleted_through"])
-            policy = Policy(facts["name"], through, through)
-            if _slug(policy.name) != folder.name:
-                raise ValueError(f"it names the policy {policy.name!r}")
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            stored = with_retries(_parse, _PolicyFile, folder / POLICY_FILE)
+            if _slug(stored.name) != folder.name:
+                raise ValueError(f"it names the policy {stored.name!r}")
+        except (OSError, ValueError) as error:
             # Guessing could reuse a number, or bring a deleted version back.
             raise SetupError(
                 f"{folder / POLICY_FILE} is damaged ({error!r}): restore it, or move {folder} away"
             ) from error
-        numbers = [int(p.name[1:]) for p in _listing(folder) if re.fullmatch(r"v\d{6,}", p.name)]
-        for number in sorted(numbers):
-            policy.last_number = max(policy.last_number, number)
-            policy.records[number] = self._restore_record(VersionKey(policy.name, number))
-        return policy
+        names = [path.name for path in _listing(folder)]
+        numbers = sorted(int(name[1:]) for name in names if re.fullmatch(r"v\d{6,}", name))
+        records = {n: self._restore_record(VersionKey(stored.name, n)) for n in numbers}
+        last_number = max([stored.deleted_through, *numbers])
+        return Policy(stored.name, last_number, stored.deleted_through, records)
 
     def _restore_record(self, key: VersionKey) -> Record:
-        folder = self.folder(key)
-        record = Record(key, pinned=(folder / PIN_FILE).exists())
+        file = self.path(key) / VERSION_FILE
+        pinned = (self.path(key) / PIN_FILE).exists()
         try:
-            facts = json.loads(with_retries((folder / RECORD_FILE).read_bytes))
-            record.digest, record.request_id = str(facts["digest"]), str(facts["request_id"])
-            record.metadata, record.created = (
-                dict(facts["metadata"]),
-                float(facts.get("created", 0)),
-            )
-            record.base, record.base_digest = int(facts["base"]), str(facts["base_digest"])
-            record.run = int(facts.get("run", 0))
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            record.error = f"{folder / RECORD_FILE} is damaged, or cannot be read: {error!r}"
-            return record
+            stored = with_retries(_parse, _VersionFile, file)
+        except (OSError, ValueError) as error:
+            cause = f"{file} is damaged, or cannot be read: {error!r}"
+            return Record(key, pinned=pinned, error=cause)
+        shared = {name: value for name, value in stored if name in Record.__annotations__}
+        record = Record(key, pinned=pinned, **shared)
         try:
-            with_retries(self.read_manifest if record.is_full else self.read, record)
+            with_retries(self.read_manifest if record.is_full else self.read_adapter, record)
         except Damaged as error:
             record.error = str(error)
         except OSError as error:
             logger.warning("version %s will be checked when it is first used: %s", key, error)
         return record
 
-    def _acquire(self, wait_s: float) -> None:
-        deadline = time.monotonic() + wait_s  # the actor that this one replaces may be exiting
+    def _acquire_lock(self) -> None:
+        deadline = time.monotonic() + LOCK_WAIT_S
         while True:
             try:
                 return fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -284,19 +275,35 @@ class Store:
                 time.sleep(0.1)
 
     def _check_format(self) -> None:
-        path = self.root / "format.json"
+        path = self.root / FORMAT_FILE
         try:
-            found = json.loads(path.read_bytes())["format"] if path.exists() else FORMAT
-        except (ValueError, KeyError, TypeError) as error:
+            found = _parse(_FormatFile, path).format if path.exists() else FORMAT
+        except ValueError as error:
             raise SetupError(f"{path} is damaged: {error!r}") from error
         if found != FORMAT:
             raise SetupError(f"{self.root} has format {found}; this rollgraph reads {FORMAT}")
 
-    def _replace(self, path: Path, content: dict[str, Any]) -> None:
-        draft = self._scratch / uuid.uuid4().hex
-        _write(draft, _json(content))
-        draft.replace(path)
+    def _replace(self, path: Path, content: BaseModel) -> None:
+        scratch = self.scratch_path()
+        _write(scratch, _indented(content.model_dump()))
+        scratch.replace(path)
         _sync(path.parent)
+
+
+@contextlib.contextmanager
+def _setting_up() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SetupError(f"state_dir cannot be used: {error}") from error
+
+
+def _parse(kind: type[JsonFile], path: Path) -> JsonFile:
+    """pydantic's own JSON reader would refuse some metadata that `json` has written."""
+    try:
+        return kind.model_validate(json.loads(path.read_bytes()))
+    except ValidationError as error:
+        raise ValueError(str(invalid(error))) from None
 
 
 def _slug(name: str) -> str:
@@ -311,7 +318,7 @@ def _listing(folder: Path) -> list[Path]:
     return with_retries(lambda: sorted(folder.iterdir()))
 
 
-def _json(content: dict[str, Any]) -> bytes:
+def _indented(content: dict[str, Any]) -> bytes:
     return json.dumps(content, indent=2).encode() + b"\n"
 
 

@@ -3,12 +3,9 @@
 from functools import cached_property
 from typing import Any
 
-import torch
-from transformers import AutoConfig
-from transformers.core_model_loading import revert_weight_conversion
-
 from rollgraph.errors import InvalidAdapter
 from rollgraph.protocol.wire import TensorInfo
+from weights import private_api
 from weights.checkpoint import Manifest
 from weights.model.info import ModelInfo
 from weights.validate.lora import some
@@ -16,25 +13,17 @@ from weights.validate.lora import some
 # Config keys with one of these in their name change no logprob.
 _INERT = (
     *("_name_or_path", "dtype", "transformers_version", "architectures", "use_cache", "_token_id"),
-    *(
-        "dropout",
-        "pdrop",
-        "output_",
-        "return_dict",
-        "initializer_range",
-        "loss",
-        "label",
-        "transformers.js",
-    ),
+    *("dropout", "pdrop", "output_", "return_dict", "initializer_range", "loss", "label"),
+    "transformers.js",
 )
 
 
 class Layout:
+    """Owns the names and the shapes that a checkpoint of the model must have."""
+
     def __init__(self, model: ModelInfo) -> None:
-        self._trusted, self._class = model.trust_remote_code, model.auto_class()
-        self._config = AutoConfig.from_pretrained(
-            model.source, revision=model.revision, trust_remote_code=self._trusted
-        )
+        self._model = model
+        self._config = model.config()
 
     def manifest(self, tensors: list[TensorInfo]) -> Manifest:
         return Manifest(sorted(tensors, key=lambda t: t.name), self._config.to_json_string())
@@ -43,7 +32,8 @@ class Layout:
         """What to store, or `InvalidAdapter` with the reason."""
         if config is not None:
             self._check_config(config)
-        (shapes, tied), given = self._expected, {tensor.name: tensor for tensor in tensors}
+        shapes, tied = self._expected
+        given = {tensor.name: tensor for tensor in tensors}
         for name, source in tied.items():
             copy = given.pop(name, None)
             if copy and source in given and copy.digest != given[source].digest:
@@ -67,16 +57,12 @@ class Layout:
 
     @cached_property
     def _expected(self) -> tuple[dict[str, tuple[int, ...]], dict[str, str]]:
-        """The shapes that `save_pretrained` writes, and the tied tensors that it leaves out."""
-        with torch.device("meta"):
-            model: Any = self._class.from_config(self._config, trust_remote_code=self._trusted)
-        tied = dict(model.all_tied_weights_keys)
-        state = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
-        return {n: tuple(t.shape) for n, t in revert_weight_conversion(model, state).items()}, tied
+        return private_api.checkpoint_shapes(self._model.without_weights(self._config))
 
     def _check_config(self, config: dict[str, Any]) -> None:
         """Only weights are published: they would run under the graph's config."""
-        kind, ours = type(self._config), self._config.to_dict()
+        kind = type(self._config)
+        ours = self._config.to_dict()
         try:
             # Only the keys that the graph's config has: others could name code to load.
             older = {"rope_theta", "rope_scaling"}

@@ -84,4 +84,5 @@ def _rounding(values: Array) -> Array:
         return np.asarray(np.spacing(sizes) * 2**15, np.float32)
     with np.errstate(over="ignore"):
         halves = sizes.astype(np.float16)
-    return np.spacing(halves if (halves == sizes).all() else sizes).astype(np.float32) / 2
+    spacing = np.spacing(halves if (halves == sizes).all() else sizes)
+    return spacing.astype(np.float32) / np.float32(2)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from cachetools import LRUCache, cachedmethod
 from pydantic import TypeAdapter
 
 from rollgraph.errors import InvalidAdapter, RollgraphError, Unavailable, UnknownVersion
@@ -20,7 +21,7 @@ from weights.adapter import base_key
 from weights.disk import with_retries
 from weights.model.hub_tensors import HubModel
 from weights.model.info import ModelInfo
-from weights.store.shelf import Shelf
+from weights.store.versions import VersionStore
 from weights.validate.likeness import BaseWeights
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -32,21 +33,23 @@ _PROBE = TypeAdapter(Probe)
 
 
 class Lineage:
-    """For one thread at a time."""
+    """Owns what it has read of each base's weights. It is for one thread at a time."""
 
-    def __init__(self, model: ModelInfo, shelf: Shelf, has_own_copies: bool) -> None:
-        self._model, self._shelf, self._registry = model, shelf, shelf.registry
+    def __init__(self, model: ModelInfo, store: VersionStore, has_own_copies: bool) -> None:
+        self._model = model
+        self._store = store
         self._quantized = model.quantized or has_own_copies
-        self._weights = functools.lru_cache(maxsize=16)(self._open)
-        self._hub_probe = functools.lru_cache(maxsize=64)(self._ask_hub)
+        self._opened = LRUCache[Any, BaseWeights](16)
+        self._hub_probes = LRUCache[Any, Probe](64)
 
     def choose(self, config: Mapping[str, Any], usual: int) -> int:
         """The number of the adapter's base. `usual` is the one that it gets if nothing is known."""
         name = str(config.get(BASE_NAME) or "")
-        probe, named = _probe_in(config), self._stored_as(name)
+        probe = _probe_in(config)
+        named = self._stored_as(name)
         if not (probe and self._evidence(probe, 0)):
             if named is not None:
-                if named != usual and base_key(named) not in self._registry.full_versions():
+                if named != usual and named not in self._stored_digests():
                     raise InvalidAdapter(
                         f"the adapter was made on {name!r:.300}, whose weights are not stored any "
                         "more, or are damaged: publish them first"
@@ -73,7 +76,8 @@ class Lineage:
         sources = {plain_name(name): plain_name(source) for name, source in tied.items()}
         for name, tensor in tensors.items():
             with self._reading():
-                weights, own = self._weights(base), plain_name(name)
+                weights = self._weights(base)
+                own = plain_name(name)
                 own = own if own in weights else sources.get(own, own)
                 same = own in weights and weights.holds(own, tensor)
             if not same:
@@ -84,19 +88,20 @@ class Lineage:
                 )
 
     def _first_fit(self, probe: Probe, usual: int, named: int | None) -> int | None:
-        digests = {
-            k.number: self._registry.record(k).digest for k in self._registry.full_versions()
-        }
+        digests = self._stored_digests()
         # The name settles what a quantized model's few plain tensors cannot.
         first = named if named in digests and digests[named] != digests.get(usual) else usual
         for after_merge in (False, True):
             for base in dict.fromkeys([first, usual, 0, *digests]):
                 with contextlib.suppress(UnknownVersion), self._reading():  # if it is damaged
-                    self._registry.servable(base_key(base))
+                    self._store.servable(base_key(base))
                     samples = self._evidence(probe, base)
                     if samples and not self._weights(base).differences(samples, after_merge):
                         return base
         return None
+
+    def _stored_digests(self) -> dict[int, str]:
+        return {record.key.number: record.digest for record in self._store.full_versions()}
 
     def _evidence(self, probe: Probe, base: int) -> dict[str, Sample]:
         with self._reading():
@@ -107,12 +112,13 @@ class Lineage:
 
     def _stored_as(self, name: str) -> int | None:
         """The number of the full version whose folder `name` is."""
-        home = self._shelf.store.folder(base_key(0)).parent
+        home = self._store.path(base_key(0)).parent
         if not (match := re.fullmatch(r"(/[^\0]*)/v(\d{6,12})/?", name)):
             return None
         return int(match[2]) if os.path.realpath(match[1]) == os.path.realpath(home) else None
 
-    def _ask_hub(self, name: str, revision: str | None) -> Probe:
+    @cachedmethod(lambda self: self._hub_probes)
+    def _hub_probe(self, name: str, revision: str | None) -> Probe:
         try:
             return probe_stored(HubModel(name, revision).tensors(), direct=False)
         except Exception as error:  # the hub's errors have no one base
@@ -125,7 +131,8 @@ class Lineage:
                 "they are the same, name the graph's model in base_model_name_or_path"
             ) from None
 
-    def _open(self, base: int) -> BaseWeights:
+    @cachedmethod(lambda self: self._opened)
+    def _weights(self, base: int) -> BaseWeights:
         if base:
             return BaseWeights(self._stored_tensors(base))
         if self._model.revision:
@@ -133,12 +140,10 @@ class Lineage:
         return BaseWeights(with_retries(folders.in_folder, Path(self._model.source)))
 
     def _stored_tensors(self, base: int) -> dict[str, StoredTensor]:
-        shelf, key = self._shelf, base_key(base)
-        manifest = shelf.read_with(shelf.store.read_manifest, key)
+        manifest = self._store.read_manifest(base)
 
         def read(name: str, start: int, end: int) -> Buffer:
-            piece = functools.partial(shelf.store.read_pieces, manifest, [(name, start, end)])
-            return shelf.read_with(piece, key)
+            return self._store.read_pieces(base, manifest, [(name, start, end)])
 
         return {
             t.name: StoredTensor(t.dtype, t.shape, functools.partial(read, t.name))

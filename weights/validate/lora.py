@@ -1,8 +1,8 @@
 """Checks a published adapter against the base model. peft itself says what a config means."""
 
-import functools
 import json
 import re
+import threading
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,14 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from cachetools import LRUCache, cachedmethod
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners import lora
-from transformers import AutoConfig
 
 from rollgraph.errors import InvalidAdapter
 from rollgraph.export.checkpoints import WRAPPERS
 from rollgraph.protocol import probe
-from rollgraph.protocol.tensors import Array
+from rollgraph.protocol.tensors import Array, Buffer, pack
 from weights.adapter import PEFT_PREFIX, Adapter, LoraLayer
 from weights.model import vision
 from weights.model.info import ModelInfo
@@ -52,12 +52,13 @@ class _Slot:
 
 
 class LoraChecker:
+    """Owns the model's config, and remembers what peft made of the latest adapter configs."""
+
     def __init__(self, model: ModelInfo) -> None:
         self._model = model
-        self._config = AutoConfig.from_pretrained(
-            model.source, revision=model.revision, trust_remote_code=model.trust_remote_code
-        )
-        self._slots = functools.lru_cache(maxsize=16)(self._ask_peft)
+        self._config = model.config()
+        self._answers = LRUCache[Any, dict[str, _Slot]](16)
+        self._answers_lock = threading.Lock()
 
     def check(
         self, config: Mapping[str, Any], tensors: Mapping[str, Array]
@@ -78,7 +79,7 @@ class LoraChecker:
         stored = {"peft_type": "LORA", "task_type": "CAUSAL_LM", **served}
         return {**stored, "base_model_name_or_path": self._model.source}, adapter
 
-    def zero(self) -> tuple[dict[str, Any], dict[str, Array]]:
+    def empty_adapter(self) -> tuple[dict[str, Any], Buffer]:
         """An adapter that changes nothing, for a version with the base model's weights."""
         slots = self._slots(json.dumps({"r": 1, "target_modules": "all-linear"}))
         slots = {name: slot for name, slot in slots.items() if not vision.is_in_tower(name)}
@@ -87,14 +88,13 @@ class LoraChecker:
             f"{module}.lora_{side}.weight": np.zeros(shape, np.float32)
             for side, shape in slot.shapes.items()
         }
-        return {"r": 1, "target_modules": [module]}, tensors
+        return {"r": 1, "target_modules": [module]}, pack(tensors)
 
-    def _ask_peft(self, config_json: str) -> dict[str, _Slot]:
+    @cachedmethod(lambda self: self._answers, lock=lambda self: self._answers_lock)
+    def _slots(self, config_json: str) -> dict[str, _Slot]:
         try:
             with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-                model = self._model.auto_class().from_config(
-                    self._config, trust_remote_code=self._model.trust_remote_code
-                )
+                model = self._model.without_weights(self._config)
                 config = LoraConfig(**json.loads(config_json), init_lora_weights=False)
                 inject_adapter_in_model(config, model)
         except Exception as error:
@@ -102,7 +102,8 @@ class LoraChecker:
         slots = {}
         for name, layer in model.named_modules():
             if isinstance(layer, lora.Linear):
-                rank, scale = layer.r["default"], float(layer.scaling["default"])
+                rank = layer.r["default"]
+                scale = float(layer.scaling["default"])
                 if not np.isfinite(scale):
                     raise InvalidAdapter(f"lora_alpha gives {name} a scale of {scale}")
                 if not scale:
@@ -129,7 +130,8 @@ def _match(
     tensors: Mapping[str, Array], slots: Mapping[str, _Slot]
 ) -> dict[tuple[str, str], Array]:
     """Give each matrix that the config calls for exactly one tensor, with none left over."""
-    matrices, strays = {}, []
+    matrices = {}
+    strays = []
     for name, tensor in tensors.items():
         bare = WRAPPERS.sub("", WRAPPERS.sub("", name)).removeprefix(PEFT_PREFIX)
         match = _MATRIX.fullmatch(bare)
@@ -157,5 +159,5 @@ def _match(
 
 
 def some(names: list[str]) -> str:
-    first, more = sorted(names)[:4], len(names) - 4
-    return ", ".join(first) + (f" and {more} more" if more > 0 else "")
+    more = len(names) - 4
+    return ", ".join(sorted(names)[:4]) + (f" and {more} more" if more > 0 else "")

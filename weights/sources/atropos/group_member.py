@@ -7,6 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 from rollgraph.protocol.tensors import Buffer, pack
+from weights import private_api
 
 GROUP_NAME = "lora_weight_nccl"
 RANK = 1
@@ -22,6 +23,8 @@ class TrainerLeft(Exception):
 
 
 class Member:
+    """Owns this process's side of the group."""
+
     def join(self, init_method: str, world_size: int, device: str | None) -> None:
         import torch
 
@@ -32,10 +35,7 @@ class Member:
         meeting = dist.rendezvous(init_method, RANK, world_size, timeout=timedelta(seconds=JOIN_S))
         store = dist.PrefixStore(GROUP_NAME, next(meeting)[0])
         backend = "nccl" if self._device.type == "cuda" else "gloo"
-        # The trainer's side is made by this function too, and no public one names its keys alike.
-        self._group, _ = dist.distributed_c10d._new_process_group_helper(
-            world_size, RANK, [], backend, store, group_name=GROUP_NAME, timeout=IDLE
-        )
+        self._group = private_api.process_group(GROUP_NAME, world_size, RANK, backend, store, IDLE)
 
     def receive(self, layout: Layout) -> tuple[int, Buffer] | None:
         """The next step and its tensors, or None if the trainer has finished."""

@@ -7,8 +7,6 @@ import math
 import re
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,11 +18,13 @@ from rollgraph.export.checkpoints import WRAPPERS
 from rollgraph.process.log import get_logger
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import DEFAULT_POLICY
-from rollgraph.protocol.tensors import Array
+from rollgraph.protocol.tensors import Buffer
 from weights.adapter import PEFT_PREFIX
-from weights.config import Settings
+from weights.api import LOADED_BY
+from weights.disk import as_unavailable
+from weights.publishing.publisher import Publisher
 from weights.sources.atropos.group_member import JOIN_S, Layout, Member, TrainerLeft
-from weights.store.shelf import on_disk
+from weights.store.records import Record
 
 CONFIRM_S = 10  # new calls wait meanwhile
 # Names the run while a trainer counts on the receiver, for an actor that restarts meanwhile.
@@ -34,26 +34,28 @@ logger = get_logger()
 
 
 class Receiver:
-    """A broadcast has no reply. So `failure` says why the trainer's weights are not the latest."""
+    """A `WeightSource`. It owns the graph's member of a trainer's process group, and its status."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        folder: Path,
-        check: Callable[[Mapping[str, Any], Mapping[str, Array]], object],
-        publish: Callable[[wire.PublishRequest], Awaitable[int]],
-    ) -> None:
-        self.status: dict[str, Any] = {"active": False, "status": "not_started", "update_count": 0}
-        self.publishing = asyncio.Lock()
-        self._settings, self._check, self._publish = settings, check, publish
-        self._task: asyncio.Task[None] | None = None
-        self._mark = folder / MARK_FILE
+    def __init__(self, publisher: Publisher) -> None:
         self.failure: str | None = None
-        if self._mark.exists() and self._mark.read_text() == settings.run:
+        self.status: dict[str, Any] = {"active": False, "status": "not_started", "update_count": 0}
+        self._settings = publisher.settings
+        self._publisher = publisher
+        self._publishing = asyncio.Lock()
+        self._task: asyncio.Task[None] | None = None
+        self._mark = publisher.store.root / MARK_FILE
+        if self._mark.exists() and self._mark.read_text() == self._settings.run:
             self.status["status"] = "error"
-            self._fail(
-                self.status, "the collective receiver ended when the weights actor restarted"
-            )
+            self._fail("the collective receiver ended when the weights actor restarted")
+
+    async def catch_up(self) -> None:
+        async with self._publishing:
+            pass
+
+    def forget_failure(self) -> None:
+        if self.failure:
+            self.failure = None
+            self._unmark_if_done()
 
     async def start(
         self, init_method: str, world_size: int, layout: Layout, alpha: float | None
@@ -76,29 +78,23 @@ class Receiver:
             raise InvalidAdapter("the adapter is over max_adapter_mb")
         config = _config(layout, alpha)
         zeros = {name: np.broadcast_to(np.float32(0), shape) for name, (shape, _) in layout.items()}
-        await asyncio.to_thread(self._check, config, zeros)
-        await on_disk(self._mark.write_text, self._settings.run, failure="state_dir cannot be used")
+        await asyncio.to_thread(self._publisher.lora.check, config, zeros)
+        with as_unavailable("state_dir cannot be used"):
+            await asyncio.to_thread(self._mark.write_text, self._settings.run)
         if self._task:
             self._task.cancel()
         self.failure = None
         self.status = {"update_count": 0, "last_update_time": None, "num_params": len(layout)}
-        status = self.status
-        status |= {"active": True, "status": "connecting", "message": f"joining {init_method}"}
-        self._task = asyncio.create_task(self._run(status, init_method, world_size, layout, config))
+        self.status |= {"active": True, "status": "connecting", "message": f"joining {init_method}"}
+        self._task = asyncio.create_task(self._run(init_method, world_size, layout, config))
 
     def stop(self) -> None:
         if self._task and self._task.cancel():
             self.status |= {"active": False, "status": "disconnected"}
             self._unmark_if_done()
 
-    def forget_failure(self) -> None:
-        """The default policy has been given weights in another way."""
-        if self.failure:
-            self.failure = None
-            self._unmark_if_done()
-
-    def _fail(self, status: dict[str, Any], cause: str) -> None:
-        self.failure = status["error"] = cause
+    def _fail(self, cause: str) -> None:
+        self.failure = self.status["error"] = cause
         logger.error("%s", cause)
 
     def _unmark_if_done(self) -> None:
@@ -107,12 +103,7 @@ class Receiver:
                 self._mark.unlink()
 
     async def _run(
-        self,
-        status: dict[str, Any],
-        init_method: str,
-        world_size: int,
-        layout: Layout,
-        config: dict[str, Any],
+        self, init_method: str, world_size: int, layout: Layout, config: dict[str, Any]
     ) -> None:
         member: Any = (
             ray.remote(Member)
@@ -127,46 +118,46 @@ class Receiver:
         try:
             async with asyncio.timeout(JOIN_S):
                 await member.join.remote(init_method, world_size, self._settings.collective.device)
-            status["status"] = "connected"
-            del status["message"]
-            await self._follow(member, status, layout, config)
-            status |= {"active": False, "status": "disconnected"}
+            self.status["status"] = "connected"
+            del self.status["message"]
+            await self._follow(member, layout, config)
+            self.status |= {"active": False, "status": "disconnected"}
         except Exception as error:  # Whatever ends the receiver, its trainer must hear of it.
             cause = error.cause if isinstance(error, RayTaskError) else error
             message = str(cause).partition("\n")[0] or "the trainer did not answer in time"
-            status |= {"active": False, "status": "error", "error": message}
+            self.status |= {"active": False, "status": "error", "error": message}
             if isinstance(cause, TrainerLeft):
                 logger.warning("the trainer has left the collective: %s", message)
             else:
-                self._fail(status, f"the collective receiver has stopped: {message}")
+                self._fail(f"the collective receiver has stopped: {message}")
         finally:
             ray.kill(member)
         self._unmark_if_done()
 
-    async def _follow(
-        self, member: Any, status: dict[str, Any], layout: Layout, config: dict[str, Any]
-    ) -> None:
-        last = None
+    async def _follow(self, member: Any, layout: Layout, config: dict[str, Any]) -> None:
+        published = None
         while update := await member.receive.remote(layout):
             step, tensors = update
-            # From before the trainer's last broadcast returns, so that it reads its own writes.
-            async with self.publishing:
+            # Taken before the trainer's last broadcast returns, so that it reads its own writes.
+            async with self._publishing:
                 async with asyncio.timeout(CONFIRM_S):
                     await member.confirm.remote()
-                if (contents := (step, hashlib.sha256(tensors).digest())) == last:
-                    self.failure = None
-                    status.pop("error", None)
-                    continue  # a trainer may send its last step again
-                head = None, DEFAULT_POLICY, uuid.uuid4().hex, {"step": step}, None
+                contents = step, hashlib.sha256(tensors).digest()
                 try:
-                    version = await self._publish(wire.PublishRequest(*head, config, tensors))
+                    if contents != published:  # A trainer may send its last step again.
+                        await self._publish(step, config, tensors)
                 except RollgraphError as error:
-                    self._fail(status, f"the broadcast of step {step} was refused: {error}")
-                    continue
-                last, self.failure = contents, None
-                status.pop("error", None)
-                status["update_count"] += 1
-                status |= {"last_update_time": time.time(), "version": version}
+                    self._fail(f"the broadcast of step {step} was refused: {error}")
+                else:
+                    published = contents
+                    self.failure = None
+                    self.status.pop("error", None)
+
+    async def _publish(self, step: int, config: dict[str, Any], tensors: Buffer) -> None:
+        head = None, DEFAULT_POLICY, uuid.uuid4().hex, {"step": step}, None
+        version = await self._publisher.publish(wire.PublishRequest(*head, config, tensors))
+        self.status["update_count"] += 1
+        self.status |= {"last_update_time": time.time(), "version": version}
 
 
 def _config(layout: Layout, alpha: float) -> dict[str, Any]:
@@ -181,3 +172,8 @@ def _config(layout: Layout, alpha: float) -> dict[str, Any]:
     usual = max(ranks.values())
     others = {re.escape(module): rank for module, rank in ranks.items() if rank != usual}
     return {"r": usual, "rank_pattern": others, "lora_alpha": alpha, "target_modules": list(ranks)}
+
+
+def is_trainers_step(record: Record) -> bool:
+    """Its trainer also loads adapters by vLLM's route, as others do. Only their names tell."""
+    return LOADED_BY in record.metadata and bool(re.fullmatch(r"step_\d+|final", record.key.policy))

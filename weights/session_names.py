@@ -50,10 +50,10 @@ class SessionNames:
             _append(self._file, changes)
             self._lines += 1
             return
-        draft = self._file.with_suffix(".draft")
-        draft.unlink(missing_ok=True)
-        _append(draft, dict.fromkeys(self.names, True))
-        draft.replace(self._file)
+        scratch = self._file.with_suffix(".scratch")
+        scratch.unlink(missing_ok=True)
+        _append(scratch, dict.fromkeys(self.names, True))
+        scratch.replace(self._file)
         self._lines = 0
 
 

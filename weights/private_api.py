@@ -1,0 +1,61 @@
+"""All that this package uses of other libraries beyond their documented interfaces.
+
+tests/unit/test_weights_private_api.py fails when one of these moves. Each library is imported where
+it is used, since some processes must not load it.
+"""
+
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+
+def checkpoint_shapes(model: Any) -> tuple[dict[str, tuple[int, ...]], dict[str, str]]:
+    """The shapes that `save_pretrained` writes, and the tied tensors that it leaves out."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    tied = dict(model.all_tied_weights_keys)
+    state = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
+    return {n: tuple(t.shape) for n, t in revert_weight_conversion(model, state).items()}, tied
+
+
+def is_causal(model_type: str) -> bool:
+    """The public mapping is by class, so it would not know a model's own config class."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+
+def relative_imports(file: str | Path) -> list[str]:
+    """The modules of a model's own code that one of its files imports."""
+    from transformers.dynamic_module_utils import get_relative_imports
+
+    return get_relative_imports(file)
+
+
+def gguf_reader() -> Any:
+    """It has `read_gguf_metadata`, `get_gguf_tokenizer` and `convert_gguf_tokenizer`."""
+    from transformers.integrations import gguf
+
+    return gguf
+
+
+def stream_from_hub(url: str, headers: dict[str, str], timeout_s: float) -> Any:
+    """A context with the reply to a GET, which has the hub's token and is tried up to 3 times."""
+    from huggingface_hub.utils._headers import build_hf_headers
+    from huggingface_hub.utils._http import http_stream_backoff
+
+    headers = build_hf_headers() | headers
+    return http_stream_backoff(
+        "GET", url, max_retries=2, headers=headers, timeout=timeout_s, follow_redirects=True
+    )
+
+
+def process_group(
+    name: str, size: int, rank: int, backend: str, store: Any, wait: timedelta
+) -> Any:
+    """Atropos's trainer makes its side so too, and no public function names the keys alike."""
+    from torch.distributed.distributed_c10d import GroupName, _new_process_group_helper
+
+    return _new_process_group_helper(size, rank, [], backend, store, GroupName(name), timeout=wait)[
+        0
+    ]

@@ -1,0 +1,1 @@
+"""Makes versions of what trainers send. Read `publisher.py` first."""

@@ -1,0 +1,55 @@
+"""What the store knows of each version, and of each policy."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollgraph.types import Version
+from weights.adapter import VersionKey, base_key
+
+
+@dataclass
+class Record:
+    """One stored version."""
+
+    key: VersionKey
+    digest: str = ""
+    request_id: str = ""  # empty for the config's `adapter`, which no trainer sent
+    metadata: dict[str, Any] = field(default_factory=dict)
+    created: float = field(default_factory=time.time)
+    pinned: bool = False
+    error: str | None = None  # how it is damaged
+    base: int = 0  # the version whose full weights it runs on
+    base_digest: str = ""
+    run: int = 0  # the number of the run that made it
+
+    @property
+    def is_full(self) -> bool:
+        return self.key == base_key(self.base)
+
+    def as_version(self) -> Version:
+        """What a client is told."""
+        return Version(
+            number=self.key.number,
+            digest=self.digest,
+            metadata=self.metadata,
+            pinned=self.pinned,
+            base=self.base,
+            base_digest=self.base_digest,
+            error=self.error,
+        )
+
+
+@dataclass
+class Policy:
+    """One policy's records by number. A deleted version's record stays while it is leased."""
+
+    name: str
+    last_number: int = 0  # the highest ever given out
+    deleted_through: int = 0  # the versions up to this one went with `delete_policy`
+    records: dict[int, Record] = field(default_factory=dict)
+
+    @property
+    def versions(self) -> list[Record]:
+        """Those that are not deleted, oldest first."""
+        return [record for number, record in self.records.items() if number > self.deleted_through]

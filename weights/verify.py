@@ -1,0 +1,104 @@
+"""The weights actor's part of `verify`. Its yardsticks use no code of any backend."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from safetensors import safe_open
+
+from rollgraph.errors import InvalidRequest
+from rollgraph.protocol.tensors import unpack
+from rollgraph.protocol.wire import Evidence
+from rollgraph.training.judge import EPSILON, judge, sketches
+from rollgraph.transport.runtime import Runtime
+from rollgraph.types import Verification
+from weights.adapter import VersionKey, base_key
+from weights.api import StoredFacts
+from weights.disk import as_unavailable
+from weights.model.info import ModelInfo, weights_files
+from weights.store.versions import VersionStore
+
+SAMPLED_TENSORS = 32
+SAMPLED_ROWS = 16
+
+
+def stored_facts(
+    store: VersionStore, model: ModelInfo, key: VersionKey, dtypes: set[str | None]
+) -> StoredFacts:
+    """It reads the disk. `dtypes` are the types that the replicas run in."""
+    base = base_key(store.base_of(key))
+    with as_unavailable(f"the weights of {key} cannot be read"):
+        lossy = {d for d in dtypes if base.number and _rounds_away(d, model, store.path(base))}
+    digest = store.record(key).digest if key.number else None
+    if not key.number or key == base:
+        return StoredFacts(digest, [], lossy)
+    matrices, _ = unpack(store.read_adapter(key)[1])
+    return StoredFacts(digest, sketches(matrices.values()), lossy)
+
+
+async def judge_stored(
+    runtime: Runtime, store: VersionStore, model: ModelInfo, key: VersionKey, evidence: Evidence
+) -> list[Verification]:
+    """Judge the replicas' samples by the stored version, in a process of its own."""
+    if model.quantized or model.gguf:
+        raise InvalidRequest(
+            "verify needs a model that transformers loads in float32: make that the graph's "
+            "model, and the quantized one or the GGUF a pool's; or pass `against`"
+        )
+    base = base_key(store.base_of(key))
+    if base.number:
+        model = replace(model, source=str(store.path(base)), revision=None)
+    adapter = store.path(key) if key.number and key != base else None
+    return await runtime.run_apart(_judge_by_reference, model, adapter, evidence)
+
+
+def _judge_by_reference(
+    info: ModelInfo, adapter: Path | None, evidence: Evidence
+) -> list[Verification]:
+    """The reference is transformers + peft in float32, on the CPU."""
+    import torch
+    from peft import PeftModel
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()
+    model = info.auto_class().from_pretrained(
+        info.source,
+        revision=info.revision,
+        trust_remote_code=info.trust_remote_code,
+        dtype=torch.float32,
+        use_safetensors=True,
+    )
+    if adapter:
+        model = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+    return judge(model, evidence)
+
+
+def _rounds_away(dtype: str | None, original: ModelInfo, trained: Path) -> bool:
+    """Whether rounding to `dtype` loses most of what training has changed in the weights."""
+    import torch
+
+    if dtype not in EPSILON:
+        return False
+    kind = getattr(torch, dtype)
+    after = _files_by_tensor(trained)
+    before = _files_by_tensor(original.folder())
+    names = sorted(after.keys() & before.keys())
+    update = lost = 0.0
+    for name in names[:: max(1, len(names) // SAMPLED_TENSORS)]:
+        rows = []
+        for file in (before[name], after[name]):
+            with safe_open(file, "pt") as tensors:
+                rows.append(tensors.get_slice(name)[:SAMPLED_ROWS].double())
+        wanted = rows[1] - rows[0]
+        served = rows[1].to(kind).double() - rows[0].to(kind).double()
+        update += float(wanted.square().sum())
+        lost += float((served - wanted).square().sum())
+    return lost > update / 2
+
+
+def _files_by_tensor(folder: Path) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for name in weights_files(folder):
+        with safe_open(folder / name, "pt") as tensors:
+            keys = tensors.keys()
+            files |= {key: folder / name for key in keys if tensors.get_slice(key).get_shape()}
+    return files
