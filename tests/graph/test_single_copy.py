@@ -76,8 +76,9 @@ def test_training_in_place(running, tiny, new_trainer, accepted, tmp_path):
 
     assert trainer(steps.train) == 1
     assert_served(client, 1, first := model_of(trainer, tiny), tiny.base)
-    with pytest.raises(UnknownVersion):
-        client.generate([PROMPT], version=0)
+    with pytest.raises(UnknownVersion, match="a trainer shares the weights"):
+        client.generate([PROMPT], version=0, pool="shared")
+    assert_true_to(tiny.base, client.generate([PROMPT], max_tokens=3, version=0)[0], unlike=first)
 
     # Accepted work ends first, work that follows updates is held, and a new call gets the new one.
     accepted.clear()
