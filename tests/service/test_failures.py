@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from deployments.protocol import ReplicaInfo
+from deployments.protocol import Ack, ReplicaInfo, Report
 from rollgraph import Prompt, Unavailable
 from rollgraph.protocol import wire
 from tests.support import memory
@@ -121,3 +121,29 @@ def test_a_request_that_keeps_killing_replicas_fails_by_name(micro):
     for group in neighbours:
         assert {rollout.finish_reason for rollout in group.rollouts} == {"length"}
         assert_true_to(micro.base, group)
+
+
+def test_a_command_waits_for_its_acknowledgement_or_for_the_loss_of_the_replica(graph):
+    async def main():
+        info = ReplicaInfo(id="mute", pool="cpu", backend="torch", node="", pid=0, state="ready")
+        router = memory.Runtime(graph).remote(wire.ROUTER)
+
+        async def reset():
+            resetting = asyncio.create_task(router.call("reset_prefix_caches"))
+            while not (commands := await anext(stream)).acknowledged:
+                pass
+            [command_id] = commands.acknowledged
+            await router.call("report", Report("mute", info, []))
+            assert not resetting.done()
+            return resetting, command_id
+
+        async with contextlib.aclosing(router.stream("attach", "mute", info)) as stream:
+            await anext(stream)
+            for ack, emptied in [(Ack(), True), (Ack("it is busy"), False)]:
+                resetting, command_id = await reset()
+                await router.call("report", Report("mute", info, [], {command_id: ack}))
+                assert await resetting is emptied
+            resetting, _ = await reset()
+        assert await resetting is True
+
+    asyncio.run(main())
