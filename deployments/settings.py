@@ -77,7 +77,7 @@ def _resolve_model(
     return GraphSettings.model_construct(
         **dict(config) | decided,
         run=run,
-        base=base,
+        working_dir=base,
         listed=listed,
         listed_names=listed_names,
         source=_source(base, config.model),

@@ -135,7 +135,7 @@ class WeightsActor(Streaming):
         self._publisher.router_refusals = state.refusals
         if state.sessions:
             await asyncio.to_thread(self._sessions.update, state.sessions)
-        await self._store.sync_leases(state.held, state.released)
+        await self._store.sync_leases(state.leases, state.released)
         await self._full_weights.drop_abandoned()
 
     async def adopt(self, policies: set[str]) -> dict[str, RollgraphError]:
@@ -176,7 +176,7 @@ class WeightsActor(Streaming):
 
     # For the routes of Atropos and mlxsmith.
 
-    async def active(self, or_named: bool) -> CurrentVersion:
+    async def current_version(self, or_named: bool) -> CurrentVersion:
         return await self._sources.current_version(or_named)
 
     async def start_receiver(self, *args: Any) -> None:

@@ -69,7 +69,7 @@ class StoredFacts:
 class RouterState:
     """What the router sends regularly. Each of the two restores the other after a restart."""
 
-    held: dict[str, frozenset[VersionKey]] = field(default_factory=dict)
+    leases: dict[str, frozenset[VersionKey]] = field(default_factory=dict)
     released: list[str] = field(default_factory=list)
     refusals: dict[str, Refusal] = field(default_factory=dict)
     pauses: dict[str | None, Any] = field(default_factory=dict)
@@ -88,7 +88,7 @@ class WeightsApi(Protocol):
     def watch(self) -> AsyncGenerator[Catalog, None]: ...
 
     async def lease(
-        self, lease: str, wanted: Sequence[VersionKey | Wanted], /
+        self, lease_id: str, wanted: Sequence[VersionKey | Wanted], /
     ) -> tuple[list[VersionKey | RollgraphError], dict[VersionKey, int]]: ...
 
     async def sync(self, state: RouterState, /) -> None: ...
@@ -117,7 +117,7 @@ class WeightsApi(Protocol):
 
     # For the ingress.
 
-    async def active(self, or_named: bool, /) -> CurrentVersion: ...
+    async def current_version(self, or_named: bool, /) -> CurrentVersion: ...
 
     async def start_receiver(
         self,

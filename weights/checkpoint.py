@@ -6,7 +6,6 @@ A file is named after its contents, so a new folder links to the tensors that ha
 import hashlib
 import json
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +27,8 @@ _EXPONENTS = {"F32": ("<u4", 0x7F80_0000), "F16": ("<u2", 0x7C00), "BF16": ("<u2
 
 @dataclass(frozen=True)
 class Manifest:
+    """Lists the tensors of one set of full weights."""
+
     tensors: list[TensorInfo]
     config: str  # the graph's model's, as JSON
 
@@ -47,9 +48,8 @@ class Manifest:
     def check_sizes(self, folder: Path) -> None:
         """Digests are checked as a replica fetches the tensors: a start-up would take too long."""
         for tensor in self.tensors:
-            if (file := folder / _file(tensor)).stat().st_size != len(
-                _header(tensor)
-            ) + tensor.size:
+            file = folder / _file(tensor)
+            if file.stat().st_size != len(_header(tensor)) + tensor.size:
                 raise ValueError(f"{file.name}, which holds {tensor.name}, has the wrong size")
 
     def gather(self, folder: Path, pieces: list[Piece]) -> Buffer:
@@ -64,24 +64,22 @@ class Manifest:
 
 
 class CheckpointWriter:
-    """A folder that is being filled. Each tensor's pieces come in order, and may come twice."""
+    """Owns a folder that is being filled. A tensor's pieces come in order, and may come twice."""
 
-    def __init__(self, folder: Path, manifest: Manifest, earlier: Iterable[Path]) -> None:
-        self.folder, self.manifest = folder, manifest
+    def __init__(self, folder: Path, manifest: Manifest, earlier: list[Path]) -> None:
+        self.folder = folder
+        self.manifest = manifest
         self._received: dict[str, int] = {}  # bytes, of the tensors that no earlier folder has
         folder.mkdir()
-        sources = list(earlier)
         for tensor in manifest.tensors:
-            if not any(_link(tensor, source, folder) for source in sources):
+            if not any(_link(tensor, source, folder) for source in earlier):
                 (folder / _file(tensor)).write_bytes(_header(tensor))
                 self._received[tensor.name] = 0
 
     @property
     def missing(self) -> list[TensorInfo]:
         tensors = self.manifest.by_name
-        return [
-            tensors[name] for name, count in self._received.items() if count < tensors[name].size
-        ]
+        return [tensors[name] for name, size in self._received.items() if size < tensors[name].size]
 
     def write(self, pieces: list[Piece], data: Buffer) -> None:
         if sum(end - start for _, start, end in pieces) != len(data):
@@ -120,8 +118,10 @@ class CheckpointWriter:
 
 def fault_in(folder: Path, tensor: TensorInfo) -> str | None:
     """What is wrong with a tensor's file, if anything."""
-    digest, (bits, exponent) = hashlib.sha256(), _EXPONENTS[tensor.dtype]
-    header, finite = _header(tensor), True
+    bits, exponent = _EXPONENTS[tensor.dtype]
+    header = _header(tensor)
+    digest = hashlib.sha256()
+    finite = True
     with (folder / _file(tensor)).open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         if size != len(header) + tensor.size or file.read(len(header)) != header:
@@ -151,6 +151,6 @@ def _link(tensor: TensorInfo, source: Path, folder: Path) -> bool:
         if fault_in(source, tensor):
             return False
         os.link(source / _file(tensor), folder / _file(tensor))
-    except OSError:  # it is not there, or the file system has no hard links
+    except OSError:  # It is not there, or the file system has no hard links.
         return False
     return True

@@ -71,7 +71,7 @@ class Settings(WeightsConfig):
     """Those keys with their paths made absolute, and what one start of the graph adds to them."""
 
     run: str  # differs each time that the graph is deployed
-    base: Path  # of relative paths
+    working_dir: Path  # where relative paths start
     source: str  # the folder, file or hub id that `model` stands for
     adapter_sources: dict[str, str]  # the same for each of `adapters`, by its policy
     refusals: dict[str, Refusal]  # by pool

@@ -6,6 +6,7 @@ from pathlib import Path
 from safetensors import safe_open
 
 from rollgraph.errors import InvalidRequest
+from rollgraph.protocol.folders import weights_files
 from rollgraph.protocol.tensors import unpack
 from rollgraph.protocol.wire import Evidence
 from rollgraph.training.judge import EPSILON, judge, sketches
@@ -14,7 +15,7 @@ from rollgraph.types import Verification
 from weights.adapter import VersionKey, base_key
 from weights.api import StoredFacts
 from weights.disk import as_unavailable
-from weights.model.info import ModelInfo, weights_files
+from weights.model.info import ModelInfo
 from weights.store.versions import VersionStore
 
 SAMPLED_TENSORS = 32

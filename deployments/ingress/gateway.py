@@ -93,7 +93,7 @@ class Gateway:
         return await retrying(lambda: method(*args))
 
     async def active(self, *, or_named: bool = False) -> CurrentVersion:
-        return await self.ask(self.weights.active, or_named)
+        return await self.ask(self.weights.current_version, or_named)
 
     async def is_paused(self) -> bool:
         status = await self.call(wire.STATUS, None)

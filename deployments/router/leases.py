@@ -138,7 +138,7 @@ class Leases:
     async def sync(self) -> None:
         async with self._syncing:  # in order, or an older state could overwrite a newer
             state = self._rest_of_state()
-            state.held = {lease.id: frozenset(lease.bases) for lease in self._held}
+            state.leases = {lease.id: frozenset(lease.bases) for lease in self._held}
             state.released = list(self._released)
             state.sessions, self._sessions = self._sessions, {}
             try:

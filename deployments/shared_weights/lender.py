@@ -97,7 +97,7 @@ def _write_bridge_file(graph: GraphSettings, pool: PoolSettings, facts: dict[str
     else:
         usual = Path(os.environ.get("LOGDIR", ".")) / "vllm_bridge_config.json"
         chosen = pool.bridge_file or os.environ.get("VLLM_BRIDGE_CONFIG_PATH")
-        file = graph.base / (chosen or usual)
+        file = graph.working_dir / (chosen or usual)
     if _run_of(file) == graph.run:  # it would serve the untrained weights, without a word
         raise SetupError(
             "the replica that shared its weights was lost, and the trainer has the only copy: "

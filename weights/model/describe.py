@@ -9,10 +9,10 @@ from huggingface_hub.errors import GatedRepoError, OfflineModeIsEnabled
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from rollgraph.export.checkpoints import INDEX_FILE, WEIGHTS_FILE
+from rollgraph.protocol.folders import INDEX_FILE, WEIGHTS_FILE, shards
 from weights import private_api
 from weights.model import gguf, hub_files, vision
-from weights.model.info import Gguf, ModelInfo, SetupError, shard_files
+from weights.model.info import Gguf, ModelInfo, SetupError
 
 
 def describe(
@@ -39,9 +39,8 @@ def describe(
     if not (private_api.is_causal(config.model_type) or sees or remote_model):
         raise SetupError(f"model {name!r} is a {config.model_type}, not a causal language model")
     # transformers makes up an empty tokenizer when the files are missing.
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(
-        tokenizer.all_special_ids
-    ):
+    is_fast = hasattr(tokenizer, "backend_tokenizer")
+    if not is_fast or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise SetupError(f"model {name!r} has no tokenizer.json: save its tokenizer beside it")
     text_config = config.get_text_config()
     return ModelInfo(
@@ -92,7 +91,10 @@ def _fingerprint(name: str, source: str, revision: str | None, folder: Path) -> 
     # Stored versions record this. For them, a whole set of shards comes before a single file.
     choices = [[WEIGHTS_FILE]]
     if (folder / INDEX_FILE).exists():
-        choices.insert(0, shard_files(folder))
+        try:
+            choices.insert(0, shards(folder / INDEX_FILE))
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise SetupError(f"{folder / INDEX_FILE} is not an index of shards") from None
     problems = []
     for files in choices:
         digests = []

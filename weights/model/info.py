@@ -2,14 +2,13 @@
 
 import contextlib
 import hashlib
-import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollgraph.errors import UnknownVersion
-from rollgraph.export.checkpoints import INDEX_FILE, WEIGHTS_FILE
+from rollgraph.protocol.folders import INDEX_FILE, WEIGHTS_FILE, weights_files
 
 
 class SetupError(Exception):
@@ -21,20 +20,6 @@ def cache_folder() -> Path:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rollgraph"
     folder.mkdir(parents=True, exist_ok=True)
     return folder
-
-
-def weights_files(folder: Path) -> list[str]:
-    """Those that transformers loads. `save_pretrained` leaves an earlier save's index behind."""
-    if (folder / INDEX_FILE).exists() and not (folder / WEIGHTS_FILE).exists():
-        return shard_files(folder)
-    return [WEIGHTS_FILE]
-
-
-def shard_files(folder: Path) -> list[str]:
-    try:
-        return sorted(set(json.loads((folder / INDEX_FILE).read_bytes())["weight_map"].values()))
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise SetupError(f"{folder / INDEX_FILE} is not an index of shards") from None
 
 
 def _without_shards(folder: Path) -> Path:
@@ -91,9 +76,8 @@ class ModelInfo:
         try:
             folder = hub_files.metadata_folder(self.source, commit, self.trust_remote_code)
             single = hub_files.is_there(self.source, commit, WEIGHTS_FILE)
-            hub_files.fetch(
-                self.source, commit, [WEIGHTS_FILE] if single else weights_files(folder)
-            )
+            files = [WEIGHTS_FILE] if single else weights_files(folder)
+            hub_files.fetch(self.source, commit, files)
         except Exception as error:
             if refusal := hub_files.refusal(self.name, error):
                 raise SetupError(refusal) from error
@@ -114,13 +98,9 @@ class ModelInfo:
 
     def auto_class(self) -> Any:
         """transformers' class for loading it."""
-        import transformers
+        from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-        return (
-            transformers.AutoModelForImageTextToText
-            if self.vision
-            else transformers.AutoModelForCausalLM
-        )
+        return AutoModelForImageTextToText if self.vision else AutoModelForCausalLM
 
     def config(self) -> Any:
         from transformers import AutoConfig

@@ -53,7 +53,8 @@ class BaseWeights:
         values = tensor.reshape(-1)
         if (seen := (name, hashlib.sha256(values.data).digest())) not in self._confirmed:
             for start in range(0, len(values), BLOCK):
-                ours, theirs = self._tensors[name].values(start, BLOCK), values[start:][:BLOCK]
+                ours = self._tensors[name].values(start, BLOCK)
+                theirs = values[start:][:BLOCK]
                 if not (np.array_equal(ours, theirs) or _round_alike(ours, theirs)):
                     return False
             self._confirmed.add(seen)

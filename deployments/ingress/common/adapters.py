@@ -82,4 +82,4 @@ def _confine(settings: GraphSettings, path: str, param: str) -> tuple[Path, Call
             raise InvalidRequest(f"{param} cannot be read: {error!s:.300}", param) from None
         return real
 
-    return checked(settings.base / path, is_folder=True), checked
+    return checked(settings.working_dir / path, is_folder=True), checked

@@ -69,11 +69,12 @@ class Pointer:
             if (new.version, new.adapter_path) != (old.version, old.adapter_path):
                 raise InvalidAdapter(f"its version, {new.version}, is not above {old.version}")
             return
-        folder = self._publisher.settings.base / new.adapter_path if new.adapter_path else None
+        settings = self._publisher.settings
+        folder = settings.working_dir / new.adapter_path if new.adapter_path else None
         if folder:  # A half-written checkpoint is tried again once its files change.
             seen |= {folder / name: _stamp(folder / name) for name in adapters.FILES}
         # The same file gives the same id, so a restart of the actor does not publish it twice.
-        id = f"pointer-{self._publisher.settings.run}-{hashlib.sha256(text).hexdigest()}"
+        id = f"pointer-{settings.run}-{hashlib.sha256(text).hexdigest()}"
         metadata = {"source": new.adapter_path, "pointer_version": new.version}
         request = PublishRequest(None, DEFAULT_POLICY, id, metadata, None, {})
         if not self._publisher.check_request(request):
