@@ -24,6 +24,8 @@ MB = 1 << 20
 
 @dataclass(frozen=True)
 class Image:
+    """An image's file, once it has been checked."""
+
     data: bytes
     kind: str
     spelling: str  # the text that stands for it in a prompt
@@ -34,8 +36,12 @@ class Image:
 
 
 class Images:
+    """Owns the limits on images, and on the hosts that they may come from."""
+
     def __init__(self, model: ModelInfo, settings: ImageConfig, prompts: PromptTokenizer) -> None:
-        self._model, self._settings, self._prompts = model, settings, prompts
+        self._model = model
+        self._settings = settings
+        self._prompts = prompts
 
     def gather(self, prompt: Input, given: list[str] | None) -> tuple[Input, list[str]]:
         """The prompt with a mark in place of each image part, and the images' URLs."""
@@ -89,14 +95,16 @@ class Images:
     def locate(self, images: list[Image], ids: list[int], name: str) -> tuple[ImageInput, ...]:
         if (processor := self._prompts.processor) is None:
             return ()
-        image_inputs, end, token = [], 0, processor.image_token_id
-        rest, text = ids.count(token), "".join(map(chr, ids))
+        image_inputs, end = [], 0
+        rest = ids.count(processor.image_token_id)
+        text = "".join(map(chr, ids))  # so that `str.find` can search the ids
         for index, image in enumerate(images):
             own = self._prompts.piece(image.spelling)
             if (start := text.find("".join(map(chr, own)), end)) < 0:
                 raise InvalidRequest(f"{name}: the tokens of images[{index}] are not there", name)
             image_inputs.append(ImageInput(image.data, start, own))
-            end, rest = start + len(own), rest - own.count(token)
+            end = start + len(own)
+            rest -= own.count(processor.image_token_id)
         if rest >= processor.image_seq_len:  # a few may have been sampled
             raise InvalidRequest(f"{name} has the tokens of an image that images lacks", "images")
         return tuple(image_inputs)

@@ -16,6 +16,8 @@ from weights.model.info import ModelInfo
 
 
 class PromptTokenizer:
+    """Owns the model's tokenizer and its chat template."""
+
     def __init__(self, model: ModelInfo, template: str | None, defaults: dict[str, Any]) -> None:
         """`template` is Jinja or a file of it, and `defaults` are its variables."""
         self._model = model

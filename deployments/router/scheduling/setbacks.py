@@ -22,7 +22,7 @@ logger = get_logger()
 
 
 class Setbacks:
-    """It has no clock of its own, so that it can be simulated."""
+    """Owns the choice between another replica and an error. No clock, so it can be simulated."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -77,12 +77,8 @@ class Setbacks:
 
     def _candidates(self, lane: Lane) -> list[ReplicaState]:
         """Those that could run the lane's work, now or once they have changed their weights."""
-        replicas = self._scheduler.replicas.values()
-        return [
-            s
-            for s in replicas
-            if s.tags & lane.eligible_tags and (s.changing or (s.base or 0) <= lane.base)
-        ]
+        suited = [one for one in self._scheduler.replicas.values() if one.tags & lane.eligible_tags]
+        return [one for one in suited if one.changing or (one.base or 0) <= lane.base]
 
     def _detour(self, replica: ReplicaState, sample: SampleState, progress: Progress) -> bool:
         """Sends the sample's request to the replicas that have not failed it, if there are any."""

@@ -74,7 +74,7 @@ class _Outlook:
 
 
 class Stragglers:
-    """It has no clock of its own, so that it can be simulated."""
+    """Owns each replica's measured pace. It has no clock, so that it can be simulated."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -96,76 +96,68 @@ class Stragglers:
 
     def review(self) -> None:
         """Called regularly."""
-        scheduler, lengths, paces = (
-            self._scheduler,
-            self._scheduler.placement.lengths,
-            self._paces(),
-        )
+        queue = self._scheduler.queue
+        lengths = self._scheduler.placement.lengths
+        paces = self._paces()
         capacity = sum(replica.capacity for replica in paces)
-        if len(paces) < 2 or scheduler.queue.samples.total() > MAX_WAVES * capacity:
+        if len(paces) < 2 or queue.samples.total() > MAX_WAVES * capacity:
             return
-        left = {
-            sample: lengths.left(sample, CAUTION)
-            for replica in paces
-            for sample in replica.samples.values()
-        }
-        outlooks = {
-            replica.connection_id: _Outlook(
-                replica,
-                pace,
-                len(replica.samples),
-                max((left[u] for u in replica.samples.values()), default=0),
-            )
-            for replica, pace in paces.items()
-        }
+        left: dict[SampleState, float] = {}
+        outlooks: dict[str, _Outlook] = {}
+        for replica, pace in paces.items():
+            own = {sample: lengths.left(sample, CAUTION) for sample in replica.samples.values()}
+            longest = max(own.values(), default=0)
+            outlooks[replica.connection_id] = _Outlook(replica, pace, len(own), longest)
+            left |= own
         # No move can end the step before all the work is done, or before the longest rollout is.
         tokens = sum(map(lengths.left, left))
-        tokens += sum(
-            lengths.expected(request) * len(request.waiting) for request in scheduler.queue
-        )
-        soonest_s = max(
-            tokens
-            / sum(replica.capacity / pace.at(replica.capacity) for replica, pace in paces.items()),
-            max(left.values(), default=0) * min(own.step_s() for own in outlooks.values()),
-        )
+        tokens += sum(lengths.expected(request) * len(request.waiting) for request in queue)
+        tokens_per_s = sum(one.capacity / pace.at(one.capacity) for one, pace in paces.items())
+        quickest_step_s = min(outlook.step_s() for outlook in outlooks.values())
+        soonest_s = max(tokens / tokens_per_s, max(left.values(), default=0) * quickest_step_s)
         ends = {sample: left[sample] * outlooks[sample.connection_id].step_s() for sample in left}
         late = [sample for sample, end_s in ends.items() if end_s > soonest_s and _may_move(sample)]
+        late.sort(key=ends.__getitem__, reverse=True)
+        self._move({sample: left[sample] for sample in late}, outlooks)
+
+    def _move(self, late: dict[SampleState, float], outlooks: dict[str, _Outlook]) -> None:
+        """`late` has the tokens that each straggler has left, the most urgent first."""
         offers: dict[object, list[tuple[float, str]]] = {}  # the quickest replicas for each need
-        for sample in sorted(late, key=ends.__getitem__, reverse=True):
+        for sample, left in late.items():
             request = sample.request
             if (need := (request.spec.resumable_tags, request.base, request.version)) not in offers:
                 suited = (own for own in outlooks.values() if own.replica.suits(*need))
                 offers[need] = sorted((own.step_s(1), own.replica.connection_id) for own in suited)
-            heap, source = offers[need], outlooks[sample.connection_id]
-            stay_s = left[sample] * source.step_s()
+            heap = offers[need]
+            source = outlooks[sample.connection_id]
+            stay_s = left * source.step_s()
             while heap and not outlooks[heap[0][1]].can_host(stay_s):
                 heapq.heappop(heap)  # the samples that follow are less urgent still
             if not heap:
                 continue
-            host, prefill = (
-                outlooks[heap[0][1]],
-                len(sample.request.spec.prompt) + len(sample.rollout.token_ids),
-            )
-            go_s = left[sample] * host.step_s(1) + prefill * host.pace.per_sequence_s
+            host = outlooks[heap[0][1]]
+            prefill = len(request.spec.prompt) + len(sample.rollout.token_ids)
+            go_s = left * host.step_s(1) + prefill * host.pace.per_sequence_s
             if stay_s - go_s > max(MIN_SAVED_S, MIN_SHARE_SAVED * stay_s):
-                scheduler.move(sample, host.replica)
-                source.load, host.load = source.load - 1, host.load + 1
-                host.longest = max(host.longest, left[sample])
+                self._scheduler.move(sample, host.replica)
+                source.load -= 1
+                host.load += 1
+                host.longest = max(host.longest, left)
                 heapq.heapreplace(heap, (host.step_s(1), host.replica.connection_id))
 
     def _paces(self) -> dict[ReplicaState, Pace]:
         """A replica that has not been timed is taken to be a middling one."""
-        ready = [replica for replica in self._scheduler.replicas.values() if replica.tags]
-        timed = {
-            s: p for s in ready if s in self._timings and (p := self._timings[s].pace(s.capacity))
+        ready = [replica for replica in self._scheduler.replicas.values() if replica.ready]
+        paces = {
+            one: self._timings[one].pace(one.capacity) for one in ready if one in self._timings
         }
-        if not timed:
+        if not (timed := [pace for pace in paces.values() if pace]):
             return {}
         usual = Pace(
-            statistics.median(pace.fixed_s for pace in timed.values()),
-            statistics.median(pace.per_sequence_s for pace in timed.values()),
+            statistics.median(pace.fixed_s for pace in timed),
+            statistics.median(pace.per_sequence_s for pace in timed),
         )
-        return {replica: timed.get(replica, usual) for replica in ready}
+        return {replica: paces.get(replica) or usual for replica in ready}
 
 
 def _may_move(sample: SampleState) -> bool:
