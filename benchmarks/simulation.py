@@ -147,7 +147,7 @@ class Graph:
             for i, speed in enumerate(speeds)
         }
         for replica in self._engines:
-            self.scheduler.replicas[replica.connection_id] = replica
+            self.scheduler.add_replica(replica)
 
     def accepted(self, request: Request) -> None:
         pass

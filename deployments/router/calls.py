@@ -36,7 +36,12 @@ class Call:
         self._news = asyncio.Event()
         self._news.set()  # the first update goes out even if it is empty
 
-    def refuse(self, index: int, error: RollgraphError) -> None:
+    def refuse(self, index: int, error: RollgraphError, is_one_of_many: bool = False) -> None:
+        """Raises for the whole call, unless its prompts are independent."""
+        if not self.independent:
+            raise (
+                type(error)(f"prompts[{index}]: {error}", error.param) if is_one_of_many else error
+            )
         self._update.failures[index] = Failure.of(error)
         self._news.set()
 
@@ -46,7 +51,7 @@ class Call:
         self.requests[spec.index] = request
         self._has_tokens |= _has_tokens(request)
         if self.relayed and _keeps_version(request):
-            self.leases.keep_for_return(self, [request])
+            self.leases.share(request, self)
         if isinstance(spec, GenerateSpec):
             version = request.version.number if request.has_version else None
             prompt = spec.prompt if self.stream else None
@@ -94,8 +99,9 @@ class Call:
     def close(self) -> None:
         """If only the link broke, the caller will be back for the versions that it was given."""
         if link_broke():
-            self.leases.keep_for_return(self, filter(_keeps_version, self.requests.values()))
-        self.leases.call_ended(self)
+            for request in filter(_keeps_version, self.requests.values()):
+                self.leases.share(request, self)
+        self.leases.release_call(self)
         for deadline in self.deadlines:
             deadline.cancel()
 

@@ -14,8 +14,8 @@ from deployments.protocol import Commands, ReplicaInfo, Report
 from deployments.router.admission.admission import Admission
 from deployments.router.fleet.fleet import Fleet
 from deployments.router.fleet.pools import first_refusal
-from deployments.router.following import Followers
 from deployments.router.gatekeeper import Gatekeeper
+from deployments.router.latest import LatestVersions
 from deployments.router.leases import Leases
 from deployments.router.scheduling.scheduler import Scheduler
 from deployments.router.service import RolloutService
@@ -49,13 +49,12 @@ class Router(Streaming):
         gc.set_threshold(YOUNG_OBJECTS)
         self._settings = settings
         self._runtime = runtime
-        self._weights = runtime.remote(wire.WEIGHTS + wire.suffix(settings.listed)).typed(
-            WeightsApi
-        )
+        weights_name = wire.WEIGHTS + wire.suffix(settings.listed)
+        self._weights = runtime.remote(weights_name).typed(WeightsApi)
         self._scheduler = Scheduler(names_versions=settings.sharing != "unannounced")
         self._fleet = Fleet(settings, self._scheduler, runtime)
         self._leases = Leases(self._weights, settings.adapters, self._state_to_keep)
-        self._followers = Followers(self._scheduler, self._fleet, self._leases)
+        self._latest = LatestVersions(self._scheduler, self._fleet, self._leases)
         self._turns = TurnRecorder(settings, self._leases)
         self._sessions = self._turns.sessions
         self._service: RolloutService | None = None
@@ -222,7 +221,7 @@ class Router(Streaming):
             self._booted.set()
         self._spawn(self._leases.watch(self._catalog_changed, lambda: self._sessions.names))
         self._spawn(self._leases.keep_in_sync())
-        self._spawn(self._followers.keep_following())
+        self._spawn(self._latest.keep_up())
         self._spawn(self._keep_reviewing())
         if not self._settings.listed:
             await self._say_when_ready(model)
@@ -242,7 +241,7 @@ class Router(Streaming):
         sessions.note_lost(lost, "the router restarted; close it to use its name again")
         fleet.fingerprint = model.fingerprint
         self._service = RolloutService(
-            admission, settings, self._scheduler, fleet, self._leases, self._followers, self._turns
+            admission, settings, self._scheduler, fleet, self._leases, self._latest, self._turns
         )
         self._gatekeeper = Gatekeeper(self._service)
         self._shared_step = SharedStep(settings.sharing, fleet, self._gatekeeper.closed_for_update)
@@ -250,7 +249,7 @@ class Router(Streaming):
 
     def _catalog_changed(self, catalog: Catalog) -> None:
         self._fleet.announce(catalog)
-        self._followers.note(self._scheduler.requests)
+        self._latest.check(self._scheduler.requests)
 
     async def _keep_reviewing(self) -> None:
         known_kinds = None

@@ -4,10 +4,9 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable
 
-from deployments.router.request import GenerateSpec, Request
+from deployments.router.request import GenerateSpec
 from deployments.router.scheduling.gate import Hold, Reason
 from deployments.router.service import RolloutService
-from rollgraph.errors import RollgraphError
 from rollgraph.transport.base import retrying
 from rollgraph.types import PauseMode
 
@@ -23,10 +22,10 @@ class Gatekeeper:
         self._leases = service.leases
 
     async def pause(self, policy: str | None, mode: PauseMode, reason: Reason = "pause") -> None:
-        """Returns once nothing of `policy` runs. It replaces an earlier pause, but no sleep."""
+        """Returns once nothing of `policy` runs. A graph that is asleep stays asleep."""
         if policy is None and self._gate.asleep:
             reason = "sleep"
-        earlier = self._gate.pauses.get(policy)
+        earlier = self._gate.pauses.get(policy)  # the new pause takes its place
         self._scheduler.hold(reason, policy, mode)
         self._scheduler.lift(lambda hold: hold is earlier)
         self._fleet.dispatch()
@@ -59,9 +58,8 @@ class Gatekeeper:
         own = self._scheduler.hold("update", None, "wait")
         if abort:
             requests = [one for one in self._scheduler.requests if not one.follows_updates]
-            self._service.end(
-                [one for one in requests if isinstance(one.spec, GenerateSpec)], "abort"
-            )
+            generations = [one for one in requests if isinstance(one.spec, GenerateSpec)]
+            self._service.end(generations, "abort")
         self._fleet.dispatch()
         try:
             yield self._scheduler.is_idle
@@ -69,29 +67,7 @@ class Gatekeeper:
             await self._lift(lambda hold: hold is own)
 
     async def _lift(self, which: Callable[[Hold], bool]) -> None:
-        await self._service.followers.catch_up()  # kept work goes on under the new version
+        latest = self._service.latest
+        await latest.catch_up()  # kept work goes on under what was published meanwhile
         self._scheduler.lift(which)
-        await asyncio.shield(self._let_in())  # the hold is over even if this caller leaves
-
-    async def _let_in(self) -> None:
-        """Give the latest version to each request that waited for one, if its gate is now open."""
-
-        def may_enter(request: Request, *_: object) -> bool:
-            waits = request.unfinished > 0 and not request.has_version
-            return waits and not self._gate.is_closed(request.version.policy)
-
-        requests = list(filter(may_enter, self._scheduler.held))
-        wants = {request: request.spec.wanted_version for request in requests}
-        try:
-            answers = await self._leases.resolve(wants, may_enter)
-        except RollgraphError as error:
-            answers = dict.fromkeys(requests, error)
-        for request in filter(may_enter, requests):
-            answer = answers[request]
-            if isinstance(answer, RollgraphError):
-                self._scheduler.fail(request, answer)
-            else:
-                self._scheduler.switch(request, answer, self._leases.base_of(request, answer))
-                request.caller.accepted(request)
-        self._service.followers.note(requests)
-        self._fleet.dispatch()
+        await asyncio.shield(latest.catch_up())  # the hold is over even if this caller leaves

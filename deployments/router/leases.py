@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 import uuid
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from rollgraph.errors import RollgraphError
 from rollgraph.transport.base import retrying
@@ -16,10 +15,7 @@ from weights.api import LEASE_S, Catalog, RouterState, Wanted, WeightsApi, adapt
 RENEW_S = 10.0
 RELEASE_GAP_S = 0.25
 
-Holder = TypeVar("Holder", bound=Hashable)  # a request, as a rule
 Want = VersionKey | Wanted
-Wants = tuple[Want, ...]
-Answers = list[VersionKey | RollgraphError]
 
 
 @dataclass(eq=False)
@@ -27,6 +23,7 @@ class Lease:
     """Keeps some versions in the weights actor, for as long as it has holders."""
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    answers: dict[Want, VersionKey | RollgraphError] = field(default_factory=dict)
     bases: dict[VersionKey, int] = field(default_factory=dict)  # of the versions that it holds
     holders: int = 0
 
@@ -42,60 +39,65 @@ class Leases:
         self._adapter_policies = set(map(adapter_policy, adapters))
         self._rest_of_state = rest_of_state
         self._held: set[Lease] = set()
-        self._by_holder: dict[Hashable, Lease] = {}
-        self._by_call: dict[Hashable, set[Lease]] = {}
+        self._by_holder: dict[Hashable, set[Lease]] = {}  # a request, a call or a session
         self._lingering: set[asyncio.Task[None]] = set()
         self._released: list[str] = []
         self._sessions: dict[str, bool] = {}  # changes that the actor has not heard
-        self._unsent: dict[Wants, tuple[Lease, asyncio.Task[Answers]]] = {}
+        self._unsent: dict[tuple[Want, ...], tuple[Lease, asyncio.Task[None]]] = {}
         self._asking = asyncio.Lock()
         self._due = asyncio.Event()
         self._syncing = asyncio.Lock()
 
-    async def resolve(
-        self,
-        wants: dict[Holder, Want],
-        takes: Callable[[Holder, VersionKey], bool] = lambda *_: True,
-    ) -> dict[Holder, VersionKey | RollgraphError]:
-        """Find each holder's version. One that `takes` it holds that alone, until `release`."""
-        if not wants:
-            return {}
-        named = {want.policy for want in wants.values()} & self._adapter_policies
+    @contextlib.asynccontextmanager
+    async def lease(self, wants: Iterable[Want]) -> AsyncIterator[Lease]:
+        """Find the versions, and keep them until the block ends or, after `hold`, for longer."""
+        if not (distinct := tuple(dict.fromkeys(wants))):
+            yield Lease()
+            return
+        named = {want.policy for want in distinct} & self._adapter_policies
         unloadable = await retrying(lambda: self._weights.adopt(named)) if named else {}
-        distinct = tuple(dict.fromkeys(wants.values()))
         if distinct not in self._unsent:
             lease = Lease()
             self._unsent[distinct] = lease, asyncio.create_task(self._ask(lease, distinct))
-        lease, sending = self._unsent[distinct]
+        lease, asking = self._unsent[distinct]
         lease.holders += 1
         try:
-            answers = await asyncio.shield(sending)
-            found = dict(zip(distinct, answers, strict=True))
-            result = {
-                holder: unloadable.get(want.policy, found[want]) for holder, want in wants.items()
+            await asyncio.shield(asking)
+            lease.answers |= {
+                want: unloadable[want.policy] for want in distinct if want.policy in unloadable
             }
-            for holder, answer in result.items():
-                if isinstance(answer, VersionKey) and takes(holder, answer):
-                    self.release(holder)
-                    self._by_holder[holder] = lease
-                    lease.holders += 1
-            return result
+            yield lease
         finally:  # even if the caller has left, and only once the actor has the lease
-            sending.add_done_callback(lambda _: self._let_go(lease))
+            asking.add_done_callback(lambda _: self._let_go(lease))
 
-    def base_of(self, holder: Hashable, version: VersionKey) -> int:
-        return self._by_holder[holder].bases[version]
-
-    def release(self, *holders: Hashable) -> None:
-        for holder in holders:
-            if lease := self._by_holder.pop(holder, None):
-                self._let_go(lease)
+    def hold(self, request: Hashable, lease: Lease) -> None:
+        """`request` holds `lease` in place of any other, until `release`."""
+        self.release(request)
+        self._by_holder[request] = {lease}
+        lease.holders += 1
 
     def share(self, request: Hashable, holder: Hashable) -> None:
-        """Let `holder` hold a request's version too, until its own `release`."""
-        if lease := self._by_holder.get(request):
+        """Let a call or a session hold a request's lease too, until its own `release`."""
+        own = self._by_holder.setdefault(holder, set())
+        for lease in self._by_holder[request] - own:
+            own.add(lease)
             lease.holders += 1
-            self._by_holder[holder] = lease
+
+    def release(self, holder: Hashable) -> None:
+        for lease in self._by_holder.pop(holder, ()):
+            self._let_go(lease)
+
+    def release_call(self, call: Hashable) -> None:
+        """If its link broke, the caller is given time to come back for the same versions."""
+
+        async def linger() -> None:
+            if link_broke() or await reader_died():
+                await asyncio.sleep(LEASE_S)
+            self.release(call)
+
+        if call in self._by_holder:
+            self._lingering.add(task := asyncio.create_task(linger()))
+            task.add_done_callback(self._lingering.discard)
 
     def note_session(self, name: str, known: bool) -> None:
         """The actor keeps the names, so that the next router can say which sessions were lost."""
@@ -108,29 +110,6 @@ class Leases:
             pass
         if any(self._sessions.values()):
             await retrying(self.sync)
-
-    def keep_for_return(self, call: Hashable, requests: Iterable[Hashable]) -> None:
-        """Hold the versions of `requests` until `call_ended`, even once the requests have finished.
-
-        If a link breaks, the caller comes back with every request whose end it has not heard of.
-        """
-        kept = self._by_call.setdefault(call, set())
-        for lease in {self._by_holder[request] for request in requests} - kept:
-            kept.add(lease)
-            lease.holders += 1
-
-    def call_ended(self, call: Hashable) -> None:
-        if not (leases := self._by_call.pop(call, None)):
-            return
-
-        async def linger() -> None:
-            if link_broke() or await reader_died():
-                await asyncio.sleep(LEASE_S)
-            for lease in leases:
-                self._let_go(lease)
-
-        self._lingering.add(task := asyncio.create_task(linger()))
-        task.add_done_callback(self._lingering.discard)
 
     def sync_soon(self) -> None:
         self._due.set()
@@ -171,13 +150,13 @@ class Leases:
             self.sync_soon()
             await asyncio.sleep(0.2)
 
-    async def _ask(self, lease: Lease, distinct: Wants) -> Answers:
+    async def _ask(self, lease: Lease, wants: tuple[Want, ...]) -> None:
         """Calls share a question only until it is sent, so none misses an earlier publish."""
         async with self._asking:
-            del self._unsent[distinct]
-            answers, lease.bases = await retrying(lambda: self._weights.lease(lease.id, distinct))
+            del self._unsent[wants]
+            answers, lease.bases = await retrying(lambda: self._weights.lease(lease.id, wants))
+        lease.answers = dict(zip(wants, answers, strict=True))
         self._held.add(lease)
-        return list(answers)
 
     def _let_go(self, lease: Lease) -> None:
         lease.holders -= 1

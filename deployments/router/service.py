@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from deployments.router.admission.admission import Admission
 from deployments.router.calls import Call
 from deployments.router.fleet.fleet import Fleet
-from deployments.router.following import Followers
+from deployments.router.latest import LatestVersions
 from deployments.router.leases import Leases
 from deployments.router.request import GenerateSpec, Request
 from deployments.router.response_cache import ResponseCache
@@ -34,7 +34,7 @@ class RolloutService:
     scheduler: Scheduler
     fleet: Fleet
     leases: Leases
-    followers: Followers
+    latest: LatestVersions
     turns: TurnRecorder
 
     def __post_init__(self) -> None:
@@ -136,39 +136,33 @@ class RolloutService:
     async def _choose_versions(self, call: Call, requests: list[Request]) -> list[Request]:
         """Lease each request's version, unless it has to wait. Returns those that are valid."""
         gate = self.scheduler.gate
-        while True:
-            times_opened = gate.times_opened
-            answers = await self.leases.resolve({one: one.spec.wanted_version for one in requests})
-            if gate.times_opened == times_opened:
-                break
-            self.leases.release(*requests)  # they may predate what was published behind the gate
-        valid = [request for request in requests if isinstance(answers[request], VersionKey)]
-        for request, answer in answers.items():
-            index = request.spec.index
-            if isinstance(answer, RollgraphError) and call.independent:
-                call.refuse(index, answer)
-            elif isinstance(answer, RollgraphError):
-                self.leases.release(*requests)
-                raise type(answer)(f"prompts[{index}]: {answer}", answer.param) if valid else answer
-            elif gate.defers_version(request):
-                self.leases.release(request)  # the lease only showed that the policy exists
-            else:
-                request.version = answer
-                request.base = self.leases.base_of(request, answer)
-        return valid
+        times_opened = gate.times_opened
+        async with self.leases.lease(request.spec.wanted_version for request in requests) as lease:
+            if gate.times_opened != times_opened:  # the answers may predate a publish behind it
+                return await self._choose_versions(call, requests)
+            answers = {request: lease.answers[request.spec.wanted_version] for request in requests}
+            valid = {one: key for one, key in answers.items() if isinstance(key, VersionKey)}
+            for request, error in answers.items():
+                if isinstance(error, RollgraphError):
+                    call.refuse(request.spec.index, error, is_one_of_many=bool(valid))
+            for request, version in valid.items():
+                if not gate.defers_version(request):
+                    self.leases.hold(request, lease)
+                    request.version = version
+                    request.base = lease.bases[version]
+        return list(valid)
 
     def _submit(self, call: Call, requests: list[Request]) -> None:
         deadlines: dict[float, list[Request]] = defaultdict(list)
         for request in requests:
             call.accepted(request)
-        for request in requests:
             if isinstance(request.spec, GenerateSpec) and request.spec.options.deadline_s:
                 deadlines[call.began + request.spec.options.deadline_s].append(request)
             request.accepted_at = call.began
             is_held = self.scheduler.gate.is_closed(request.version.policy)
             self.scheduler.submit(request, None if is_held else self.cache.find(request))
         call.deadlines = [asyncio.create_task(self._expire(*due)) for due in deadlines.items()]
-        self.followers.note(requests)
+        self.latest.check(requests)
         self.fleet.dispatch()
 
     def _finished(self, request: Request, delivered: bool) -> None:

@@ -25,15 +25,10 @@ async def examined(
     """The version, which is leased meanwhile, and what each replica samples under it."""
     service.admission.model.check_name(message.selection.model)
     wanted = Wanted(message.selection.policy, message.selection.version, message.run)
-    holder = object()
-    key = (await service.leases.resolve({holder: wanted}))[holder]
-    if isinstance(key, RollgraphError):
-        raise key
-    try:
-        base = base_key(service.leases.base_of(holder, key))
-        yield key, await _gather_evidence(key, base, service, weights)
-    finally:
-        service.leases.release(holder)
+    async with service.leases.lease([wanted]) as lease:
+        if isinstance(key := lease.answers[wanted], RollgraphError):
+            raise key
+        yield key, await _gather_evidence(key, base_key(lease.bases[key]), service, weights)
 
 
 async def _gather_evidence(

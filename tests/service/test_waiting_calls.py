@@ -1,10 +1,13 @@
 """A call that comes during a pause takes its version when it is let in."""
 
+import asyncio
 import concurrent.futures
+import threading
 
 import httpx
 import pytest
 
+from deployments.router.leases import Leases
 from rollgraph import InvalidRequest, UnknownVersion
 from tests.support import memory
 from tests.support.graphs import Stream, eventually
@@ -113,3 +116,25 @@ def test_a_call_that_waits_through_a_sleep_runs_on_the_new_full_weights(tiny):
         client.publish(tiny.retrained(1))
         client.wake()
         assert_true_to(tiny.retrained(1), waiting.result(), unlike=tiny.base)
+
+
+def test_a_version_that_was_found_behind_the_gate_is_not_used_once_it_opens(
+    graph, tiny, policy, monkeypatch
+):
+    client, ask = graph.client, Leases._ask
+    answered, resumed = threading.Event(), threading.Event()
+
+    async def answer_late(*args):
+        await ask(*args)
+        answered.set()
+        await asyncio.to_thread(resumed.wait, 60)
+
+    client.publish(tiny.adapter(1), policy=policy)
+    client.pause("keep")
+    monkeypatch.setattr(Leases, "_ask", answer_late)
+    late = client.submit(ids(5), policy=policy, **SHORT)
+    assert answered.wait(60)
+    client.publish(tiny.adapter(2), policy=policy)
+    client.resume()
+    resumed.set()
+    assert versions(late.result()) == {2}

@@ -60,9 +60,8 @@ class Replica:
 
     def __init__(self, scheduler, name, tag="fast", capacity=4):
         self.scheduler, self.live = scheduler, {}
-        self.replica = scheduler.replicas[name] = ReplicaState(
-            name, name, capacity, frozenset({tag})
-        )
+        self.replica = ReplicaState(name, name, capacity, frozenset({tag}))
+        scheduler.add_replica(self.replica)
 
     def step(self):
         commands, self.replica.commands = self.replica.commands, Commands()

@@ -63,7 +63,7 @@ class Router(RuleBasedStateMachine):
             self.replicas.remove(simulated)
         simulated.step()  # a dead one's last report comes late
         if dies:
-            del self.scheduler.replicas[simulated.replica.connection_id]
+            self.scheduler.remove_replica(simulated.replica)
 
     @precondition(lambda self: self.scheduler.requests)
     @rule(data=st.data(), what=st.sampled_from(["end", "cut", "switch"]))
@@ -188,3 +188,22 @@ def test_an_option_that_cannot_be_continued_starts_again_if_nothing_was_delivere
         [sample] = request.samples
         assert (sample.rollout.finish_reason, len(sample.rollout.token_ids)) == (reason, length)
         assert len(sample.rollout.weight_versions) == 1
+
+
+def test_a_hold_for_an_update_lets_accepted_work_end_unless_it_follows_updates():
+    scheduler, caller = Scheduler(), Caller()
+    simulated = Replica(scheduler, "r")
+    scheduler.submit(accepted := make_request(caller))
+    scheduler.submit(follower := make_request(caller, on_update="switch"))
+    scheduler.assign()
+    hold = scheduler.hold("update", None, "wait")
+    scheduler.submit(late := make_request(caller))
+    for _ in range(3):
+        assert not scheduler.is_idle()
+        scheduler.assign()
+        simulated.step()
+    assert scheduler.is_idle()
+    assert (set(caller.done), set(scheduler.held)) == ({accepted}, {follower, late})
+    assert not scheduler.gate.pauses  # so neither `resume` nor a restarted router meets it
+    scheduler.lift(lambda one: one is hold)
+    assert set(scheduler.queue) == {follower, late}

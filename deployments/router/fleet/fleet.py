@@ -76,7 +76,7 @@ class Fleet:
         replica = ReplicaState(
             connection_id, info.id, pool.settings.max_sequences, commands=Commands(self._catalog)
         )
-        self._scheduler.replicas[connection_id] = replica
+        self._scheduler.add_replica(replica)
         self._links[connection_id] = link = _Link(replica, pool)
         self.report(Report(connection_id, info, []))
         try:
@@ -220,7 +220,7 @@ class Fleet:
     def _detach(self, connection_id: str, cause: str) -> None:
         if link := self._links.pop(connection_id, None):
             self._vacate(link.replica, cause)
-            del self._scheduler.replicas[connection_id]
+            self._scheduler.remove_replica(link.replica)
             link.pool.forget(connection_id)
             link.has_commands.set()
             self.dispatch()

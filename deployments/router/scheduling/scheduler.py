@@ -62,6 +62,13 @@ class Scheduler:
         busy = {*self._running, *(lane.version.policy for lane in self.queue.samples)}
         return not busy if policy is None else policy not in busy
 
+    def add_replica(self, replica: ReplicaState) -> None:
+        self.replicas[replica.connection_id] = replica
+
+    def remove_replica(self, replica: ReplicaState) -> None:
+        """Only once it has been vacated."""
+        del self.replicas[replica.connection_id]
+
     # A request's usual way: it is submitted, assigned, and reported on until it ends.
 
     def submit(self, request: Request, cached: list[Rollout] | None = None) -> None:

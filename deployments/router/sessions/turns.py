@@ -34,7 +34,7 @@ class TurnRecorder:
             self._under_way[request] = session
             if spec.options.version and request.version not in session.versions:
                 session.versions.add(request.version)
-                self._leases.share(request, (session, request.version))
+                self._leases.share(request, session)
 
     def end(self, request: Request, delivered: bool, vocabulary: Vocabulary) -> None:
         spec, session = request.spec, self._under_way.pop(request, None)
@@ -59,5 +59,5 @@ class TurnRecorder:
 
     def _session_changed(self, session: Session, is_open: bool) -> None:
         if not is_open:
-            self._leases.release(*((session, version) for version in session.versions))
+            self._leases.release(session)
         self._leases.note_session(session.name, self.sessions.is_known(session.name))
