@@ -34,17 +34,17 @@ class LengthPredictor:
             self._overall = self._overall.including(length, 1000)
 
     def knows(self, request: Request) -> bool:
-        return request.spec.prompt_key in self._means or not _can_end_early(request)
+        return self._known(request) is not None
 
     def at_worst(self, request: Request) -> float:
         """For ordering: a prompt of which nothing has ended may be as long as its budget."""
-        mean = self._means.get(request.spec.prompt_key) if _can_end_early(request) else None
-        return min(_budget(request), mean.length) if mean else _budget(request)
+        known = self._known(request)
+        return _budget(request) if known is None else known
 
     def expected(self, request: Request) -> float:
-        worst = self.at_worst(request)
-        if self.knows(request):
-            return worst
+        if (known := self._known(request)) is not None:
+            return known
+        worst = _budget(request)
         probed = len(request.samples[0].rollout.token_ids)  # and the probe is still going
         return min(worst, (self._overall.length or worst / 4) + probed * OUTLIVING)
 
@@ -55,6 +55,12 @@ class LengthPredictor:
         going = request.unfinished / len(request.samples) if len(request.samples) > 1 else 0
         forecast = max(self.expected(request), done * (OUTLIVING + (2 - OUTLIVING) * going))
         return max(0, min(forecast * (1 + caution), _budget(request)) - done)
+
+    def _known(self, request: Request) -> float | None:
+        if not _can_end_early(request):
+            return _budget(request)
+        mean = self._means.get(request.spec.prompt_key)
+        return min(_budget(request), mean.length) if mean else None
 
 
 def _budget(request: Request) -> int:
