@@ -6,6 +6,7 @@ The settings are subclasses of the config: they have all of its keys, with the o
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from deployments.backends.base import Sharing
 from deployments.backends.capabilities import Capabilities
@@ -65,7 +66,7 @@ def _resolve_model(
 ) -> GraphSettings:
     listed = config.model if config.model in listed_names else None
     pools = [_resolve_pool(config, pool, base, listed, cluster_has_gpus) for pool in config.pools]
-    decided = {
+    decided: dict[str, Any] = {
         "pools": pools,
         "state_dir": _path(base, config.state_dir),
         "weights_dir": config.weights_dir and _path(base, config.weights_dir),
@@ -103,7 +104,7 @@ def _resolve_pool(
         device = str(pool.engine.get("device")).lower()
         wants_gpu = pool.backend != "mlx" and device not in ("cpu", "mps", "metal")
         gpus = pool.devices if wants_gpu and cluster_has_gpus else 0
-    decided = {
+    decided: dict[str, Any] = {
         "model": pool.model and _source(base, pool.model),
         "num_gpus": gpus,
         "min_replicas": pool.bounds[0],

@@ -1,7 +1,6 @@
 """The weights actor: the methods by which versions are published, leased and fetched."""
 
 import asyncio
-import os
 from collections.abc import AsyncGenerator, Awaitable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 from rollgraph.errors import RollgraphError, Unavailable
 from rollgraph.process import imports
 from rollgraph.protocol import wire
+from rollgraph.protocol.status import VersionsStatus
 from rollgraph.protocol.tensors import Buffer
 from rollgraph.transport.runtime import Runtime
 from rollgraph.transport.streams import Streaming
@@ -147,10 +147,8 @@ class WeightsActor(Streaming):
     async def judge(self, key: VersionKey, evidence: wire.Evidence) -> list[Verification]:
         return await verify.judge_stored(self._runtime, self._store, self._model, key, evidence)
 
-    async def status(self) -> dict[str, Any]:
-        status = self._store.status()
-        status["weights"]["pid"] = os.getpid()
-        return status
+    async def status(self) -> VersionsStatus:
+        return self._store.status()
 
     # For replicas.
 

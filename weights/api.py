@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from rollgraph.errors import RollgraphError
 from rollgraph.protocol import wire
+from rollgraph.protocol.status import VersionsStatus
 from rollgraph.protocol.tensors import Buffer
 from rollgraph.types import Verification, Version
 from weights.adapter import Adapter, VersionKey
@@ -81,7 +82,7 @@ class WeightsApi(Protocol):
 
     async def describe(self) -> tuple[ModelInfo, dict[str | None, Any]]: ...
 
-    async def status(self) -> dict[str, Any]: ...
+    async def status(self) -> VersionsStatus: ...
 
     # For the router.
 

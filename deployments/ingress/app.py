@@ -66,7 +66,7 @@ class Ingress:
 async def _health(gateway: Gateway) -> Json:
     try:
         async with asyncio.timeout(HEALTH_TIMEOUT_S):
-            health = await gateway.transport.call(wire.HEALTH, None)
+            health: Json = {**await gateway.transport.call(wire.HEALTH, None)}
     except (TimeoutError, Unavailable):
         return {"state": "starting", "message": "the router has not answered yet"}
     if health["state"] == "ready":

@@ -27,6 +27,7 @@ from rollgraph.errors import RollgraphError, Unavailable
 from rollgraph.process import imports
 from rollgraph.process.log import get_logger
 from rollgraph.protocol import wire
+from rollgraph.protocol.status import Health, Status, VersionsStatus
 from rollgraph.transport.base import retrying
 from rollgraph.transport.runtime import Runtime
 from rollgraph.transport.streams import Endpoint, Streaming
@@ -125,22 +126,24 @@ class Router(Streaming):
     async def detokenize(self, request: wire.DetokenizeRequest) -> str:
         return await asyncio.to_thread((await self._ready()).admission.detokenize, request)
 
-    async def health(self, _: None = None) -> dict[str, Any]:
+    async def health(self, _: None = None) -> Health:
         if self._failure:
             return {"state": "failed", "message": self._failure}
         if self._service is None:
             return {"state": "starting", "message": "the model's files are being read"}
         state, message = self._fleet.health()
         model = self._service.admission.model
-        facts = {
+        return {
+            "state": state,
+            "message": message,
+            "models": self._settings.listed_names,
             "model": model.name,
             "max_model_len": model.max_model_len,
             "run": self._settings.run,
         }
-        return {"state": state, "message": message, **facts, "models": self._settings.listed_names}
 
-    async def status(self, _: None = None) -> dict[str, Any]:
-        weights: dict[str, Any] = {"policies": self._fleet.latest, "weights": None}
+    async def status(self, _: None = None) -> Status:
+        weights: VersionsStatus = {"policies": self._fleet.latest, "weights": None}
         if self._service:
             with contextlib.suppress(RollgraphError, TimeoutError):  # it may be restarting
                 weights = await asyncio.wait_for(self._weights.status(), 3)
@@ -150,7 +153,8 @@ class Router(Streaming):
         return {
             **await self.health(),
             **weights,
-            **self._fleet.status(),
+            "pools": [pool.status() for pool in self._fleet.pools.values()],
+            "replicas": self._fleet.status(),
             "queued": scheduler.waiting,
             "paused": [{"policy": pause.policy, "mode": pause.mode} for pause in pauses],
             "asleep": scheduler.gate.asleep,
@@ -291,7 +295,7 @@ class Unstartable(Endpoint):
         self._message = message
         logger.error("cannot start: %s", message)
 
-    async def health(self, _: None = None) -> dict[str, Any]:
+    async def health(self, _: None = None) -> Health:
         return {"state": "failed", "message": self._message}
 
     status = health

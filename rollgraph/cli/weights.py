@@ -2,9 +2,10 @@
 
 import asyncio
 import json
+import operator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -21,6 +22,7 @@ from rollgraph.cli.common import (
 )
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import DEFAULT_POLICY
+from rollgraph.protocol.status import Status
 
 
 def publish(
@@ -78,7 +80,7 @@ def versions(
 def status(url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
     """Show pools, replicas, policies and the queue. Exits with 1 unless the graph is ready."""
 
-    async def ask() -> dict[str, Any]:
+    async def ask() -> Status:
         try:
             return await link.call(wire.STATUS, None)
         finally:
@@ -102,7 +104,8 @@ def status(url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
             print(plain(note))
         if "replicas" in now:
             head = "id", "backend", "dtype", "state", "running"
-            rows = ([*(r[key] for key in head), ", ".join(r["versions"])] for r in now["replicas"])
+            cells = operator.itemgetter(*head)
+            rows = ([*cells(r), ", ".join(r["versions"])] for r in now["replicas"])
             print()
             print_table((*head, "versions"), rows)
             print()

@@ -199,7 +199,7 @@ class AsyncClient:
         return judge(against, await self._call(wire.EVIDENCE, request, model))
 
     async def status(self, *, model: str | None = None) -> dict[str, Any]:
-        return await self._call(wire.STATUS, None, model)
+        return dict(await self._call(wire.STATUS, None, model))
 
     async def close(self) -> None:
         self._closed = True

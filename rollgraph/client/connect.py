@@ -5,7 +5,6 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from typing import Any
 
 from rollgraph.client.async_client import AsyncClient
 from rollgraph.client.blocking import Client
@@ -13,6 +12,7 @@ from rollgraph.errors import Unavailable
 from rollgraph.process.forks import check_ray_is_usable
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import DEFAULT_POLICY
+from rollgraph.protocol.status import Health
 from rollgraph.transport.base import Transport
 from rollgraph.transport.http import API_KEY, HttpTransport
 from rollgraph.transport.origin import FromRun
@@ -105,7 +105,7 @@ async def ready_client(
 
 async def _wait(
     transport: Transport, timeout_s: float | None, check: Callable[[str, str], None]
-) -> dict[str, Any]:
+) -> Health:
     began = changed = time.monotonic()
     previous = None
     while True:

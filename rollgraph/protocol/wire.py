@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 
 from rollgraph.errors import RollgraphError, Unavailable, UnknownVersion
 from rollgraph.protocol.options import Options, ScoreOptions, Selection
+from rollgraph.protocol.status import Health, Status
 from rollgraph.types import (
     Group,
     LogprobsMode,
@@ -330,8 +331,8 @@ TRAJECTORY = Route(ROUTER, "trajectory", SessionRequest, list[Trajectory])
 CLOSE_SESSION = Route(ROUTER, "close_session", SessionRequest, type(None))
 VERIFY = Route(ROUTER, "verify", VerifyRequest, list[Verification])
 EVIDENCE = Route(ROUTER, "evidence", VerifyRequest, Evidence)
-HEALTH = Route(ROUTER, "health", type(None), dict[str, Any])
-STATUS = Route(ROUTER, "status", type(None), dict[str, Any])
+HEALTH = Route(ROUTER, "health", type(None), Health)
+STATUS = Route(ROUTER, "status", type(None), Status)
 PUBLISH = Route(WEIGHTS, "publish", PublishRequest, int)
 OFFER = Route(WEIGHTS, "offer", OfferRequest, OfferReply)
 UPLOAD = Route(WEIGHTS, "upload", UploadRequest, type(None))

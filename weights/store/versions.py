@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
@@ -12,6 +13,7 @@ from rollgraph.errors import InvalidAdapter, InvalidRequest, Unavailable, Unknow
 from rollgraph.export.adapters import BASE_NAME
 from rollgraph.process.log import get_logger
 from rollgraph.protocol.options import DEFAULT_POLICY
+from rollgraph.protocol.status import VersionsStatus
 from rollgraph.protocol.tensors import Buffer
 from rollgraph.protocol.wire import NewVersionRequest, Piece, TensorInfo
 from rollgraph.transport.runtime import Runtime
@@ -119,13 +121,14 @@ class VersionStore:
                 yield (sent := catalog)
             await changed.wait()
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> VersionsStatus:
         undecided = self._undecided()
         stored = {name: [r.key.number for r in self.versions(name)] for name in self._policies}
         return {
             "policies": self.catalog().latest | {name: self.latest(name) for name in undecided},
             "undecided": undecided,
             "weights": {
+                "pid": os.getpid(),
                 "folder": str(self.root),
                 "publishes": self._publishes,
                 "publish_s": self._publish_s,

@@ -10,11 +10,11 @@ from prometheus_client.core import (
     SummaryMetricFamily,
 )
 
-from deployments.ingress.responses import Json
+from rollgraph.protocol.status import Status
 
 
 class Collector:
-    def __init__(self, status: Json) -> None:
+    def __init__(self, status: Status) -> None:
         self._status = status
 
     def collect(self) -> Iterator[Metric]:
@@ -23,7 +23,7 @@ class Collector:
         yield from _as_vllm(self._status)
 
 
-def _of_the_graph(status: Json) -> Iterator[Metric]:
+def _of_the_graph(status: Status) -> Iterator[Metric]:
     totals, first = status["totals"], status["totals"]["first_token"]
     yield CounterMetricFamily("rollgraph_tokens", "Sampled tokens", totals["tokens"])
     yield CounterMetricFamily("rollgraph_moves", "Stragglers moved", totals["moves"])
@@ -57,14 +57,14 @@ def _of_the_graph(status: Json) -> Iterator[Metric]:
         )
 
 
-def _of_each_replica(status: Json) -> Iterator[Metric]:
+def _of_each_replica(status: Status) -> Iterator[Metric]:
     labels = ["pool", "replica"]
     running = GaugeMetricFamily("rollgraph_running", "Sequences on a replica", labels=labels)
     cached = CounterMetricFamily(
         "rollgraph_cached_tokens", "Taken from the prefix cache", labels=labels
     )
     computed = CounterMetricFamily(
-        "rollgraph_computed_tokens", "SamplingCall through the model", labels=labels
+        "rollgraph_computed_tokens", "Run through the model", labels=labels
     )
     lag = GaugeMetricFamily(
         "rollgraph_version_lag",
@@ -84,7 +84,7 @@ def _of_each_replica(status: Json) -> Iterator[Metric]:
     yield from (running, cached, computed, lag)
 
 
-def _as_vllm(status: Json) -> Iterator[Metric]:
+def _as_vllm(status: Status) -> Iterator[Metric]:
     """The graph as one engine. A series is left out unless every replica can tell."""
     replicas = [replica for replica in status["replicas"] if replica["state"] == "ready"]
     labels = {"model_name": status["model"], "engine": "0"}

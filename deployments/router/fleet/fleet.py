@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import cast
 
 from deployments.protocol import (
     Asleep,
@@ -26,13 +26,12 @@ from deployments.router.scheduling.stragglers import Stragglers
 from deployments.settings import GraphSettings
 from rollgraph.errors import Unavailable
 from rollgraph.process.log import get_logger
+from rollgraph.protocol.status import ReplicaStatus
 from rollgraph.protocol.wire import Disconnected
 from rollgraph.transport.runtime import Runtime
 from weights.api import Catalog
 
-STALL_S = 5.0  # a longer gap between two reviews means that the router itself was frozen
-INTERNAL = ("capabilities", "fingerprint", "weights")  # not shown in the status
-
+STALL_S = 5.0
 logger = get_logger()
 
 
@@ -178,16 +177,12 @@ class Fleet:
         best = min((state for state, _ in states), key=("starting", "waiting", "failed").index)
         return best, "; ".join(message for _, message in states)
 
-    def status(self) -> dict[str, Any]:
-        pools, replicas = [], []
-        for name, pool in self.pools.items():
-            state, message = pool.state()
-            kind = {"backend": pool.settings.backend, "approximate": pool.approximate}
-            pools.append({"name": name, **kind, "state": state, "message": message})
-            for connection_id, info in pool.replicas.items():
-                running = len(self._links[connection_id].replica.samples)
-                replicas.append(_replica_status(info) | {"running": running})
-        return {"pools": pools, "replicas": replicas}
+    def status(self) -> list[ReplicaStatus]:
+        return [
+            _replica_status(info, len(self._links[connection_id].replica.samples))
+            for pool in self.pools.values()
+            for connection_id, info in pool.replicas.items()
+        ]
 
     def ready_replicas(self) -> list[ReplicaInfo]:
         infos = [info for pool in self.pools.values() for info in pool.replicas.values()]
@@ -252,9 +247,11 @@ class Fleet:
                     self._scheduler.fail(request, Unavailable(message))
 
 
-def _replica_status(info: ReplicaInfo) -> dict[str, Any]:
-    facts = {key: value for key, value in asdict(info).items() if key not in INTERNAL}
+def _replica_status(info: ReplicaInfo, running: int) -> ReplicaStatus:
     weights = info.weights
-    facts["base"] = weights.base if isinstance(weights, Serving | Asleep) else -1
-    facts["asleep"] = weights.asleep if isinstance(weights, Lent) else isinstance(weights, Asleep)
-    return facts
+    facts = vars(info) | {
+        "base": weights.base if isinstance(weights, Serving | Asleep) else -1,
+        "asleep": weights.asleep if isinstance(weights, Lent) else isinstance(weights, Asleep),
+        "running": running,
+    }
+    return cast(ReplicaStatus, {key: facts[key] for key in ReplicaStatus.__annotations__})

@@ -12,6 +12,7 @@ from deployments.protocol import ReplicaApi, ReplicaInfo
 from deployments.settings import PoolSettings
 from rollgraph.errors import RollgraphError
 from rollgraph.process.log import get_logger
+from rollgraph.protocol.status import PoolStatus
 from rollgraph.transport.runtime import Runtime
 from weights.adapter import Adapter
 
@@ -95,6 +96,13 @@ class Pool:
     @property
     def scales_from_zero(self) -> bool:
         return self.settings.min_replicas == 0 and not self.failure
+
+    def status(self) -> PoolStatus:
+        state, message = self.state()
+        name, backend = self.settings.name, self.settings.backend
+        return PoolStatus(
+            name=name, backend=backend, approximate=self.approximate, state=state, message=message
+        )
 
     def state(self) -> tuple[PoolState, str]:
         name = f"pool {self.settings.name!r}"
