@@ -15,7 +15,7 @@ from tests.support.docs import DOCS, PAGES, ROOT
 
 REFERENCE = DOCS / "reference"
 COMMANDS = typer.main.get_command(app).commands
-LINKED = [ROOT / "README.md", *PAGES]
+LINKED = [ROOT / "README.md", ROOT / "CHANGELOG.md", *PAGES]
 
 
 def prose(page):
@@ -142,3 +142,10 @@ def test_every_link_resolves(page):
 
 def test_the_readme_leads_to_every_page():
     assert {file for file, _ in links(ROOT / "README.md")} >= set(PAGES)
+
+
+def test_the_map_of_the_source_names_files_that_exist():
+    text = (ROOT / "docs" / "contributing.md").read_text()
+    paths = re.findall(r"`((?:rollgraph|weights|deployments|graphs|tests)/[\w./]*)`", text)
+    assert len(paths) > 30
+    assert [path for path in paths if not (ROOT / path).exists()] == []
