@@ -42,6 +42,7 @@ def test_metrics_count_what_happened(graph, tiny, policy):
         if s.name == "rollgraph_version_lag" and s.labels["policy"] == policy
     ]
     assert lags == [0, 0]
+    assert "# HELP rollgraph_computed_tokens_total Run through the model\n" in text
     # As TRL finds them.
     assert re.search(r'^vllm:cache_config_info\{.*kv_cache_size_tokens="[1-9]\d*"', text, re.M)
     for name in (
