@@ -3,7 +3,9 @@
 import pytest
 
 from deployments.ingress.common.bodies import schema
-from rollgraph import InvalidRequest
+from rollgraph import Group, InvalidRequest, Rollout
+from rollgraph.client.prompts import continuations
+from rollgraph.protocol.decoding import DecoderOptions
 from rollgraph.protocol.options import Options, parse
 
 
@@ -27,6 +29,22 @@ def test_a_mistake_names_its_option(given, param, message):
     with pytest.raises(InvalidRequest, match=message) as refusal:
         parse(Options, given)
     assert refusal.value.param == param
+
+
+@pytest.mark.parametrize("own", [{}, {"decoding": "thinkdeeper", "prefill": "Hi"}])
+def test_a_group_that_lists_every_decoders_options_can_be_continued(own):
+    listed = dict.fromkeys(DecoderOptions.model_fields) | parse(Options, own).model_dump()
+    group = Group(
+        index=0,
+        prompt_token_ids=[1],
+        rollouts=[Rollout(finish_reason="abort")],
+        policy="default",
+        options=listed,
+        logprobs_mode="processed",
+    )
+    [request] = continuations([group], {})
+    assert request.options.model_dump() == parse(Options, own).model_dump()
+    assert Options.model_validate(listed).model_dump() == request.options.model_dump()
 
 
 def test_the_openapi_spec_lists_them():
