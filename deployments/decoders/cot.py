@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from deployments.backends.base import SamplingParams, Token
 from deployments.backends.capabilities import Capabilities
-from deployments.decoders.driver import DrivenDecoder
-from deployments.decoders.state import DecoderState, Feed
+from deployments.decoders.driver import DecoderState, DrivenDecoder, Feed
 from deployments.detokenizer import Detokenizer
 from deployments.protocol import TextRules
 from rollgraph.errors import InvalidRequest

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 
 from deployments.backends.base import SamplingParams, Steering, Token
 from deployments.backends.capabilities import Capabilities
-from deployments.decoders.driver import DrivenDecoder
-from deployments.decoders.state import DecoderState, Feed
+from deployments.decoders.driver import DecoderState, DrivenDecoder, Feed
 from deployments.decoders.steering import Steerer
 from rollgraph.errors import InvalidRequest
 
@@ -113,7 +112,7 @@ class _Thinker:
     def _redirect(self) -> None:
         state = self._state
         if self._ended:
-            state.cancel(set(state.branches))
+            state.cancel_all()
         else:
             starts = [(state.sample.seed, self._output)]
             state.go_on(starts, state.task.sampling, self._steering)
