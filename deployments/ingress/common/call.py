@@ -27,6 +27,8 @@ Render = Callable[[Update | None], list[Json]]
 class SamplingCall:
     """Owns the call, and what it learns of the prompts: their token ids and their scores."""
 
+    vocabulary: Vocabulary  # known with the first update
+
     def __init__(
         self,
         gateway: Gateway,
@@ -86,6 +88,7 @@ class SamplingCall:
         return StreamingResponse(chunks(), media_type=kind)
 
     async def _updates(self, stream: bool) -> AsyncGenerator[Update, None]:
+        self.vocabulary = (await self._gateway.served()).vocabulary
         prompts = [PromptRequest(i, input, self.options) for i, input in enumerate(self.inputs)]
         if self.extras.truncate_prompt_tokens or self.extras.prompt_logprobs is not None:
             ids = await self._as_ids(prompts)
@@ -94,14 +97,13 @@ class SamplingCall:
             if self._score_only:
                 yield self._nothing_sampled(ids)
                 return
-        vocabulary = (await self._gateway.served()).vocabulary
         call = Call(self._gateway.transport, prompts, stream=stream, names=self._names)
         async with contextlib.aclosing(call.updates()) as updates:
             async for update in updates:
                 if self.extras.include_stop_str_in_output:
                     whole = (rollout for group in update.groups for rollout in group.rollouts)
                     for rollout in (delta.gained for delta in update.deltas) if stream else whole:
-                        rollout.text += self._stop_text(rollout, vocabulary)
+                        rollout.text += self._stop_text(rollout)
                 yield update
 
     async def _as_ids(self, prompts: list[PromptRequest]) -> list[list[int]]:
@@ -156,12 +158,12 @@ class SamplingCall:
             update.groups.append(group)
         return update
 
-    def _stop_text(self, rollout: Rollout, vocabulary: Vocabulary) -> str:
+    def _stop_text(self, rollout: Rollout) -> str:
         stop = rollout.stop_reason
         if not isinstance(stop, int):
             return stop or ""
-        skipped = self.options.skip_special_tokens and stop in vocabulary.special
-        return "" if skipped else vocabulary.token_text(stop)
+        skipped = self.options.skip_special_tokens and stop in self.vocabulary.special
+        return "" if skipped else self.vocabulary.token_text(stop)
 
 
 def _check_whole(groups: list[Group], shows_aborts: bool) -> None:

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from deployments.ingress.common.call import SamplingCall
 from deployments.ingress.responses import Json
-from deployments.vocabulary import Vocabulary
 from rollgraph.types import Rollout, Score
 
 
@@ -41,55 +40,21 @@ def prompt_positions(call: SamplingCall, index: int) -> Iterator[Position]:
     return positions(call.prompts[index][1:], call.scores[index], call.extras.prompt_logprobs or 0)
 
 
-def prompt_logprobs(call: SamplingCall, index: int, vocabulary: Vocabulary) -> list[Json | None]:
+def prompt_logprobs(call: SamplingCall, index: int) -> list[Json | None]:
     def entry(one: Candidate) -> Json:
-        text = vocabulary.token_text(one.token_id)
+        text = call.vocabulary.token_text(one.token_id)
         return {"logprob": one.logprob, "rank": one.rank, "decoded_token": text}
 
     tables = (position.candidates for position in prompt_positions(call, index))
     return [None, *({str(one.token_id): entry(one) for one in table} for table in tables)]
 
 
-class ChoiceTotals:
-    """Owns a reply's token count and each choice's version spans. A choice may come in parts."""
-
-    def __init__(self, call: SamplingCall) -> None:
-        self._call = call
-        self._spans: dict[int, list[Json]] = {}
-        self._tokens = 0
-
-    def is_new(self, index: int) -> bool:
-        return index not in self._spans
-
-    def choice(self, index: int, rollout: Rollout) -> Json:
-        spans = self._spans.setdefault(index, [])
-        options = self._call.options
-        for span in rollout.weight_versions:
-            if spans and spans[-1]["version"] == str(span.version):
-                spans[-1]["end"] = span.end
-            else:
-                spans.append({"version": str(span.version), "start": span.start, "end": span.end})
-        self._tokens += len(rollout.token_ids)
-        # As in vLLM, the model's own end token is no stop reason.
-        asked_for = rollout.stop_reason in (*options.stop, *options.stop_token_ids)
-        choice: Json = {
-            "index": index,
-            "finish_reason": rollout.finish_reason,
-            "stop_reason": rollout.stop_reason if asked_for else None,
-        }
-        if options.sampling_mask:
-            choice["sampling_mask"] = rollout.sampling_mask or []
-        if options.decoding:
-            choice["forced"] = rollout.forced or []
-        if rollout.confidence is not None:
-            choice["confidence_score"] = rollout.confidence
-        if rollout.finish_reason:
-            choice["weight_versions"] = spans
-        if rollout.error:
-            choice["error"] = rollout.error
-        return choice
-
-    def usage(self) -> Json:
-        prompt, completion = sum(map(len, self._call.prompts.values())), self._tokens
-        total = prompt + completion
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}
+def version_spans(rollout: Rollout, earlier: list[Json] | None = None) -> list[Json]:
+    """Which version sampled which tokens. `earlier` has the spans of a choice's parts so far."""
+    spans = earlier or []
+    for span in rollout.weight_versions:
+        if spans and spans[-1]["version"] == str(span.version):
+            spans[-1]["end"] = span.end
+        else:
+            spans.append({"version": str(span.version), "start": span.start, "end": span.end})
+    return spans

@@ -7,27 +7,24 @@ from starlette.responses import Response
 
 from deployments.ingress.common.bodies import StreamOptions
 from deployments.ingress.common.call import SamplingCall
-from deployments.ingress.common.choices import ChoiceTotals
+from deployments.ingress.common.choices import version_spans
 from deployments.ingress.responses import Json, json_response
-from deployments.vocabulary import Vocabulary
 from rollgraph.protocol.wire import Delta, Update
 from rollgraph.types import Rollout
 
 
 class ResponseBuilder(ABC):
-    """Owns the envelope of a reply. A route's subclass fills in its own fields."""
+    """Owns a reply's envelope and its totals. A route's subclass fills in its own fields."""
 
     announces_choices = False  # whether a stream starts with an empty chunk for each choice
 
-    def __init__(
-        self, call: SamplingCall, vocabulary: Vocabulary, head: Json, stream: StreamOptions | None
-    ) -> None:
+    def __init__(self, call: SamplingCall, head: Json, stream: StreamOptions | None) -> None:
         """`head` is in every chunk. With no `stream`, the reply is whole."""
         self._call = call
-        self._vocabulary = vocabulary
         self._stream = stream
         self._head = {**head, "created": int(time.time())}
-        self._totals = ChoiceTotals(call)
+        self._spans: dict[int, list[Json]] = {}  # by choice
+        self._sampled = 0
         self._began = False
 
     async def response(self) -> Response:
@@ -70,13 +67,38 @@ class ResponseBuilder(ABC):
         return [self._envelope([choice], always) for choice in choices]
 
     def _choice(self, prompt: int, sample: int, rollout: Rollout) -> Json:
-        index = prompt * self._call.options.n + sample
+        options = self._call.options
+        index = prompt * options.n + sample
         rollout = self._settled(index, rollout)
-        content = self._content(index, rollout, self._totals.is_new(index))
-        return self._totals.choice(index, rollout) | content
+        content = self._content(index, rollout, first=index not in self._spans)
+        spans = self._spans[index] = version_spans(rollout, self._spans.get(index))
+        self._sampled += len(rollout.token_ids)
+        # As in vLLM, the model's own end token is no stop reason.
+        asked_for = rollout.stop_reason in (*options.stop, *options.stop_token_ids)
+        choice: Json = {
+            "index": index,
+            "finish_reason": rollout.finish_reason,
+            "stop_reason": rollout.stop_reason if asked_for else None,
+        }
+        if options.sampling_mask:
+            choice["sampling_mask"] = rollout.sampling_mask or []
+        if options.decoding:
+            choice["forced"] = rollout.forced or []
+        if rollout.confidence is not None:
+            choice["confidence_score"] = rollout.confidence
+        if rollout.finish_reason:
+            choice["weight_versions"] = spans
+        if rollout.error:
+            choice["error"] = rollout.error
+        return choice | content
 
     def _envelope(self, choices: list[Json], with_usage: bool) -> Json:
         opening = {} if self._began else self._opening()
         self._began = True
-        usage = {"usage": self._totals.usage()} if with_usage else {}
+        usage = {"usage": self._usage()} if with_usage else {}
         return {**self._head, **opening, "choices": choices, **usage}
+
+    def _usage(self) -> Json:
+        prompt = sum(map(len, self._call.prompts.values()))
+        total = prompt + self._sampled
+        return {"prompt_tokens": prompt, "completion_tokens": self._sampled, "total_tokens": total}

@@ -22,7 +22,7 @@ from deployments.ingress.common.bodies import (
     to_options,
 )
 from deployments.ingress.common.call import SamplingCall
-from deployments.ingress.common.choices import ChoiceTotals, Position, positions, prompt_positions
+from deployments.ingress.common.choices import Position, positions, prompt_positions, version_spans
 from deployments.ingress.gateway import Gateway, without_nulls
 from deployments.ingress.responses import Json, json_response
 from rollgraph.errors import InvalidRequest, Unavailable
@@ -104,12 +104,12 @@ def _reply(call: SamplingCall, group: Group, top: int | None) -> Json:
     def table(place: Position) -> Json:
         return {str(one.token_id): one.logprob for one in place.candidates}
 
-    rollouts, totals = group.rollouts, ChoiceTotals(call)
+    rollouts = group.rollouts
     reply: Json = {
         "text": [rollout.text for rollout in rollouts],
         # Its client knows only these two. A deadline is a budget, as max_tokens is.
         "finish_reasons": ["stop" if r.finish_reason == "stop" else "length" for r in rollouts],
-        "weight_versions": [totals.choice(*one)["weight_versions"] for one in enumerate(rollouts)],
+        "weight_versions": [version_spans(rollout) for rollout in rollouts],
         "policy": group.policy,
         "logprobs_mode": group.logprobs_mode,
     }

@@ -11,7 +11,7 @@ from deployments.ingress.auth import ADMIN
 from deployments.ingress.common.adapters import publish_folder
 from deployments.ingress.common.bodies import VllmExtras, request_schema
 from deployments.ingress.common.call import SamplingCall
-from deployments.ingress.common.choices import ChoiceTotals, Position, positions, prompt_positions
+from deployments.ingress.common.choices import Position, positions, prompt_positions, version_spans
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import Json, json_response
 from rollgraph.errors import RollgraphError, UnknownVersion
@@ -80,7 +80,7 @@ def routes(gateway: Gateway) -> APIRouter:
             "completion": sample.text if body.include_text else None,
             "adapter_version": _adapter_version(active),
             "finish_reason": sample.finish_reason,
-            "weight_versions": ChoiceTotals(call).choice(0, sample)["weight_versions"],
+            "weight_versions": version_spans(sample),
             "prompt_logprobs": call.scores[0].logprobs if body.include_prompt_logprobs else None,
             "top_k_logprobs": None,
             "prompt_top_k_logprobs": None,

@@ -25,7 +25,6 @@ from deployments.ingress.openai.body import CommonBody
 from deployments.ingress.openai.parser import THINK, THINK_END, MessageParser
 from deployments.ingress.responses import Json
 from deployments.tool_formats import Schemas, ToolCall
-from deployments.vocabulary import Vocabulary
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol import wire
 from rollgraph.protocol.limits import MAX_MESSAGES
@@ -76,7 +75,7 @@ async def answer(gateway: Gateway, fields: Json) -> Response:
         final = parse(Options, dict(options) | changes) if changes else options
         names = head["id"], body.request_id
         call = SamplingCall(gateway, [body.messages], final, body, names=names)
-        return await _Builder(call, vocabulary, head, body, parser).response()
+        return await _Builder(call, head, body, parser).response()
     except InvalidRequest as error:
         if error.param != "grammar" or "grammar" not in changes:
             raise
@@ -147,14 +146,9 @@ class _Builder(ResponseBuilder):
     announces_choices = True  # the openai client's stream helper fails if they start out of order
 
     def __init__(
-        self,
-        call: SamplingCall,
-        vocabulary: Vocabulary,
-        head: Json,
-        body: Body,
-        parser: Callable[[], MessageParser],
+        self, call: SamplingCall, head: Json, body: Body, parser: Callable[[], MessageParser]
     ) -> None:
-        super().__init__(call, vocabulary, head, body.streaming)
+        super().__init__(call, head, body.streaming)
         self._body = body
         self._parsers: defaultdict[int, MessageParser] = defaultdict(parser)  # by choice
 
@@ -163,7 +157,7 @@ class _Builder(ResponseBuilder):
         if self._body.return_token_ids:
             opening["prompt_token_ids"] = self._call.prompts[0]
         if self._call.scores:
-            opening["prompt_logprobs"] = prompt_logprobs(self._call, 0, self._vocabulary)
+            opening["prompt_logprobs"] = prompt_logprobs(self._call, 0)
         return opening
 
     def _content(self, index: int, rollout: Rollout, first: bool) -> Json:
@@ -214,6 +208,6 @@ class _Builder(ResponseBuilder):
         return {"index": number, **whole} if self._body.stream else whole
 
     def _entry(self, one: Candidate) -> Json:
-        name = self._body.token_name(self._vocabulary, one.token_id)
-        data = list(self._vocabulary.token_bytes(one.token_id))
+        name = self._body.token_name(self._call.vocabulary, one.token_id)
+        data = list(self._call.vocabulary.token_bytes(one.token_id))
         return {"token": name, "logprob": one.logprob, "bytes": data}

@@ -14,7 +14,7 @@ from deployments.ingress.gateway import Gateway
 from deployments.ingress.openai.body import CommonBody
 from deployments.ingress.openai.offsets import Echo, Offsets, echo
 from deployments.ingress.responses import Json
-from deployments.vocabulary import Speller, Vocabulary
+from deployments.vocabulary import Speller
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.options import MAX_TOP_LOGPROBS
 from rollgraph.protocol.wire import Input
@@ -46,7 +46,7 @@ async def answer(gateway: Gateway, fields: Json) -> Response:
     inputs = _inputs(body.prompt)
     call = SamplingCall(gateway, inputs, options, extras, names=names, score_only=score_only)
     head["object"] = "text_completion"
-    return await _Builder(call, served.vocabulary, head, body).response()
+    return await _Builder(call, head, body).response()
 
 
 def _inputs(prompt: Any) -> list[Input]:
@@ -63,8 +63,8 @@ def _inputs(prompt: Any) -> list[Input]:
 
 
 class _Builder(ResponseBuilder):
-    def __init__(self, call: SamplingCall, vocabulary: Vocabulary, head: Json, body: Body) -> None:
-        super().__init__(call, vocabulary, head, body.streaming)
+    def __init__(self, call: SamplingCall, head: Json, body: Body) -> None:
+        super().__init__(call, head, body.streaming)
         self._body = body
         self._offsets: dict[int, Offsets] = {}  # by choice
         self._echo = functools.cache(self._echoed)
@@ -75,7 +75,7 @@ class _Builder(ResponseBuilder):
         if index not in self._offsets:
             options = self._call.options
             prompt = self._call.prompts[index // options.n]
-            speller = Speller(self._vocabulary, prompt, options.skip_special_tokens)
+            speller = Speller(self._call.vocabulary, prompt, options.skip_special_tokens)
             self._offsets[index] = Offsets(speller)
         return self._offsets[index].settled(rollout)
 
@@ -91,7 +91,7 @@ class _Builder(ResponseBuilder):
         if first and body.return_token_ids:
             content["prompt_token_ids"] = call.prompts[prompt]
         if first and call.scores:
-            content["prompt_logprobs"] = prompt_logprobs(call, prompt, self._vocabulary)
+            content["prompt_logprobs"] = prompt_logprobs(call, prompt)
         return content
 
     def _echoed(self, prompt: int) -> Echo:
@@ -102,7 +102,7 @@ class _Builder(ResponseBuilder):
         if text is not None and self._body.logprobs is None:
             return Echo(text, [])
         add_special = call.options.add_special_tokens is not False
-        return echo(self._vocabulary, call.prompts[prompt], text, add_special)
+        return echo(call.vocabulary, call.prompts[prompt], text, add_special)
 
     def _logprobs(self, index: int, rollout: Rollout, with_prompt: bool) -> Json:
         call, prompt = self._call, index // self._call.options.n
@@ -129,4 +129,4 @@ class _Builder(ResponseBuilder):
         }
 
     def _name(self, token_id: int) -> str:
-        return self._body.token_name(self._vocabulary, token_id)
+        return self._body.token_name(self._call.vocabulary, token_id)

@@ -22,7 +22,6 @@ from deployments.ingress.common.messages import Message, gather_template_variabl
 from deployments.ingress.common.response_builder import ResponseBuilder
 from deployments.ingress.gateway import Gateway, without_nulls
 from deployments.ingress.responses import Json, json_response
-from deployments.vocabulary import Vocabulary
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol import wire
 from rollgraph.protocol.limits import MAX_MESSAGES
@@ -82,7 +81,7 @@ def routes(default: Gateway) -> APIRouter:
         id = body.request_id or uuid.uuid4().hex
         call = SamplingCall(gateway, [body.token_ids], options, params, names=[id])
         head = {"request_id": id, "model": body.model or served.model.name}
-        return await _Builder(call, served.vocabulary, head, body, params).response()
+        return await _Builder(call, head, body, params.logprobs).response()
 
     @api.post("/tokenize", openapi_extra=request_schema(_Tokenize))
     async def tokenize(request: Request) -> Response:
@@ -112,24 +111,17 @@ def routes(default: Gateway) -> APIRouter:
 
 
 class _Builder(ResponseBuilder):
-    def __init__(
-        self,
-        call: SamplingCall,
-        vocabulary: Vocabulary,
-        head: Json,
-        body: _Generate,
-        params: VllmSamplingParams,
-    ) -> None:
+    def __init__(self, call: SamplingCall, head: Json, body: _Generate, top: int | None) -> None:
         head["output_mode"] = body.output_mode
-        super().__init__(call, vocabulary, head, body.stream_options if body.stream else None)
+        super().__init__(call, head, body.stream_options if body.stream else None)
         self._body = body
-        self._top = params.logprobs
+        self._top = top
 
     def _opening(self) -> Json:
         call = self._call
         return {
             "prompt_token_ids": call.prompts[0] if self._body.return_token_ids else None,
-            "prompt_logprobs": prompt_logprobs(call, 0, self._vocabulary) if call.scores else None,
+            "prompt_logprobs": prompt_logprobs(call, 0) if call.scores else None,
         }
 
     def _content(self, index: int, rollout: Rollout, first: bool) -> Json:
