@@ -2,14 +2,16 @@
 
 import json
 import re
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, WithJsonSchema
 from starlette.requests import Request
 
+from deployments import tool_formats
+from deployments.config import ToolFormatName
 from deployments.ingress.responses import Json
 from rollgraph.errors import InvalidRequest
-from rollgraph.protocol.decoding import DecoderOptions
+from rollgraph.protocol.decoding import OWN_OPTIONS, DecoderOptions
 from rollgraph.protocol.limits import MAX_LABEL_SIZE, MAX_NAME_CHARS, check_size
 from rollgraph.protocol.options import MAX_TOP_LOGPROBS, Options, Strict, parse
 
@@ -34,6 +36,19 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 # These describe the caller, and ask for nothing either.
 _LABELS = ("user", "metadata", "safety_identifier", "service_tier", "prompt_cache_key")
 _STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
+_TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "reasoning_effort")
+
+# For the OpenAPI spec alone: a template may take other roles and keys.
+_MESSAGE = {
+    "type": "object",
+    "properties": {
+        "role": {"type": "string", "examples": ["system", "user", "assistant", "tool"]},
+        "content": {"type": ["string", "array", "null"]},
+        "tool_calls": {"type": "array", "items": {"type": "object"}},
+    },
+    "required": ["role", "content"],
+}
+Message = Annotated[Json, WithJsonSchema(_MESSAGE)]
 
 
 class VllmExtras(Strict):
@@ -71,6 +86,19 @@ def take_session(request: Request, body: Json) -> Json:
     """The `session` option, if vLLM's field or its header gives one."""
     name = body.pop("session_id", None) or request.headers.get("x-session-id")
     return {"session": name} if name else {}
+
+
+def gather_template_variables(given: Json, tool_format: ToolFormatName) -> None:
+    """Move the fields that are template variables into `chat_template_kwargs`."""
+    name = "chat_template_kwargs"
+    variables = decoded(given.get(name, {}), name)
+    if not isinstance(variables, dict):
+        raise InvalidRequest(f"{name} must be an object", name)
+    taken = OWN_OPTIONS.get(str(given.get("decoding")), ())
+    fields = [key for key in _TEMPLATE_FIELDS if key in given and key not in taken]
+    given[name] = {key: given.pop(key) for key in fields} | variables
+    if tool_format != "auto":
+        given[name][tool_formats.VARIABLE] = tool_format
 
 
 def to_options(given: Json, extras: VllmExtras, model: str) -> Options:

@@ -14,10 +14,9 @@ from starlette.responses import Response
 from deployments import tool_formats
 from deployments.backends.grammar import rule
 from deployments.config import ToolFormatName
-from deployments.ingress.common.bodies import split, to_options
+from deployments.ingress.common.bodies import Message, gather_template_variables, split, to_options
 from deployments.ingress.common.call import SamplingCall
 from deployments.ingress.common.choices import Candidate, positions, prompt_logprobs
-from deployments.ingress.common.messages import Message, gather_template_variables
 from deployments.ingress.common.response_builder import ResponseBuilder
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.openai import forcing

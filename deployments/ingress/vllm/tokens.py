@@ -7,9 +7,11 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt, WithJsonSchema
 
 from deployments.ingress.common.bodies import (
+    Message,
     StreamOptions,
     VllmExtras,
     VllmSamplingParams,
+    gather_template_variables,
     request_schema,
     schema,
     split,
@@ -18,7 +20,6 @@ from deployments.ingress.common.bodies import (
 )
 from deployments.ingress.common.call import SamplingCall
 from deployments.ingress.common.choices import Candidate, positions, prompt_logprobs
-from deployments.ingress.common.messages import Message, gather_template_variables
 from deployments.ingress.common.response_builder import ResponseBuilder
 from deployments.ingress.gateway import Gateway, without_nulls
 from deployments.ingress.responses import Json, json_response
