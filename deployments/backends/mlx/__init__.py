@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -14,14 +15,12 @@ from rollgraph.types import LogprobsMode
 class Options(Strict):
     """An MLX pool's `engine` options."""
 
+    devices: ClassVar[int] = 1
+
     max_kv_size: int | None = Field(None, ge=2)
     cache_limit_gb: float | None = Field(None, ge=0)
     prompt_cache_gb: float = Field(1, ge=0)
     prefill_step_size: int = Field(512, ge=1)
-
-    @property
-    def devices(self) -> int:
-        return 1
 
     @property
     def approximate(self) -> bool:

@@ -5,7 +5,7 @@ This module is its declaration, and loads no engine. Start reading at `engine.py
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -17,6 +17,8 @@ from rollgraph.types import LogprobsMode
 
 class Options(Strict):
     """A torch pool's `engine` options."""
+
+    devices: ClassVar[int] = 1
 
     device: str | None = None
     cache_gb: float | None = Field(None, gt=0)
@@ -32,10 +34,6 @@ class Options(Strict):
         if self.cache_gb and self.cache_share:
             raise ValueError("cache_share: cannot go with cache_gb")
         return self
-
-    @property
-    def devices(self) -> int:
-        return 1
 
     @property
     def approximate(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -14,16 +15,11 @@ from rollgraph.types import LogprobsMode
 class Options(Strict):
     """A tinygrad pool's `engine` options."""
 
+    devices: ClassVar[int] = 1
+    approximate: ClassVar[bool] = False
+
     device: str | None = Field(None, min_length=1)
     dequantize: bool = True
-
-    @property
-    def devices(self) -> int:
-        return 1
-
-    @property
-    def approximate(self) -> bool:
-        return False
 
     def capabilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Capabilities:
         return Capabilities(
