@@ -90,8 +90,8 @@ class Worker:
             seeded=options.seed is not None,
         )
         self._options.capabilities("processed", self._spec.gpus).check_sampling(sampling)
-        stream = secrets.randbits(64) if options.seed is None else options.seed % 2**64
-        samples = [Sample(next(self._ids), stream)]
+        seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
+        samples = [Sample(next(self._ids), seed)]
         task = Generation(VersionKey(DEFAULT_POLICY, 0), prompt, sampling, samples)
         return Assignment(task, TextRules(options.stop))
 
