@@ -29,9 +29,9 @@ POLICIES = st.sampled_from(["default", "Default", "a/b"])
 KEEP = 2
 
 
-def open_store(state_dir, source="model", fingerprint="fingerprint"):
+def open_store(state_dir, source="model", fingerprint="fingerprint", run="only", resume=True):
     settings = SimpleNamespace(
-        state_dir=state_dir, source=source, run="only", resume=True, keep_versions=KEEP
+        state_dir=state_dir, source=source, run=run, resume=resume, keep_versions=KEEP
     )
     store = VersionStore(memory.Runtime(None), settings, fingerprint)
     store.record_run()
@@ -187,6 +187,17 @@ def test_metadata_comes_back_as_json_wrote_it(tmp_path):
     close(store)
     [record] = open_store(tmp_path).versions("default")
     assert (record.metadata, record.error) == (metadata, None)
+
+
+def test_a_graph_that_lost_its_folder_for_a_while_keeps_what_it_publishes_afterwards(tmp_path):
+    for run in ("first", "second"):
+        close(open_store(tmp_path, run=run, resume=False))
+    store, key = open_store(tmp_path, run="first", resume=False), VersionKey("default", 1)
+    asyncio.run(add(store, key))
+    close(store)
+    store = open_store(tmp_path, run="first", resume=False)  # Only its actor has restarted.
+    assert store.find("default", None) == key
+    assert not store.begins_run
 
 
 def test_versions_belong_to_one_base_model(tmp_path):

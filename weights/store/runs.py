@@ -30,14 +30,15 @@ class Runs:
             numbers = [0, *(record.run for record in records), *(run.number for run in stored)]
             stored = [*stored, Run(run_id, max(numbers) + 1, resume)]
         self.present = stored[-1]
-        self.by_id = {run.id: run for run in stored[-MAX_RUNS:]}
+        self.history = stored[-MAX_RUNS:]  # An id may recur, if another graph came in between.
+        self._by_id = {run.id: run for run in self.history}
 
     def goes_on(self, versions: list[Record], run_id: str | None = None) -> bool | None:
         """Whether a request that names no version means the last of these, or else version 0.
 
         None if only the user can say. `run_id` is the run that the client connected to.
         """
-        run = self.by_id.get(run_id or self.present.id)
+        run = self._by_id.get(run_id or self.present.id)
         if run is None:  # It was on another state folder.
             return True if versions and versions[-1].run == self.present.number else None
         if not versions or versions[-1].run >= run.number:
@@ -49,7 +50,7 @@ class Runs:
         numbers = [record.key.number for record in versions]
         if (goes_on := self.goes_on(versions, run_id)) is not None:
             return numbers[-1] if goes_on and numbers else 0
-        if run_id and run_id not in self.by_id:
+        if run_id and run_id not in self._by_id:
             raise UnknownVersion(
                 "the graph has restarted on another state_dir, which lacks the versions that this "
                 f"client knew: publish to {policy!r} again, or connect again",

@@ -60,7 +60,7 @@ class VersionStore:
 
     def record_run(self) -> None:
         """Call this once all that a new run does first is done, so that a crash repeats that."""
-        self._folder.write_runs(list(self._runs.by_id.values()))
+        self._folder.write_runs(self._runs.history)
 
     # Which versions there are.
 
