@@ -12,7 +12,7 @@ from rollgraph.client.call import Call, scores
 from rollgraph.client.prompts import checked_ids, continuations, plain_input, prompt_requests
 from rollgraph.client.submit import AsyncGroupFuture, Submitter
 from rollgraph.errors import InvalidRequest, Unavailable
-from rollgraph.export import adapters, checkpoints
+from rollgraph.export import adapters, checkpoints, values
 from rollgraph.process.forks import PerProcess
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import DEFAULT_POLICY, Options, ScoreOptions, Selection, parse
@@ -229,7 +229,7 @@ class AsyncClient:
 
     async def _publish(
         self,
-        exported: adapters.Export | checkpoints.Checkpoint,
+        exported: values.Export | checkpoints.Checkpoint,
         metadata: Mapping[str, Any] | None,
         expect_latest: int | None,
         policy: str | None,

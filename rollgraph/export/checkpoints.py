@@ -18,11 +18,10 @@ import numpy as np
 
 from rollgraph import private_api
 from rollgraph.errors import InvalidAdapter, Unavailable
-from rollgraph.export import adapters
+from rollgraph.export import adapter_folders
+from rollgraph.export.values import check_whole, is_mlx_module, plain_config
 from rollgraph.protocol import folders, wire
-from rollgraph.protocol.folders import INDEX_FILE as INDEX_FILE
-from rollgraph.protocol.folders import WEIGHTS_FILE as WEIGHTS_FILE
-from rollgraph.protocol.folders import Checked
+from rollgraph.protocol.folders import INDEX_FILE, WEIGHTS_FILE, Checked
 from rollgraph.protocol.tensors import Buffer, split
 from rollgraph.protocol.wire import Piece, TensorInfo
 
@@ -38,8 +37,11 @@ _Stored = tuple[str, Iterable[int], Callable[[], Buffer]]  # its type, its shape
 
 
 class Checkpoint:
+    """Owns the list of a model's tensors, and reads each one again when it is to be sent."""
+
     def __init__(self, tensors: Mapping[str, _Stored], config: dict[str, Any] | None) -> None:
-        self.config, self.manifest = config, []
+        self.config = config
+        self.manifest = []
         self._read = lru_cache(1)(lambda name: tensors[name][2]())
         for name, (stored_as, shape, _) in sorted(tensors.items()):
             dtype: Any = _DTYPES.get(stored_as, stored_as)
@@ -91,8 +93,8 @@ def read(source: Any, config: Any) -> Checkpoint | None:
         folder = Path(source).expanduser()
         signs = ("config.json", WEIGHTS_FILE, INDEX_FILE)
         is_model = any(os.path.exists(folder / name) for name in signs)
-        return from_folder(folder) if is_model and not adapters.find(folder) else None
-    if adapters.is_mlx_module(source):
+        return from_folder(folder) if is_model and not adapter_folders.find(folder) else None
+    if is_mlx_module(source):
         state = dict(sys.modules["mlx.utils"].tree_flatten(source.parameters()))
         return _from_state(state, None)
     if isinstance(source, Mapping):
@@ -103,36 +105,36 @@ def read(source: Any, config: Any) -> Checkpoint | None:
     if hasattr(source, "peft_config") or not hasattr(source, "save_pretrained"):
         return None
     for name, tensor in source.named_parameters():  # on a sharded model, state_dict() is collective
-        adapters.check_whole(name, tensor)
+        check_whole(name, tensor)
     state = {
         WRAPPERS.sub("", name): tensor.detach() for name, tensor in source.state_dict().items()
     }
-    return _from_state(private_api.as_saved(source, state), adapters.plain_config(source.config))
+    return _from_state(private_api.as_saved(source, state), plain_config(source.config))
 
 
 def from_folder(folder: Path, checked: Checked = Path) -> Checkpoint:
     """Every file goes through `checked` before it is opened."""
     tensors: dict[str, _Stored] = {}
     try:
-        files, config = folders.weights_files(folder, checked), None
+        files = folders.weights_files(folder, checked)
         if not folders.has_weights(folder):
             raise InvalidAdapter(f"{folder} has no {WEIGHTS_FILE}, and weights are never unpickled")
-        if (file := checked(folder / "config.json")).exists():
-            config = adapters.plain_config(json.loads(file.read_text("utf-8-sig")))
+        file = checked(folder / "config.json")
+        config = plain_config(json.loads(file.read_text("utf-8-sig"))) if file.exists() else None
         for name in files:
             header, _, data = split(np.memmap(checked(folder / name), np.uint8, "r"))
             for key, entry in header.items():
                 view = data[slice(*entry["data_offsets"])]
                 tensors[key] = entry["dtype"], entry["shape"], partial(np.asarray, view)
         return Checkpoint(tensors, config)
-    except (OSError, ValueError, TypeError, LookupError, AttributeError) as error:
+    except folders.UNREADABLE as error:
         raise InvalidAdapter(f"{folder} is not a whole checkpoint: {error}") from None
 
 
 def _from_state(state: Mapping[Any, Any], config: dict[str, Any] | None) -> Checkpoint | None:
     tensors: dict[str, _Stored] = {}
     for name, tensor in state.items():
-        adapters.check_whole(name, tensor)
+        check_whole(name, tensor)
         if "lora_" in name:
             return None
         if not hasattr(tensor, "dtype"):

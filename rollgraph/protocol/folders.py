@@ -14,6 +14,8 @@ from rollgraph.protocol.tensors import Array, Buffer, floats
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+# What reading a missing or malformed checkpoint may raise.
+UNREADABLE = (OSError, ValueError, TypeError, LookupError, AttributeError)
 
 Checked = Callable[[Path], Path]
 """Sees each file before it is opened, and may refuse it."""

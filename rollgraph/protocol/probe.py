@@ -17,6 +17,7 @@ import numpy as np
 from rollgraph.protocol.folders import StoredTensor
 from rollgraph.protocol.tensors import Array
 
+BASE_NAME = "base_model_name_or_path"  # the key by which peft names the base
 PROBE_KEY = "base_probe"
 VALUES = 256  # from the start of each tensor, which resizing the embeddings leaves alone
 LAYERS = 4  # for each kind of tensor, from the first layer to the last
@@ -26,7 +27,6 @@ _FRAMES = frozenset(
     {"model", "base_model", "language_model", "transformer", "base_layer", "linear", "module"}
     | {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 )
-_RESCALED_BY_MLX = ("falcon_h1",)  # mlx-lm multiplies their matrices as it loads them
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,13 @@ def plain_name(name: str) -> str:
 
 
 def probe_torch(model: Any, active: str) -> Probe:
-    torch, found = sys.modules["torch"], {}
+    torch = sys.modules["torch"]
     merged = tuple(
         f"{name}."
         for name, layer in model.named_modules()
         if vars(layer).get("merged_adapters") == [active]
     )
+    found = {}
     for name, parameter in model.named_parameters():
         # Quantized, sharded and offloaded weights have a class or a type of their own.
         is_plain = type(parameter) is torch.nn.Parameter and not parameter.is_meta
@@ -73,36 +74,21 @@ def probe_torch(model: Any, active: str) -> Probe:
         if is_plain and is_float and not name.startswith(merged):
             found[name] = parameter
     samples = {}
-    for name in _choose(found):
-        values = _start_of(found[name].detach()).cpu().float().numpy()
+    for name in choose(found):
+        values = start_of(found[name].detach()).cpu().float().numpy()
         samples[plain_name(name)] = Sample.of(found[name].shape, values, ".base_layer." in name)
-    return Probe(samples, direct=True)
-
-
-def probe_mlx(model: Any) -> Probe:
-    mx, flatten = sys.modules["mlx.core"], sys.modules["mlx.utils"].tree_flatten
-    most_axes = 1 if getattr(model, "model_type", None) in _RESCALED_BY_MLX else 2
-    found = {
-        name: tensor
-        for name, tensor in flatten(model.parameters())
-        if mx.issubdtype(tensor.dtype, mx.floating) and tensor.ndim <= most_axes
-    }
-    samples = {}
-    for name in _choose(found):
-        values = np.asarray(_start_of(found[name]).astype(mx.float32))
-        samples[plain_name(name)] = Sample.of(found[name].shape, values)
     return Probe(samples, direct=True)
 
 
 def probe_stored(tensors: Mapping[str, StoredTensor], direct: bool) -> Probe:
     samples = {
         plain_name(name): Sample.of(tensors[name].shape, tensors[name].values(0, VALUES))
-        for name in _choose(tensors)
+        for name in choose(tensors)
     }
     return Probe(samples, direct)
 
 
-def _choose(tensors: Mapping[str, Any]) -> list[str]:
+def choose(tensors: Mapping[str, Any]) -> list[str]:
     """Some of each kind, since training may have changed only one kind, or only the last layers."""
     kinds = defaultdict(list)
     for name, tensor in tensors.items():
@@ -117,7 +103,7 @@ def _choose(tensors: Mapping[str, Any]) -> list[str]:
     return chosen
 
 
-def _start_of(tensor: Any) -> Any:
+def start_of(tensor: Any) -> Any:
     """Rows are cut off first: flattening a whole tensor may copy it."""
     rows = math.ceil(VALUES / math.prod(tensor.shape[1:]))
     return tensor[:rows].reshape(-1)[:VALUES]

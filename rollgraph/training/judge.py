@@ -13,6 +13,7 @@ import numpy as np
 
 from rollgraph.errors import InvalidAdapter, InvalidRequest
 from rollgraph.export import adapters
+from rollgraph.export.values import check_whole, is_mlx_module
 from rollgraph.protocol.tensors import Array, unpack
 from rollgraph.protocol.wire import Evidence, ReplicaEvidence, Sampled
 from rollgraph.types import Verdict, Verification
@@ -27,7 +28,7 @@ SKETCH_VALUES = 64  # of each matrix
 
 def judge(model: Any, evidence: Evidence) -> list[Verification]:
     """`model` runs where it is, and is left as it was."""
-    kind = _MlxReference if adapters.is_mlx_module(model) else _TorchReference
+    kind = _MlxReference if is_mlx_module(model) else _TorchReference
     reference = kind(model)
     stale = evidence.sketches and reference.has_adapter and _differs(model, evidence.sketches)
     with reference.evaluating():
@@ -111,7 +112,7 @@ class _TorchReference:
             model = model.module
         try:
             for name, parameter in model.named_parameters():
-                adapters.check_whole(name, parameter)
+                check_whole(name, parameter)
         except InvalidAdapter:
             raise InvalidRequest(
                 "against: the model is sharded or has no values", "against"

@@ -9,7 +9,7 @@ from pathlib import Path
 import huggingface_hub as hub
 
 from rollgraph.errors import InvalidAdapter, RollgraphError
-from rollgraph.export import adapters
+from rollgraph.export import adapter_folders, values
 from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.protocol.wire import NewVersionRequest, PublishRequest
 from weights.model.info import SetupError
@@ -64,9 +64,9 @@ class ConfiguredAdapters:
         await self._publisher.publish(request)
 
 
-def _export(source: str) -> adapters.Export:
+def _export(source: str) -> values.Export:
     """`source` is an absolute folder or a hub id."""
     if not Path(source).is_absolute():
         patterns = ["adapter_config.json", "adapter*.safetensors"]
         source = hub.snapshot_download(source, allow_patterns=patterns)
-    return adapters.export(source)
+    return adapter_folders.read(Path(source))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from pydantic_core import PydanticSerializationError, to_json
 
 from rollgraph.errors import InvalidAdapter, InvalidRequest, VersionConflict
-from rollgraph.export.adapters import Export
+from rollgraph.export.values import Export
 from rollgraph.process import imports
 from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.protocol.tensors import Buffer, unpack

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rollgraph.errors import InvalidAdapter, InvalidRequest, Unavailable, UnknownVersion
-from rollgraph.export.adapters import BASE_NAME
 from rollgraph.process.log import get_logger
 from rollgraph.protocol.options import DEFAULT_POLICY
+from rollgraph.protocol.probe import BASE_NAME
 from rollgraph.protocol.status import VersionsStatus
 from rollgraph.protocol.tensors import Buffer
 from rollgraph.protocol.wire import NewVersionRequest, Piece, TensorInfo

@@ -12,10 +12,9 @@ from cachetools import LRUCache, cachedmethod
 from pydantic import TypeAdapter
 
 from rollgraph.errors import InvalidAdapter, RollgraphError, Unavailable, UnknownVersion
-from rollgraph.export.adapters import BASE_NAME
 from rollgraph.protocol import folders
 from rollgraph.protocol.folders import StoredTensor
-from rollgraph.protocol.probe import PROBE_KEY, Probe, Sample, plain_name, probe_stored
+from rollgraph.protocol.probe import BASE_NAME, PROBE_KEY, Probe, Sample, plain_name, probe_stored
 from rollgraph.protocol.tensors import Array, Buffer
 from weights.adapter import base_key
 from weights.disk import with_retries

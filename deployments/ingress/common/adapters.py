@@ -11,7 +11,7 @@ from deployments.ingress.gateway import MB, Gateway
 from deployments.ingress.responses import Json
 from deployments.settings import GraphSettings
 from rollgraph.errors import InvalidAdapter, InvalidRequest, UnknownVersion
-from rollgraph.export import adapters, checkpoints
+from rollgraph.export import adapter_folders, checkpoints, values
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import DEFAULT_POLICY
 
@@ -37,7 +37,7 @@ async def publish_checkpoint(gateway: Gateway, path: str, param: str) -> int:
     """The same for full weights, or for the adapter that comes with them. Returns the version."""
     folder, checked = await asyncio.to_thread(_confine, gateway.settings, path, param)
     head = wire.NewVersionRequest(None, DEFAULT_POLICY, uuid.uuid4().hex, {"source": path}, None)
-    if await asyncio.to_thread(adapters.find, folder):
+    if await asyncio.to_thread(adapter_folders.find, folder):
         config, tensors = await asyncio.to_thread(_read, gateway.settings, path, param)
         request = wire.PublishRequest(**vars(head), config=config, tensors=tensors)
         return await gateway.call(wire.PUBLISH, request)
@@ -54,13 +54,13 @@ def available(settings: GraphSettings) -> list[str]:
     return sorted(found)
 
 
-def _read(settings: GraphSettings, path: str, param: str) -> adapters.Export:
+def _read(settings: GraphSettings, path: str, param: str) -> values.Export:
     folder, checked = _confine(settings, path, param)
-    inner = adapters.find(folder) or folder
-    for file in (checked(inner / name) for name in adapters.FILES):
+    inner = adapter_folders.find(folder) or folder
+    for file in (checked(inner / name) for name in adapter_folders.FILES):
         if file.exists() and file.stat().st_size > settings.max_adapter_mb * MB:
             raise InvalidAdapter(f"{param}: {file.name} is over max_adapter_mb", param)
-    return adapters.from_folder(folder, checked)
+    return adapter_folders.read(folder, checked)
 
 
 def _confine(settings: GraphSettings, path: str, param: str) -> tuple[Path, Callable[[Path], Path]]:

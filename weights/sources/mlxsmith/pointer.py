@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from rollgraph.errors import InvalidAdapter, RollgraphError, Unavailable
-from rollgraph.export import adapters
+from rollgraph.export import adapter_folders, adapters
 from rollgraph.process.log import get_logger
 from rollgraph.protocol.options import DEFAULT_POLICY, invalid
 from rollgraph.protocol.wire import PublishRequest
@@ -72,7 +72,7 @@ class Pointer:
         settings = self._publisher.settings
         folder = settings.working_dir / new.adapter_path if new.adapter_path else None
         if folder:  # A half-written checkpoint is tried again once its files change.
-            seen |= {folder / name: _stamp(folder / name) for name in adapters.FILES}
+            seen |= {folder / name: _stamp(folder / name) for name in adapter_folders.FILES}
         # The same file gives the same id, so a restart of the actor does not publish it twice.
         id = f"pointer-{settings.run}-{hashlib.sha256(text).hexdigest()}"
         metadata = {"source": new.adapter_path, "pointer_version": new.version}
