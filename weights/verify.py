@@ -1,12 +1,11 @@
 """The weights actor's part of `verify`. Its yardsticks use no code of any backend."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
-from safetensors import safe_open
-
 from rollgraph.errors import InvalidRequest
-from rollgraph.protocol.folders import weights_files
+from rollgraph.protocol.folders import in_folder
 from rollgraph.protocol.tensors import unpack
 from rollgraph.protocol.wire import Evidence
 from rollgraph.training.judge import EPSILON, judge, sketches
@@ -80,26 +79,16 @@ def _rounds_away(dtype: str | None, original: ModelInfo, trained: Path) -> bool:
     if dtype not in EPSILON:
         return False
     kind = getattr(torch, dtype)
-    after = _files_by_tensor(trained)
-    before = _files_by_tensor(original.folder())
-    names = sorted(after.keys() & before.keys())
+    before = in_folder(original.folder())
+    after = in_folder(trained)
+    names = sorted(name for name in after.keys() & before.keys() if after[name].shape)
     update = lost = 0.0
     for name in names[:: max(1, len(names) // SAMPLED_TENSORS)]:
-        rows = []
-        for file in (before[name], after[name]):
-            with safe_open(file, "pt") as tensors:
-                rows.append(tensors.get_slice(name)[:SAMPLED_ROWS].double())
-        wanted = rows[1] - rows[0]
-        served = rows[1].to(kind).double() - rows[0].to(kind).double()
+        count = SAMPLED_ROWS * math.prod(after[name].shape[1:])
+        old = torch.tensor(before[name].values(0, count))
+        new = torch.tensor(after[name].values(0, count))
+        wanted = new.double() - old.double()
+        served = new.to(kind).double() - old.to(kind).double()
         update += float(wanted.square().sum())
         lost += float((served - wanted).square().sum())
     return lost > update / 2
-
-
-def _files_by_tensor(folder: Path) -> dict[str, Path]:
-    files: dict[str, Path] = {}
-    for name in weights_files(folder):
-        with safe_open(folder / name, "pt") as tensors:
-            keys = tensors.keys()
-            files |= {key: folder / name for key in keys if tensors.get_slice(key).get_shape()}
-    return files
