@@ -5,7 +5,6 @@ import hashlib
 import itertools
 import json
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -74,7 +73,7 @@ def generate(
                 f"{len(failures)} of {len(requests)} prompts failed. Mend them and run this "
                 f"again; the others are kept in {journal.path}"
             )
-        destination.write(_records(journal))
+        destination.write(one | {"row": row} for row, group in journal.in_order() for one in group)
         finished = True
     except KeyboardInterrupt:
         err.print(f"Stopped after {len(journal.done)} of {len(requests)} prompts; run it again")
@@ -118,7 +117,9 @@ def _run(
     waiting = iter([index for index in range(len(requests)) if index not in journal.done])
     running: dict[concurrent.futures.Future[Group], int] = {}
     failures: dict[int, str] = {}
-    tokens, began = 0, time.monotonic()
+    tokens = 0
+    began = time.monotonic()
+    most_running = max(1, IN_FLIGHT // options["n"])
     columns = (
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
@@ -130,9 +131,7 @@ def _run(
     ) as bar:
         task = bar.add_task("", total=len(requests), completed=len(journal.done), rate=0)
         while True:
-            for index in itertools.islice(
-                waiting, max(1, IN_FLIGHT // options["n"]) - len(running)
-            ):
+            for index in itertools.islice(waiting, most_running - len(running)):
                 # A seed of its own, or equal prompts would get equal rollouts.
                 seed = None if options["seed"] is None else options["seed"] * 2**32 + index
                 prompt, own = requests[index]
@@ -170,9 +169,3 @@ def _rollouts(group: Group, version: int, request: Request) -> list[Record]:
 def _digest(request: Request) -> str:
     asked = request if request.options else request.prompt
     return hashlib.sha256(json.dumps(asked, default=str).encode()).hexdigest()[:16]
-
-
-def _records(journal: Journal) -> Iterator[Record]:
-    for row, rollouts in journal.in_order():
-        for rollout in rollouts:
-            yield rollout | {"row": row}

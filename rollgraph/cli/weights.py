@@ -23,6 +23,7 @@ from rollgraph.cli.common import (
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.protocol.status import Status
+from rollgraph.types import Verification, Version
 
 
 def publish(
@@ -63,18 +64,7 @@ def versions(
     elif not found:
         print(f"{plain(policy)} has no versions, and serves the base model")
     else:
-        print_table(
-            ("version", "digest", "pinned", "metadata"),
-            (
-                (
-                    v.number,
-                    v.digest[:12],
-                    "yes" if v.pinned else "",
-                    v.error or json.dumps(v.metadata),
-                )
-                for v in found
-            ),
-        )
+        print_table(("version", "digest", "pinned", "metadata"), map(_version_row, found))
 
 
 def status(url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
@@ -91,9 +81,8 @@ def status(url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
     if as_json:
         print_json(now)
     else:
-        print(
-            plain(f"{now.get('model', 'rollgraph')}: {now['state']}, {now.get('queued', 0)} queued")
-        )
+        model = now.get("model", "rollgraph")
+        print(plain(f"{model}: {now['state']}, {now.get('queued', 0)} queued"))
         notes = [pool["message"] for pool in now.get("pools", []) if pool["state"] != "ready"]
         notes += [f"{pause['policy'] or 'the graph'} is paused" for pause in now.get("paused", [])]
         notes += [
@@ -126,26 +115,20 @@ def verify(
     if as_json:
         print_json([{**asdict(report), "ok": report.ok} for report in reports])
     else:
-        print_table(
-            ("replica", "dtype", "version", "mean gap", "max gap", "verdict"),
-            (
-                (
-                    r.replica,
-                    r.dtype,
-                    r.version,
-                    _gap(r.mean_gap),
-                    _gap(r.max_gap),
-                    r.error or r.verdict,
-                )
-                for r in reports
-            ),
-        )
+        head = "replica", "dtype", "version", "mean gap", "max gap", "verdict"
+        print_table(head, map(_report_row, reports))
     if not all(report.ok for report in reports):
         raise typer.Exit(1)
 
 
-def _gap(value: float | None) -> str:
-    return "" if value is None else f"{value:.1e}"
+def _version_row(version: Version) -> tuple[object, ...]:
+    note = version.error or json.dumps(version.metadata)
+    return version.number, version.digest[:12], "yes" if version.pinned else "", note
+
+
+def _report_row(report: Verification) -> tuple[object, ...]:
+    gaps = ("" if gap is None else f"{gap:.1e}" for gap in (report.mean_gap, report.max_gap))
+    return report.replica, report.dtype, report.version, *gaps, report.error or report.verdict
 
 
 def _say_published(policy: str, number: int, as_json: bool) -> None:
