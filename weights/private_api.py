@@ -56,6 +56,5 @@ def process_group(
     """Atropos's trainer makes its side so too, and no public function names the keys alike."""
     from torch.distributed.distributed_c10d import GroupName, _new_process_group_helper
 
-    return _new_process_group_helper(size, rank, [], backend, store, GroupName(name), timeout=wait)[
-        0
-    ]
+    made = _new_process_group_helper(size, rank, [], backend, store, GroupName(name), timeout=wait)
+    return made[0]
