@@ -4,7 +4,8 @@ Two kinds want it: those that waited at the gate, and those with `on_update="swi
 """
 
 import asyncio
-from collections.abc import Iterable
+import contextlib
+from collections.abc import AsyncIterator, Iterable
 
 from deployments.router.fleet.fleet import Fleet
 from deployments.router.leases import Lease, Leases
@@ -22,6 +23,17 @@ class LatestVersions:
         self._leases = leases
         self._behind = asyncio.Event()
 
+    @contextlib.asynccontextmanager
+    async def lease(self, requests: list[Request]) -> AsyncIterator[Lease]:
+        """Asks again if the gate opened meanwhile: the answers may predate a publish behind it."""
+        gate = self._scheduler.gate
+        while True:
+            times_opened = gate.times_opened
+            async with self._leases.lease(one.spec.wanted_version for one in requests) as lease:
+                if gate.times_opened == times_opened:
+                    yield lease
+                    return
+
     def check(self, requests: Iterable[Request]) -> None:
         """`requests` have just been given their versions, or there is a new catalog."""
         for request in filter(self._wants_latest, requests):
@@ -36,7 +48,7 @@ class LatestVersions:
     async def catch_up(self) -> None:
         requests = list(filter(self._wants_latest, self._scheduler.requests))
         try:
-            async with self._leases.lease(one.spec.wanted_version for one in requests) as lease:
+            async with self.lease(requests) as lease:
                 for request in filter(self._wants_latest, requests):
                     self._switch(request, lease)
         except RollgraphError as error:

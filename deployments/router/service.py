@@ -135,18 +135,14 @@ class RolloutService:
 
     async def _choose_versions(self, call: Call, requests: list[Request]) -> list[Request]:
         """Lease each request's version, unless it has to wait. Returns those that are valid."""
-        gate = self.scheduler.gate
-        times_opened = gate.times_opened
-        async with self.leases.lease(request.spec.wanted_version for request in requests) as lease:
-            if gate.times_opened != times_opened:  # the answers may predate a publish behind it
-                return await self._choose_versions(call, requests)
+        async with self.latest.lease(requests) as lease:
             answers = {request: lease.answers[request.spec.wanted_version] for request in requests}
             valid = {one: key for one, key in answers.items() if isinstance(key, VersionKey)}
             for request, error in answers.items():
                 if isinstance(error, RollgraphError):
                     call.refuse(request.spec.index, error, is_one_of_many=bool(valid))
             for request, version in valid.items():
-                if not gate.defers_version(request):
+                if not self.scheduler.gate.defers_version(request):
                     self.leases.hold(request, lease)
                     request.version = version
                     request.base = lease.bases[version]

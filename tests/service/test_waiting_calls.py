@@ -138,3 +138,31 @@ def test_a_version_that_was_found_behind_the_gate_is_not_used_once_it_opens(
     client.resume()
     resumed.set()
     assert versions(late.result()) == {2}
+
+
+def test_a_call_that_is_paused_again_as_it_is_let_in_takes_the_later_version(
+    graph, tiny, policy, monkeypatch
+):
+    client, ask, in_order = graph.client, Leases._ask, asyncio.Lock()
+    answered, resumed = threading.Event(), threading.Event()
+
+    async def answer_late(*args):
+        async with in_order:
+            await ask(*args)
+            answered.set()
+            await asyncio.to_thread(resumed.wait, 60)
+
+    client.publish(tiny.adapter(1), policy=policy)
+    client.pause("keep")
+    waiting = client.submit(ids(5), policy=policy, **SHORT)
+    wait_for_queued(client, 1)
+    monkeypatch.setattr(Leases, "_ask", answer_late)
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        threads.submit(client.resume)
+        assert answered.wait(60)
+        client.pause("keep")
+        client.publish(tiny.adapter(2), policy=policy)
+        threads.submit(client.resume)
+        eventually(lambda: not client.status()["paused"])
+        resumed.set()
+    assert versions(waiting.result()) == {2}
