@@ -2,29 +2,32 @@
 
 import asyncio
 import contextlib
+import math
 import os
 from dataclasses import replace
 
 from tokenizers import Tokenizer
 
 from deployments.backends import BACKENDS, best_for_this_node
-from deployments.backends.base import Backend
+from deployments.backends.base import Backend, EngineSpec
 from deployments.protocol import ReplicaInfo, RouterApi
 from deployments.replica.engine_loop import EngineLoop
 from deployments.replica.link import RouterLink
-from deployments.replica.startup import plan_engine
+from deployments.replica.model_files import local_model
+from deployments.replica.shards import RayShards
 from deployments.replica.weight_files import WeightFiles
 from deployments.replica.weight_loader import WeightLoader
 from deployments.settings import GraphSettings, PoolSettings
 from deployments.shared_weights.lender import Lender
 from rollgraph.errors import RollgraphError
+from rollgraph.process import imports
 from rollgraph.process.log import get_logger
 from rollgraph.protocol import wire
 from rollgraph.transport.runtime import Runtime
 from rollgraph.transport.streams import Endpoint
 from weights.adapter import base_key
-from weights.api import WeightsApi
-from weights.model.info import SetupError
+from weights.api import WeightsApi, describe_model
+from weights.model.info import ModelInfo, SetupError
 
 HOLD_S = 2.0
 TELL_ROUTER_S = 5.0  # how long a failed start waits for the router to hear of it
@@ -117,32 +120,55 @@ class Replica(Endpoint):
         options = BACKENDS[name].model_validate(pool.engine)
         capabilities = options.capabilities(graph.logprobs_mode, gpus)
         self._info = replace(self._info, backend=name, capabilities=capabilities)
-        plan = await plan_engine(options, self._runtime, graph, pool, self._weights)
-        self._info = replace(self._info, shards=plan.shards.places if plan.shards else [])
+        shards = RayShards(pool) if pool.shards > 1 else None
+        create = await asyncio.to_thread(imports.for_good()(options.engine))
+        model, _ = await describe_model(self._weights)
+        local = await asyncio.to_thread(local_model, model, pool.model)
+        spec = EngineSpec(
+            model=local,
+            dtype=graph.dtype,
+            logprobs_mode=graph.logprobs_mode,
+            max_sequences=pool.max_sequences,
+            cpus=max(1, self._share_of_cpus() if pool.num_cpus is None else int(pool.num_cpus)),
+            gpus=gpus,
+            shards=shards,
+            sharing=pool.shared_weights,
+        )
+        if shards:
+            self._info = replace(self._info, shards=await shards.describe(local))
         engine_loop = EngineLoop(
-            lambda: self.wrap_backend(plan.create()),
-            Tokenizer.from_str(plan.model.tokenizer_json),
+            lambda: self.wrap_backend(create(spec)),
+            Tokenizer.from_str(model.tokenizer_json),
             pool.max_sequences,
             self._weights,
             self._link.report_soon,
         )
         backend = await asyncio.wrap_future(engine_loop.backend)
-        loader = WeightLoader(engine_loop, self._weight_files, plan.shards)
+        # Nothing says how close a copy with other weights files is.
+        inexact = options.approximate or local.quantized or local.fingerprint != model.fingerprint
+        self._serve(engine_loop, WeightLoader(engine_loop, self._weight_files, shards), model)
+        self._info = replace(
+            self._info, dtype=backend.dtype, approximate=inexact, fingerprint=model.fingerprint
+        )
+
+    def _serve(self, engine_loop: EngineLoop, loader: WeightLoader, model: ModelInfo) -> None:
+        """Let the router's commands reach the engine, through a lender if a trainer shares it."""
         change_weights = loader.obey
-        if pool.shared_weights:
-            names = {"model": plan.model.name, "replica": self._info.id}
-            lender = Lender(graph, pool, backend, loader, names)
+        if self._pool.shared_weights:
+            names = {"model": model.name, "replica": self._info.id}
+            lender = Lender(self._graph, self._pool, engine_loop.backend.result(), loader, names)
             change_weights = lender.obey
             self._link.on_catalog = lender.note
             self._info = replace(self._info, bridge_file=lender.bridge_file)
-        self._info = replace(
-            self._info,
-            dtype=backend.dtype,
-            approximate=plan.approximate,
-            fingerprint=plan.model.fingerprint,
-        )
         self._engine_loop = engine_loop
         self._link.serve(engine_loop, change_weights)
+
+    def _share_of_cpus(self) -> int:
+        """This node's CPUs, divided among the replicas that an even spread would put on it."""
+        nodes = {one["NodeID"]: one["Resources"] for one in self._runtime.nodes() if one["Alive"]}
+        replicas = sum(pool.max_replicas for pool in self._graph.pools)
+        hosts = sum("CPU" in resources for resources in nodes.values())
+        return int(nodes[self._info.node].get("CPU", 1)) // math.ceil(replicas / hosts)
 
     def _current_info(self) -> ReplicaInfo:
         if (engine_loop := self._engine_loop) is None:

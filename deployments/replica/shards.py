@@ -32,7 +32,6 @@ class RayShards:
 
     def __init__(self, pool: PoolSettings) -> None:
         self.count = pool.shards - 1
-        self.places: list[dict[str, Any]] = []  # the node and the process of each
         group = get_current_placement_group()
         assert group
         resources = dict(pool.bundle)
@@ -52,9 +51,9 @@ class RayShards:
         self._pings: list[Future[Any]] = []
         self._pinged_at = 0.0
 
-    async def check_model(self, model: ModelInfo) -> None:
-        """Raises unless each one finds `model` on its node."""
-        self.places = await self._gather("describe", model)
+    async def describe(self, model: ModelInfo) -> list[dict[str, Any]]:
+        """The node and the process of each. Raises unless each finds `model` on its node."""
+        return await self._gather("describe", model)
 
     async def fetch(self, base: int) -> None:
         await self._gather("fetch", base)
