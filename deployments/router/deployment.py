@@ -173,7 +173,7 @@ class Router(Streaming):
 
     async def max_rank(self) -> int | None:
         """Of an adapter that every pool can serve."""
-        kinds = [kind for pool in self._fleet.pools.values() for kind in pool.kinds().values()]
+        kinds = [kind for pool in self._fleet.pools.values() for kind in pool.kinds.values()]
         return min((kind.max_rank for kind in kinds if kind.max_rank), default=None)
 
     async def abort_named(self, names: list[str] | None) -> int:

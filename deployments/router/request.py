@@ -64,17 +64,17 @@ class GenerateSpec(_Spec):
     text: str | None = None  # of the prompt, in a session
     preferred_replica: str | None = None  # the one that ran its session's last turn
 
-    def seeds(self, numbers: list[int]) -> list[int]:
-        """The seeds of the samples with these numbers. They are the same on every replica."""
+    def seed(self, number: int) -> int:
+        """The seed of the sample with this number. It is the same on every replica."""
         entropy = self.entropy if self.options.seed is None else self.options.seed
-        group = hashlib.blake2b(array("i", self.prompt), digest_size=8)
-        group.update(f"{len(self.prompt)} {entropy} {self.repeat} ".encode())
-        seeds = []
-        for number in numbers:
-            member = group.copy()
-            member.update(str(number).encode())
-            seeds.append(int.from_bytes(member.digest()))
-        return seeds
+        text = f"{len(self.prompt)} {entropy} {self.repeat} {number}"
+        member = self._prompt_hash.copy()
+        member.update(text.encode())
+        return int.from_bytes(member.digest())
+
+    @cached_property
+    def _prompt_hash(self) -> hashlib.blake2b:
+        return hashlib.blake2b(array("i", self.prompt), digest_size=8)
 
 
 class Caller(Protocol):
@@ -161,34 +161,25 @@ class Request:
     def assignment(self, attempts: dict[int, SampleState]) -> Assignment:
         """What to send a replica for these samples. Each goes on from its last token."""
         spec = self.spec
+        images = spec.image_inputs
         # To an engine, the full weights that it has are version 0.
         version = base_key(0) if self.version == base_key(self.base) else self.version
         if isinstance(spec, ScoreSpec):
-            [(attempt_id, sample)] = attempts.items()
+            [(id, sample)] = attempts.items()
             start = spec.start + len(sample.rollout.token_ids)
             temperature = spec.options.temperature
             top = spec.options.top_logprobs
-            task = Scoring(
-                version,
-                spec.prompt,
-                attempt_id,
-                start,
-                temperature,
-                top,
-                spec.salt,
-                spec.image_inputs,
-            )
+            task = Scoring(version, spec.prompt, id, start, temperature, top, spec.salt, images)
             return Assignment(task, base=self.base)
-        rollouts = {attempt_id: sample.rollout for attempt_id, sample in attempts.items()}
-        seeds = spec.seeds([sample.number for sample in attempts.values()])
+        rollouts = {id: sample.rollout for id, sample in attempts.items()}
         samples = [
-            Sample(attempt_id, seed, list(rollout.token_ids))
-            for (attempt_id, rollout), seed in zip(rollouts.items(), seeds, strict=True)
+            Sample(id, spec.seed(sample.number), list(sample.rollout.token_ids))
+            for id, sample in attempts.items()
         ]
         # Every backend must keep to the seeds, so that a rollout which starts again is the same.
         sampling = replace(spec.sampling, seeded=True)
         return Assignment(
-            task=Generation(version, spec.prompt, sampling, samples, spec.salt, spec.image_inputs),
+            task=Generation(version, spec.prompt, sampling, samples, spec.salt, images),
             rules=TextRules(spec.options.stop, spec.options.skip_special_tokens),
             sent_chars={id: len(rollout.text) for id, rollout in rollouts.items() if rollout.text},
             stream=self.caller.stream,

@@ -227,7 +227,7 @@ class Admission:
         eligible: dict[str, Capabilities] = {}
         refusal: RollgraphError | None = None
         for name, pool in self._pools.items():
-            for tag, capabilities in pool.kinds().items() if options.pool in (None, name) else ():
+            for tag, capabilities in pool.kinds.items() if options.pool in (None, name) else ():
                 try:
                     check(capabilities)
                 except InvalidRequest as error:

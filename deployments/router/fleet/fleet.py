@@ -161,7 +161,7 @@ class Fleet:
         self.dispatch()
         lanes = self._scheduler.queue.samples
         for pool in self.pools.values():
-            tags = pool.kinds().keys()
+            tags = pool.kinds.keys()
             queued = sum(count for lane, count in lanes.items() if lane.eligible_tags & tags)
             pool.ask_for(queued + sum(len(self._links[id].replica.samples) for id in pool.replicas))
         self._fail_stranded(now)
@@ -238,7 +238,7 @@ class Fleet:
             if lane.eligible_tags.isdisjoint(served)
         }
         for lane, since in self._stranded_since.items():
-            pools = [p for p in self.pools.values() if lane.eligible_tags & p.kinds().keys()]
+            pools = [p for p in self.pools.values() if lane.eligible_tags & p.kinds.keys()]
             if (now - since > timeout_s or not pools) and lane in queue.samples:
                 message = "no replica that can honour the request is left"
                 if causes := "; ".join(pool.state()[1] for pool in pools):

@@ -36,7 +36,8 @@ class Pool:
         self.reported: dict[str, Capabilities] = {}  # by tag
         self._chosen: dict[str, Capabilities] = {}  # the configured kinds that have attached
         self._configured = {self._tag(name): kind for name, kind in settings.capabilities.items()}
-        self._kinds = self._configured
+        # By tag: what its replicas can do, and what those that Serve starts next might.
+        self.kinds = self._configured
         self.approximate = settings.approximate
         self._remote = runtime.remote(settings.deployment)
         self._holds: list[asyncio.Task[None]] = []
@@ -78,10 +79,6 @@ class Pool:
         if info.capabilities in (None, self.settings.capabilities.get(info.backend)):
             return self._tag(info.backend)
         return f"{self._tag(info.backend)}/{info.id}"
-
-    def kinds(self) -> dict[str, Capabilities]:
-        """By tag: what its replicas can do, and what those that Serve starts next might."""
-        return self._kinds
 
     @property
     def failure(self) -> str | None:
@@ -159,7 +156,7 @@ class Pool:
         attached = {self.tag_of(info): info.capabilities for info in infos if info.capabilities}
         self._chosen |= {tag: self._configured[tag] for tag in attached.keys() & self._configured}
         self.reported = self._chosen | attached
-        self._kinds = (self._chosen or self._configured) | attached
+        self.kinds = (self._chosen or self._configured) | attached
 
     async def _hold(self) -> None:
         while True:

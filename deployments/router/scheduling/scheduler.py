@@ -34,19 +34,11 @@ class Scheduler:
         self.placement = Placement(self.replicas)
         self.queue = FairQueue(self.placement.rank)
         self.moves = 0
-        self._held: dict[Request, None] = {}
+        self.held: dict[Request, None] = {}  # those that have samples waiting at the gate
         self._results = Results()
+        self.requests: Collection[Request] = self._results.requests.keys()  # a live view
         self._running: Counter[str] = Counter()  # samples on replicas, by policy
         self._counter = itertools.count(time.time_ns())  # above an earlier router's numbers
-
-    @property
-    def requests(self) -> Collection[Request]:
-        return self._results.requests
-
-    @property
-    def held(self) -> Collection[Request]:
-        """The requests that have samples waiting at the gate."""
-        return self._held
 
     @property
     def unfinished(self) -> int:
@@ -186,7 +178,7 @@ class Scheduler:
 
     def lift(self, which: Callable[[Hold], bool]) -> None:
         self.gate.open(which)
-        for request in list(self._held):
+        for request in list(self.held):
             self._enqueue(request)
 
     # The moves that all of these are made of.
@@ -198,10 +190,10 @@ class Scheduler:
 
     def _enqueue(self, request: Request) -> None:
         """Put the request where its waiting samples now belong: queue, gate or nowhere."""
-        self._held.pop(request, None)
+        self.held.pop(request, None)
         self.queue.remove(request)
         if request.waiting and self.gate.stops(request):
-            self._held[request] = None
+            self.held[request] = None
         elif request.waiting:
             self.queue.put(request)
 

@@ -51,10 +51,9 @@ class Setbacks:
     def review(self, now: float) -> None:
         """Called regularly."""
         for replica in self._scheduler.replicas.values():
-            marks = replica.unloadable.items()
-            replica.unloadable = {
-                version: mark for version, mark in marks if now - mark[0] < REST_S
-            }
+            for version, (failed_at, _) in list(replica.unloadable.items()):
+                if now - failed_at >= REST_S:
+                    del replica.unloadable[version]
 
     def fail_unloadable(self) -> None:
         """Work fails if no replica can load its version. The next call makes them all try again."""
