@@ -93,7 +93,7 @@ class Call:
         for delta in update.deltas:
             prompt = self._open[delta.index]
             prompt.rollouts = prompt.rollouts or [Rollout() for _ in range(prompt.options.n)]
-            extend(prompt.rollouts[delta.sample], delta.gained)
+            extend(prompt.rollouts[delta.sample], delta.rollout)
         for index in [group.index for group in update.groups] + list(update.failures):
             del self._open[index]
 

@@ -30,27 +30,27 @@ def joined(
     return head
 
 
-def extend(rollout: Rollout, gained: Rollout) -> None:
-    """Append `gained` to `rollout`, joining spans that touch."""
-    length, count = len(rollout.token_ids), len(gained.token_ids)
-    rollout.temperatures = joined(rollout.temperatures, length, gained.temperatures, count, 1.0)
+def extend(rollout: Rollout, delta: Rollout) -> None:
+    """Append `delta` to `rollout`, joining spans that touch."""
+    length, count = len(rollout.token_ids), len(delta.token_ids)
+    rollout.temperatures = joined(rollout.temperatures, length, delta.temperatures, count, 1.0)
     rollout.logprob_offsets = joined(
-        rollout.logprob_offsets, length, gained.logprob_offsets, count, 0.0
+        rollout.logprob_offsets, length, delta.logprob_offsets, count, 0.0
     )
-    rollout.token_ids += gained.token_ids
-    rollout.logprobs += gained.logprobs
-    rollout.text += gained.text
+    rollout.token_ids += delta.token_ids
+    rollout.logprobs += delta.logprobs
+    rollout.text += delta.text
     for name in ("top_token_ids", "top_logprobs", "ranks", "sampling_mask", "forced"):
-        if (items := getattr(gained, name)) is not None:
+        if (items := getattr(delta, name)) is not None:
             extend_optional(rollout, name, items)
-    if gained.confidence is not None:
-        rollout.confidence = gained.confidence
+    if delta.confidence is not None:
+        rollout.confidence = delta.confidence
     spans = rollout.weight_versions
-    for span in gained.weight_versions:
+    for span in delta.weight_versions:
         if spans and (spans[-1].version, spans[-1].replica) == (span.version, span.replica):
             spans[-1] = replace(spans[-1], end=span.end)
         else:
             spans.append(span)
-    rollout.finish_reason = gained.finish_reason
-    rollout.stop_reason = gained.stop_reason
-    rollout.error = gained.error
+    rollout.finish_reason = delta.finish_reason
+    rollout.stop_reason = delta.stop_reason
+    rollout.error = delta.error

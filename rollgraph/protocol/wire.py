@@ -123,7 +123,7 @@ class Delta:
 
     index: int
     sample: int
-    gained: Rollout
+    rollout: Rollout  # only the new part
 
 
 @dataclass

@@ -102,7 +102,7 @@ class SamplingCall:
             async for update in updates:
                 if self.extras.include_stop_str_in_output:
                     whole = (rollout for group in update.groups for rollout in group.rollouts)
-                    for rollout in (delta.gained for delta in update.deltas) if stream else whole:
+                    for rollout in (delta.rollout for delta in update.deltas) if stream else whole:
                         rollout.text += self._stop_text(rollout)
                 yield update
 

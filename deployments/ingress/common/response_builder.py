@@ -63,7 +63,7 @@ class ResponseBuilder(ABC):
         deltas = update.deltas
         if self.announces_choices and not self._began:
             deltas = [Delta(0, n, Rollout()) for n in range(self._call.options.n)] + deltas
-        choices = (self._choice(delta.index, delta.sample, delta.gained) for delta in deltas)
+        choices = (self._choice(delta.index, delta.sample, delta.rollout) for delta in deltas)
         return [self._envelope([choice], always) for choice in choices]
 
     def _choice(self, prompt: int, sample: int, rollout: Rollout) -> Json:

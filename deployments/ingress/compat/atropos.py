@@ -84,7 +84,7 @@ def _generation(gateway: Gateway) -> APIRouter:
         def render(update: wire.Update | None) -> list[Json]:
             texts[:] = texts or [prompt_text()] * call.options.n
             for delta in update.deltas if update else ():
-                texts[delta.sample] += delta.gained.text
+                texts[delta.sample] += delta.rollout.text
             return [{"text": texts}] if update and update.deltas else []
 
         return await call.stream(render, events=False)
