@@ -289,8 +289,11 @@ def test_a_constraint_that_would_fill_the_memory_costs_the_graph_nothing(served)
 
 
 def test_a_forced_call_that_cannot_be_compiled_is_refused(served):
-    chain = ref_chain(3000)
-    parameters = {"properties": {"a": {"$ref": chain["$ref"]}}, "$defs": chain["$defs"]}
+    nested_groups = "(" * 300 + "a" + ")" * 300
+    parameters = {
+        "properties": {"a": {"type": "string", "pattern": nested_groups}},
+        "required": ["a"],
+    }
     tool = {"name": "f", "parameters": parameters}
     reply, cost = send(served, TALK, chat(tools=[tool], tool_choice="required"))
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "tools")

@@ -164,7 +164,7 @@ class Pool:
         self.name, self.capabilities = engine.name, engine.capabilities
         config |= {"model": "m", "logprobs_mode": engine.logprobs_mode}
         settings = resolve(load(config), Path.cwd(), cluster_has_gpus=False)[0]
-        pool = SimpleNamespace(kinds=lambda: {self.name: self.capabilities}, failure=None)
+        pool = SimpleNamespace(kinds={self.name: self.capabilities}, failure=None)
         self.admission = Admission(engine.info, settings, {self.name: pool})
         self._tokenizer = Tokenizer.from_str(engine.info.tokenizer_json)
         self._stepper = engine.backend

@@ -93,7 +93,7 @@ def test_auto_picks_the_best_engine_for_the_node(monkeypatch):
     assert best_for_this_node(0, "auto") == "mlx"
 
 
-def test_the_docs_table_of_abilities_is_what_the_backends_declare():
+def test_the_docs_table_of_capabilities_is_what_the_backends_declare():
     def cell(value):
         if isinstance(value, tuple):
             return (
@@ -107,7 +107,7 @@ def test_the_docs_table_of_abilities_is_what_the_backends_declare():
             else str(value)
         )
 
-    text = (ROOT / "docs" / "reference" / "backends.md").read_text().partition("## Abilities")[2]
+    text = (ROOT / "docs" / "reference" / "backends.md").read_text().partition("## Capabilities")[2]
     rows = re.findall(r"^\| `(\w+)`[^|]*\| (.+?) \| (.+?) \| (.+?) \| (.+?) \|$", text, re.M)
     declared = [vars(BACKENDS[name]().capabilities("processed", gpus=1)) for name in BACKENDS]
     assert {row[0]: list(row[1:]) for row in rows} == {
