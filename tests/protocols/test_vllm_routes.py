@@ -154,11 +154,13 @@ def test_a_name_is_replaced_only_on_request(http, served, qwenish, saved, policy
 def test_an_unloaded_names_requests_finish(http, served, qwenish, saved, policy):
     http.post("/v1/load_lora_adapter", json={"lora_name": policy, "lora_path": saved(1)})
     http.post("/pause", params={"mode": "keep"})
-    future = served.client.submit(ids(5), policy=policy, max_tokens=4)
-    eventually(lambda: served.client.status()["queued"])
+    future = served.client.submit(ids(5), policy=policy, version=1, max_tokens=4)
+    without_a_version = served.client.submit(ids(5), policy=policy, max_tokens=4)
+    eventually(lambda: served.client.status()["queued"] == 2)
     assert http.post("/v1/unload_lora_adapter", json={"lora_name": policy}).is_success
     http.post("/resume")
     models.assert_true_to(qwenish.adapter(1), future.result())
+    assert "there is no policy" in str(without_a_version.exception())
     eventually(lambda: not list(served.state_dir.glob(f"*/{policy}/v*")))
 
 
