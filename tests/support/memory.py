@@ -346,6 +346,7 @@ def brisk():
         patch.setattr("deployments.router.leases.RELEASE_GAP_S", 0.01)
         patch.setattr("deployments.router.deployment.REVIEW_S", 0.1)
         patch.setattr("rollgraph.client.connect.POLL_S", 0.02)
+        patch.setattr("rollgraph.transport.streams.LIVENESS_CHECK_S", 0.1)
         yield
 
 
