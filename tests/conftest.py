@@ -27,7 +27,7 @@ os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)  # workers import t
 
 with imports.for_good():
     from rollgraph.client.call import Call
-    from tests.support import engines, graphs, memory, models, trainers
+    from tests.support import engines, families, graphs, memory, models, trainers
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups, and before `-m` reads the marks
@@ -74,6 +74,12 @@ def tiny(tmp_path_factory):
 def micro(tmp_path_factory):
     """Smaller still, with a token for each byte: a graph starts on it in a moment."""
     return models.Model(models.build_micro(tmp_path_factory.mktemp("micro")))
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """Gives the tiny model of a family, such as `family("qwen3_5")`."""
+    return functools.cache(lambda name: families.build(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")

@@ -60,18 +60,24 @@ def build(folder, family, seed=0, tokenizer=None, **changes):
     return str(folder)
 
 
-def build_micro(folder, seed=0, **changes):
-    """Its vocabulary is three special tokens and the bytes, so prompt it with text."""
+def byte_tokenizer(more=()):
+    """Its vocabulary is three special tokens, the bytes, and `more` special tokens."""
     tokens = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", *sorted(ByteLevel.alphabet())]
     inner = Tokenizer(BPE({token: id for id, token in enumerate(tokens)}, []))
     inner.pre_tokenizer, inner.decoder = ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    inner.add_special_tokens(tokens[:3])
+    inner.add_special_tokens([*tokens[:3], *more])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, eos_token=tokens[EOS])
     tokenizer.chat_template = (
         "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
-    return build(folder, "llama", seed, tokenizer, **{"vocab_size": len(tokens), **changes})
+    return tokenizer
+
+
+def build_micro(folder, seed=0, **changes):
+    """It has a token for each byte, so prompt it with text."""
+    tokenizer = byte_tokenizer()
+    return build(folder, "llama", seed, tokenizer, **{"vocab_size": len(tokenizer), **changes})
 
 
 def as_gguf(source, file, kind="F32"):

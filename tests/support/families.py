@@ -1,0 +1,190 @@
+"""Tiny random models of the families that people train, saved as their real checkpoints are."""
+
+import random
+
+import torch
+import transformers
+from transformers import AutoConfig
+
+from tests.support.models import CONTEXT, EOS, Model, byte_tokenizer
+
+VOCABULARY = 320
+VISION_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
+VISION_START, VISION_END, IMAGE, VIDEO = range(259, 263)  # after the bytes
+
+_TEXT = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": CONTEXT,
+    "initializer_range": 0.2,  # peaked distributions, in which a wrong attention shows
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+    "pad_token_id": EOS,
+}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_SHARED_EXPERT = {**_EXPERTS, "shared_expert_intermediate_size": 32}
+_GROUPED_EXPERTS = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "n_shared_experts": 1,
+    "n_group": 2,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.5,
+    "num_hidden_layers": 3,
+}
+_HYBRID = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+_SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_interleaved": True}
+_QWEN3_5 = {
+    **_HYBRID,
+    "rope_parameters": {**_MROPE, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]},
+}
+_TOWER = {
+    "hidden_size": 64,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+_QWEN_TOWER = {
+    "depth": 2,
+    "hidden_size": 64,
+    "intermediate_size": 32,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "num_position_embeddings": 64,
+    "initializer_range": 0.1,
+}
+_QWEN_TOKENS = {
+    "vision_start_token_id": VISION_START,
+    "vision_end_token_id": VISION_END,
+    "image_token_id": IMAGE,
+    "video_token_id": VIDEO,
+}
+
+
+def _with_tower(text, tower, **whole):
+    return {"text_config": _TEXT | text, "vision_config": tower, **whole}
+
+
+# For each model type: the class in its checkpoints' `architectures`, and its config.
+FAMILIES = {
+    "qwen3_5": (
+        "Qwen3_5ForConditionalGeneration",
+        _with_tower(_QWEN3_5, _QWEN_TOWER, **_QWEN_TOKENS),
+    ),
+    "qwen3_5_moe": (
+        "Qwen3_5MoeForConditionalGeneration",
+        _with_tower(_QWEN3_5 | _SHARED_EXPERT, _QWEN_TOWER, **_QWEN_TOKENS),
+    ),
+    "qwen3_next": ("Qwen3NextForCausalLM", _TEXT | _HYBRID | _SHARED_EXPERT),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", _TEXT | _EXPERTS | {"norm_topk_prob": True}),
+    "gpt_oss": (
+        "GptOssForCausalLM",
+        _TEXT | _SLIDING | {"num_local_experts": 8, "num_experts_per_tok": 2},
+    ),
+    "glm4_moe": ("Glm4MoeForCausalLM", _TEXT | _GROUPED_EXPERTS | {"attention_bias": True}),
+    "deepseek_v3": (
+        "DeepseekV3ForCausalLM",
+        {key: value for key, value in _TEXT.items() if key != "head_dim"}
+        | _GROUPED_EXPERTS
+        | {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32}
+        | {"qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32},
+    ),
+    "olmo3": ("Olmo3ForCausalLM", _TEXT | _SLIDING | {"hidden_size": 128}),
+    "gemma3": (
+        "Gemma3ForConditionalGeneration",
+        _with_tower(
+            _SLIDING | {"query_pre_attn_scalar": 24},
+            _TOWER | {"image_size": 28, "patch_size": 14, "vision_use_head": False},
+            mm_tokens_per_image=4,
+            boi_token_index=VISION_START,
+            eoi_token_index=VISION_END,
+            image_token_index=IMAGE,
+        ),
+    ),
+    "gemma4": (
+        "Gemma4ForConditionalGeneration",
+        _with_tower(
+            {
+                "num_hidden_layers": 4,
+                "layer_types": _SLIDING["layer_types"] * 2,
+                "sliding_window": 16,
+                "global_head_dim": 64,
+                "num_kv_shared_layers": 2,
+                "hidden_size_per_layer_input": 32,
+                "vocab_size_per_layer_input": VOCABULARY,
+                "final_logit_softcapping": 30.0,
+                "initializer_range": 0.1,
+            },
+            _TOWER | {"num_key_value_heads": 2, "head_dim": 32, "position_embedding_size": 64},
+            boi_token_id=VISION_START,
+            eoi_token_id=VISION_END,
+            image_token_id=IMAGE,
+            video_token_id=VIDEO,
+        ),
+    ),
+    "mistral3": (
+        "Mistral3ForConditionalGeneration",
+        _with_tower(
+            {"model_type": "mistral", "sliding_window": None},
+            _TOWER | {"model_type": "pixtral", "head_dim": 32, "image_size": 28, "patch_size": 14},
+            image_token_index=IMAGE,
+            tie_word_embeddings=False,
+        ),
+    ),
+    "qwen3_vl": (
+        "Qwen3VLForConditionalGeneration",
+        _with_tower(
+            {"rope_parameters": {**_MROPE, "mrope_section": [6, 5, 5]}},
+            _QWEN_TOWER | {"deepstack_visual_indexes": [0]},
+            **_QWEN_TOKENS,
+        ),
+    ),
+}
+HYBRIDS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
+MIXTURES = ("qwen3_5_moe", "qwen3_next", "qwen3_moe", "gpt_oss", "glm4_moe", "deepseek_v3")
+
+
+class Family(Model):
+    """Its reference is the class in `architectures`, which is the one that TRL loads."""
+
+    def load(self, dtype=torch.float32):
+        [name] = AutoConfig.from_pretrained(self.source).architectures
+        return getattr(transformers, name).from_pretrained(self.source, dtype=dtype).eval()
+
+
+def build(folder, family, seed=0, **changes):
+    """`changes` go to the text model's config."""
+    name, settings = FAMILIES[family]
+    if "text_config" in settings:
+        changes = {"text_config": settings["text_config"] | changes}
+    torch.manual_seed(seed)
+    model = getattr(transformers, name)(AutoConfig.for_model(family, **settings | changes))
+    for key, tensor in model.state_dict().items():
+        if key.endswith("A_log"):  # A state that is forgotten at once would hide a wrong one.
+            tensor.uniform_(-4, 0)
+        elif tensor.dim() == 1 and tensor.is_floating_point():
+            tensor += 0.1 * torch.randn_like(tensor)  # Zeros and ones would hide a dropped tensor.
+    model.save_pretrained(folder)
+    byte_tokenizer(VISION_TOKENS).save_pretrained(folder)
+    return Family(str(folder))
+
+
+def ids(count, seed=0):
+    """Token ids of bytes."""
+    return random.Random(seed).choices(range(3, 259), k=count)
