@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.protocol.tensors import Array, Buffer, pack, unpack
+from weights.names import text_name
 
 PEFT_PREFIX = "base_model.model."
 
@@ -28,15 +29,43 @@ def base_key(number: int) -> VersionKey:
 
 @dataclass(frozen=True)
 class LoraLayer:
-    """Adds `scale * x @ a.T @ b.T` to a linear layer's output."""
+    """Adds `scale * x @ a.T @ b.T` to the output of a linear layer, or to a router's logits.
+
+    On an embedding, `x` is the token as a one-hot row, and the model's own scaling comes after.
+    """
 
     a: Array  # [rank, in]
     b: Array  # [out, rank]
     scale: float
 
 
-Adapter = Mapping[str, LoraLayer]
-"""Layers by module name, as transformers has it: `model.layers.0.self_attn.q_proj`."""
+@dataclass(frozen=True)
+class ExpertsLora:
+    """A LoRA for each routed expert, on `...experts.gate_up_proj` or `...experts.down_proj`.
+
+    Outputs are in transformers' order: gate and then up, or in turns for gpt-oss.
+    """
+
+    a: Array  # [experts, rank, in]
+    b: Array  # [experts, out, rank]
+    scale: float
+
+
+@dataclass(frozen=True)
+class SavedRows:
+    """Takes the place of rows of an embedding's weight, or of the head's."""
+
+    token_ids: list[int] | None  # None for all of them
+    weight: Array  # [tokens, width]
+    bias: Array | None = None
+
+
+Layer = LoraLayer | ExpertsLora | SavedRows
+Adapter = Mapping[str, Layer]
+"""Layers by the `text_name` of their module: `model.layers.0.self_attn.q_proj`.
+
+An embedding and a head that are tied each have an entry of their own, if the adapter changes both.
+"""
 
 
 def tensor_names(module: str) -> tuple[str, str]:
@@ -58,5 +87,5 @@ def from_buffer(buffer: Buffer) -> Adapter:
     adapter = {}
     for module, scale in json.loads(metadata["scales"]).items():
         a, b = tensor_names(module)
-        adapter[module] = LoraLayer(tensors[a], tensors[b], scale)
+        adapter[text_name(module)] = LoraLayer(tensors[a], tensors[b], scale)
     return adapter

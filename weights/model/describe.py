@@ -7,7 +7,12 @@ from typing import Any
 
 from huggingface_hub.errors import GatedRepoError, OfflineModeIsEnabled
 from huggingface_hub.utils.tqdm import disable_progress_bars
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoTokenizer,
+    GenerationConfig,
+)
 
 from rollgraph.protocol.folders import INDEX_FILE, WEIGHTS_FILE, shards
 from weights import private_api
@@ -35,8 +40,8 @@ def describe(
             ) from error
         raise SetupError(f"model {name!r} cannot be read: {_first_line(error)}") from error
     remote_model = trusted and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    sees = config.model_type in vision.FAMILIES
-    if not (private_api.is_causal(config.model_type) or sees or remote_model):
+    multimodal = not remote_model and _is_multimodal(config)
+    if not (private_api.is_causal(config.model_type) or multimodal or remote_model):
         raise SetupError(f"model {name!r} is a {config.model_type}, not a causal language model")
     # transformers makes up an empty tokenizer when the files are missing.
     is_fast = hasattr(tokenizer, "backend_tokenizer")
@@ -48,6 +53,7 @@ def describe(
         source=source,
         revision=revision,
         fingerprint=digest if packed else _fingerprint(name, source, revision, folder),
+        family=config.model_type,
         quantized=any(getattr(config, k, None) for k in ("quantization", "quantization_config")),
         vocab_size=text_config.vocab_size,
         layers=getattr(text_config, "num_hidden_layers", 0),
@@ -57,9 +63,16 @@ def describe(
         tokenizer_json=tokenizer.backend_tokenizer.to_str(),
         trust_remote_code=trusted,
         remote_model=remote_model,
-        vision=sees,
+        multimodal=multimodal,
+        vision=config.model_type in vision.FAMILIES,
         gguf=packed,
     )
+
+
+def _is_multimodal(config: Any) -> bool:
+    """Whether it is a causal text model inside a larger one."""
+    inside = config.get_text_config() is not config and not config.is_encoder_decoder
+    return inside and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 def _metadata_folder(name: str, source: str, revision: str | None, with_code: bool) -> Path:

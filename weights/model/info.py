@@ -49,6 +49,7 @@ class ModelInfo:
     source: str  # a hub id, or an absolute folder
     revision: str | None  # the exact commit, so that every node loads the same files
     fingerprint: str  # of the weights files
+    family: str  # its config's `model_type`
     quantized: bool
     vocab_size: int
     layers: int
@@ -58,7 +59,8 @@ class ModelInfo:
     tokenizer_json: str = field(repr=False)
     trust_remote_code: bool = False
     remote_model: bool = False  # the trusted code has the model's own class
-    vision: bool = False
+    multimodal: bool = False  # the checkpoint has towers beside its text model
+    vision: bool = False  # prompts may have images
     image_options: dict[str, Any] = field(default_factory=dict)  # for its processor
     gguf: Gguf | None = None  # then `source` has only its config and its tokenizer
 
@@ -100,7 +102,7 @@ class ModelInfo:
         """transformers' class for loading it."""
         from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-        return AutoModelForImageTextToText if self.vision else AutoModelForCausalLM
+        return AutoModelForImageTextToText if self.multimodal else AutoModelForCausalLM
 
     def config(self) -> Any:
         from transformers import AutoConfig

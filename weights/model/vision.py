@@ -11,11 +11,6 @@ FAMILIES = ("idefics3",)  # SmolVLM's
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")  # some others would run outside programs
 
 
-def is_in_tower(name: str) -> bool:
-    """Whether a module or a tensor belongs to the vision encoder."""
-    return name.startswith(("model.vision_model.", "model.connector."))
-
-
 def processor(model: ModelInfo) -> Any:
     """Always on Pillow: torchvision, if it happens to be installed, gives other pixels."""
     from transformers.models.idefics3 import Idefics3ImageProcessorPil, Idefics3Processor

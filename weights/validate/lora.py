@@ -19,8 +19,8 @@ from rollgraph.export.checkpoints import WRAPPERS
 from rollgraph.protocol import probe
 from rollgraph.protocol.tensors import Array, Buffer, pack
 from weights.adapter import PEFT_PREFIX, Adapter, LoraLayer
-from weights.model import vision
 from weights.model.info import ModelInfo
+from weights.names import is_in_tower
 
 # The keys that decide a plain LoRA's output.
 _SERVED = frozenset(
@@ -66,7 +66,7 @@ class LoraChecker:
         """The config to store and the layers to serve, or `InvalidAdapter` with the reason."""
         served = _served_keys(config)
         slots = self._slots(json.dumps(served, sort_keys=True))
-        if seeing := next(filter(vision.is_in_tower, slots), None):
+        if seeing := next(filter(is_in_tower, slots), None):
             raise InvalidAdapter(
                 f"{seeing} is in the vision encoder, which takes no adapter: use a pattern such as "
                 r"target_modules='.*text_model.*_proj'"
@@ -82,7 +82,7 @@ class LoraChecker:
     def empty_adapter(self) -> tuple[dict[str, Any], Buffer]:
         """An adapter that changes nothing, for a version with the base model's weights."""
         slots = self._slots(json.dumps({"r": 1, "target_modules": "all-linear"}))
-        slots = {name: slot for name, slot in slots.items() if not vision.is_in_tower(name)}
+        slots = {name: slot for name, slot in slots.items() if not is_in_tower(name)}
         module, slot = next(iter(slots.items()))
         tensors = {
             f"{module}.lora_{side}.weight": np.zeros(shape, np.float32)

@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 from rollgraph.protocol.tensors import Array
 from weights.model.info import SetupError
-from weights.model.vision import is_in_tower
+from weights.names import is_in_tower
 
 
 class _Text(llama.Model):

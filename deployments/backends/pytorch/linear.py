@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 from deployments.backends.pytorch import private_api
 from rollgraph.protocol.tensors import Array
 from weights.adapter import Adapter
-from weights.model.vision import is_in_tower
+from weights.names import is_in_tower
 
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 HEAD_ROWS = 4096  # of a 16-bit head, converted to float32 at a time
