@@ -6,6 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rollgraph.types import LogprobsMode
 from weights.adapter import Adapter, VersionKey
 from weights.model.info import ModelInfo, SetupError
@@ -74,6 +77,7 @@ class SamplingParams:
     logprobs_mode: LogprobsMode = "processed"
     top_logprobs: int = 0
     mask: bool = False  # report the tokens that could have been drawn
+    routed_experts: bool = False  # report the experts that each position used
     seeded: bool = False  # if not, a backend may ignore the samples' seeds
 
     def finish(self, token_id: int, count: int) -> Literal["stop", "length"] | None:
@@ -199,6 +203,10 @@ class Token:
     confidence: float | None = None  # cot_decoding's score, on the first token
     temperature: float = 1.0  # as in `Rollout.temperatures`
     offset: float | None = 0.0  # as in `Rollout.logprob_offsets`
+    # [positions, layers, k], for the positions before this token that the task's earlier tokens of
+    # this sample have not covered. So its first token covers the prompt and `Sample.token_ids`.
+    # Layers are all the decoder's; one with no experts has zeros.
+    routed_experts: NDArray[np.unsignedinteger] | None = None
 
     def note_tempered(self, logprob: float | None, certain: bool) -> None:
         """Take its logprob under temperature alone, and whether it had no alternative."""
@@ -238,8 +246,11 @@ class Backend(Stepper, Protocol):
 
     dtype: str
 
-    def load_adapter(self, version: VersionKey, adapter: Adapter) -> None:
-        """Called from another thread, while steps go on. The arrays are only lent."""
+    def load_adapter(self, version: VersionKey, adapter: Adapter) -> set[str]:
+        """Returns the modules that the engine will apply, as read back from its own state.
+
+        It is called from another thread, while steps go on. The arrays are only lent.
+        """
 
     def unload_adapter(self, version: VersionKey) -> None:
         """Free a version that no task uses, and what was computed under it."""
@@ -248,7 +259,7 @@ class Backend(Stepper, Protocol):
         """Run on a checkpoint's weights, or on the configured ones; after `sleep` too.
 
         It is called only while there are no tasks. Adapters stay loaded, and cached prefixes go.
-        If it raises, the engine is dead.
+        It raises unless every tensor was applied and none is lacking. The engine is then dead.
         """
 
     def sleep(self) -> None:

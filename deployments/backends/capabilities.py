@@ -14,9 +14,7 @@ from weights.adapter import Adapter
 PROJECTIONS = [
     f"{name}_proj" for name in ("q", "k", "v", "o", "qkv", "gate", "up", "gate_up", "down")
 ]
-_PROJECTION = re.compile(
-    rf"model\.(text_model\.)?layers\.\d+\.(self_attn|mlp)\.({'|'.join(PROJECTIONS)})"
-)
+_PROJECTION = re.compile(rf"model\.layers\.\d+\.(self_attn|mlp)\.({'|'.join(PROJECTIONS)})")
 # Not kv_b_proj, which mlx-lm folds into the attention itself.
 _DEEPSEEK = re.compile(r".+\.(q_a_proj|q_b_proj|kv_a_proj_with_mqa|shared_experts\.\w+_proj)")
 
@@ -37,6 +35,7 @@ class Capabilities:
     max_mask_top_k: int | None = None  # if there is a limit, a sampling mask needs a top_k
     watches_attention: bool = True  # for entropy decoding
     steers: bool = True
+    returns_routed_experts: bool = True
     takes_weights: bool = True  # adapters, or full weights
     max_rank: int | None = None
     adapts_any_linear: bool = True  # or only the projections of attention and MLP blocks
