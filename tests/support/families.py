@@ -1,12 +1,14 @@
 """Tiny random models of the families that people train, saved as their real checkpoints are."""
 
+import json
 import random
+from pathlib import Path
 
 import torch
 import transformers
 from transformers import AutoConfig
 
-from tests.support.models import CONTEXT, EOS, Model, byte_tokenizer
+from tests.support.models import CONTEXT, EOS, Model, byte_tokenizer, chat_template
 
 VOCABULARY = 320
 VISION_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
@@ -156,6 +158,37 @@ FAMILIES = {
         ),
     ),
 }
+# Only the tests of images use these.
+_OTHER_VISION = {
+    "qwen3_vl_moe": (
+        "Qwen3VLMoeForConditionalGeneration",
+        _with_tower(
+            {"rope_parameters": {**_MROPE, "mrope_section": [6, 5, 5]}, **_EXPERTS},
+            _QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]},
+            **_QWEN_TOKENS,
+        ),
+    ),
+    "qwen2_5_vl": (
+        "Qwen2_5_VLForConditionalGeneration",
+        _with_tower(
+            {
+                "head_dim": 16,
+                "rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 3, 3]},
+            },
+            {key: value for key, value in _QWEN_TOWER.items() if key != "num_position_embeddings"}
+            | {"patch_size": 16, "window_size": 64, "fullatt_block_indexes": [1]},
+            **_QWEN_TOKENS,
+        ),
+    ),
+}
+# The families that take images, and TRL's copies of their chat templates.
+VISION_TEMPLATES = {
+    "qwen3_5": "qwen3_5_nothink",
+    "qwen3_5_moe": "qwen3_5_nothink",
+    "qwen3_vl": "qwen3_vl",
+    "qwen3_vl_moe": "qwen3_vl",
+    "qwen2_5_vl": "qwen2_5_vl",
+}
 HYBRIDS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
 MIXTURES = ("qwen3_5_moe", "qwen3_next", "qwen3_moe", "gpt_oss", "glm4_moe", "deepseek_v3")
 
@@ -170,7 +203,7 @@ class Family(Model):
 
 def build(folder, family, seed=0, **changes):
     """`changes` go to the text model's config."""
-    name, settings = FAMILIES[family]
+    name, settings = (FAMILIES | _OTHER_VISION)[family]
     if "text_config" in settings:
         changes = {"text_config": settings["text_config"] | changes}
     torch.manual_seed(seed)
@@ -181,8 +214,30 @@ def build(folder, family, seed=0, **changes):
         elif tensor.dim() == 1 and tensor.is_floating_point():
             tensor += 0.1 * torch.randn_like(tensor)  # Zeros and ones would hide a dropped tensor.
     model.save_pretrained(folder)
-    byte_tokenizer(VISION_TOKENS).save_pretrained(folder)
+    tokenizer = byte_tokenizer(VISION_TOKENS)
+    if family in VISION_TEMPLATES:
+        tokenizer.chat_template = chat_template(VISION_TEMPLATES[family])
+        _save_qwen_processors(Path(folder), family)
+    tokenizer.save_pretrained(folder)
     return Family(str(folder))
+
+
+def _save_qwen_processors(folder, family):
+    """An image takes 4 to 64 tokens. transformers could not save these without torchvision."""
+    older = family == "qwen2_5_vl"
+    shared = {
+        "size": {"shortest_edge": 64 * 64, "longest_edge": 256 * 256},
+        "patch_size": 16,
+        "temporal_patch_size": 2,
+        "merge_size": 2,
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+        "processor_class": "Qwen2_5_VLProcessor" if older else "Qwen3VLProcessor",
+    }
+    image = {"image_processor_type": "Qwen2VLImageProcessorFast"}
+    video = {"video_processor_type": "Qwen2VLVideoProcessor" if older else "Qwen3VLVideoProcessor"}
+    (folder / "preprocessor_config.json").write_text(json.dumps(shared | image))
+    (folder / "video_preprocessor_config.json").write_text(json.dumps(shared | video))
 
 
 def ids(count, seed=0):
