@@ -3,13 +3,16 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.protocol.tensors import Array, Buffer, pack, unpack
 from weights.names import text_name
 
 PEFT_PREFIX = "base_model.model."
+
+Place = Literal["linear", "router", "embedding", "head"]
+"""The kind of module that a `LoraLayer` is on."""
 
 
 class VersionKey(NamedTuple):
@@ -37,6 +40,7 @@ class LoraLayer:
     a: Array  # [rank, in]
     b: Array  # [out, rank]
     scale: float
+    place: Place = "linear"
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,7 @@ Adapter = Mapping[str, Layer]
 """Layers by the `text_name` of their module: `model.layers.0.self_attn.q_proj`.
 
 An embedding and a head that are tied each have an entry of their own, if the adapter changes both.
+An adapter with no layers stands for the base weights alone.
 """
 
 
@@ -72,20 +77,59 @@ def tensor_names(module: str) -> tuple[str, str]:
     return f"{PEFT_PREFIX}{module}.lora_A.weight", f"{PEFT_PREFIX}{module}.lora_B.weight"
 
 
-def to_buffer(adapter: Adapter) -> Buffer:
-    """A file that peft opens. The scales are in it too, so its digest covers all that it does."""
-    tensors: dict[str, Array] = {}
-    for module, layer in adapter.items():
-        tensors.update(zip(tensor_names(module), (layer.a, layer.b), strict=True))
-    scales = {module: adapter[module].scale for module in sorted(adapter)}
-    return pack(tensors, {"scales": json.dumps(scales)})
+class LayerEntry(NamedTuple):
+    """Says how tensors of peft's file make one layer."""
+
+    kind: Literal["lora", "experts", "rows"]
+    tensors: tuple[str, ...]  # A and B, or a weight and perhaps a bias
+    scale: float = 1.0
+    place: Place = "linear"
+    experts: int = 0
+    token_ids: list[int] | None = None
+
+    def layer(self, tensors: Mapping[str, Array]) -> Layer:
+        arrays = [tensors[name] for name in self.tensors]
+        if self.kind == "rows":
+            return SavedRows(self.token_ids, *arrays)
+        a, b = arrays
+        if self.kind == "lora":
+            return LoraLayer(a, b, self.scale, self.place)
+        # peft stacks A expert by expert, but B rank by rank.
+        a = a.reshape(self.experts, -1, a.shape[1])
+        b = b.reshape(len(b), -1, self.experts).transpose(2, 0, 1)
+        return ExpertsLora(a, b, self.scale)
+
+
+class StoredAdapter(dict[str, Layer]):
+    """An `Adapter` whose layers are views of the tensors that peft saves.
+
+    A tensor that can change no output, such as one in a tower that never runs, is in no layer.
+    """
+
+    def __init__(self, tensors: Mapping[str, Array], entries: Mapping[str, LayerEntry]) -> None:
+        super().__init__({module: entry.layer(tensors) for module, entry in entries.items()})
+        self.tensors = tensors
+        self.entries = entries
+
+
+def to_buffer(adapter: StoredAdapter) -> Buffer:
+    """A file that peft opens. The entries are in it too, so its digest covers all that it does."""
+    entries = {module: adapter.entries[module]._asdict() for module in sorted(adapter)}
+    return pack(adapter.tensors, {"layers": json.dumps(entries)})
 
 
 def from_buffer(buffer: Buffer) -> Adapter:
     """Views of `buffer`, not copies."""
     tensors, metadata = unpack(buffer)
-    adapter = {}
-    for module, scale in json.loads(metadata["scales"]).items():
-        a, b = tensor_names(module)
-        adapter[text_name(module)] = LoraLayer(tensors[a], tensors[b], scale)
-    return adapter
+    if "scales" in metadata:  # Earlier releases stored only plain LoRA, with each module's scale.
+        entries = {
+            text_name(module): LayerEntry(
+                "lora", tensor_names(module), scale, "head" if module == "lm_head" else "linear"
+            )
+            for module, scale in json.loads(metadata["scales"]).items()
+        }
+    else:
+        entries = {
+            module: LayerEntry(**entry) for module, entry in json.loads(metadata["layers"]).items()
+        }
+    return {module: entry.layer(tensors) for module, entry in entries.items()}

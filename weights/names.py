@@ -5,6 +5,7 @@ a name in yet another way. Backends meet on the text model's name: `model.layers
 """
 
 import re
+from collections.abc import Iterable
 
 _DECODER = re.compile(r"^(model\.(language_model|text_model)(\.model)?|language_model\.model)\b")
 _HEAD = re.compile(r"^(model\.)?language_model\.(?=lm_head\b)")
@@ -21,3 +22,8 @@ def text_name(name: str) -> str:
 def is_in_tower(name: str) -> bool:
     """Whether a module or a tensor belongs to an encoder of images or sound."""
     return bool(_TOWER.match(name))
+
+
+def has_text_names(names: Iterable[str]) -> bool:
+    """Whether the tensors or the modules could all be those of the text model's own class."""
+    return all(text_name(name) == name and not is_in_tower(name) for name in names)

@@ -18,6 +18,22 @@ def checkpoint_shapes(model: Any) -> tuple[dict[str, tuple[int, ...]], dict[str,
     return {n: tuple(t.shape) for n, t in revert_weight_conversion(model, state).items()}, tied
 
 
+def fuse_experts_lora(model: Any, config: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """What peft makes of an adapter's tensors as it loads them. It has no public way to say."""
+    from peft.utils.transformers_weight_conversion import (
+        convert_peft_adapter_state_dict_for_transformers,
+    )
+
+    return convert_peft_adapter_state_dict_for_transformers(model, config, state)
+
+
+def no_targets() -> str:
+    """The `target_modules` under which peft adapts nothing, and does not complain."""
+    from peft.utils.constants import DUMMY_TARGET_MODULES
+
+    return DUMMY_TARGET_MODULES
+
+
 def is_causal(model_type: str) -> bool:
     """The public mapping is by class, so it would not know a model's own config class."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES

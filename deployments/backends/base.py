@@ -249,7 +249,8 @@ class Backend(Stepper, Protocol):
     def load_adapter(self, version: VersionKey, adapter: Adapter) -> set[str]:
         """Returns the modules that the engine will apply, as read back from its own state.
 
-        It is called from another thread, while steps go on. The arrays are only lent.
+        It is called from another thread, while steps go on. The arrays are only lent, and may
+        not be contiguous. An empty adapter makes `version` a name for the base weights.
         """
 
     def unload_adapter(self, version: VersionKey) -> None:

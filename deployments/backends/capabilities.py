@@ -1,7 +1,6 @@
 """What a backend declares that it can do. The router and the weights actor refuse the rest."""
 
 import math
-import re
 from dataclasses import dataclass
 from typing import get_args
 
@@ -9,14 +8,12 @@ from deployments.backends.base import SamplingParams
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.options import MAX_TOP_LOGPROBS, ScoreOptions
 from rollgraph.types import LogprobsMode
-from weights.adapter import Adapter
+from weights.adapter import Adapter, ExpertsLora, Layer, SavedRows
+from weights.names import is_in_tower
 
 PROJECTIONS = [
     f"{name}_proj" for name in ("q", "k", "v", "o", "qkv", "gate", "up", "gate_up", "down")
 ]
-_PROJECTION = re.compile(rf"model\.layers\.\d+\.(self_attn|mlp)\.({'|'.join(PROJECTIONS)})")
-# Not kv_b_proj, which mlx-lm folds into the attention itself.
-_DEEPSEEK = re.compile(r".+\.(q_a_proj|q_b_proj|kv_a_proj_with_mqa|shared_experts\.\w+_proj)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +35,13 @@ class Capabilities:
     returns_routed_experts: bool = True
     takes_weights: bool = True  # adapters, or full weights
     max_rank: int | None = None
-    adapts_any_linear: bool = True  # or only the projections of attention and MLP blocks
-    adapts_deepseek: bool = True  # its latent projections and shared experts
+    # LoRA on the decoder's linear layers needs no flag.
+    adapts_experts: bool = True  # routed ones
+    adapts_routers: bool = True
+    adapts_embeddings: bool = True
+    adapts_head: bool = True
+    adapts_towers: bool = True  # the encoder of images, in a model that takes them
+    takes_saved_rows: bool = True  # `modules_to_save`, and trainable tokens
 
     def check_sampling(self, sampling: SamplingParams) -> None:
         if sampling.clarifier is not None and not self.watches_attention:
@@ -81,14 +83,27 @@ class Capabilities:
         if not self.takes_weights:
             return "its backend takes no adapters"
         for module, layer in adapter.items():
-            if self.max_rank and len(layer.a) > self.max_rank:
-                return f"{module} has rank {len(layer.a)}, over its max_lora_rank, {self.max_rank}"
-            known = _PROJECTION.fullmatch(module) or (
-                self.adapts_deepseek and _DEEPSEEK.fullmatch(module)
-            )
-            if not (self.adapts_any_linear or known):
-                return f"it cannot adapt {module}"
+            if kind := self._unserved_kind(module, layer):
+                return f"it takes no {kind}, as on {module}; the torch backend does"
+            rank = 0 if isinstance(layer, SavedRows) else layer.a.shape[-2]
+            if self.max_rank and rank > self.max_rank:
+                return f"{module} has rank {rank}, over its max_lora_rank, {self.max_rank}"
         return None
+
+    def _unserved_kind(self, module: str, layer: Layer) -> str | None:
+        if is_in_tower(module) and not self.adapts_towers:
+            return "LoRA in the encoder of images"
+        if isinstance(layer, SavedRows):
+            return None if self.takes_saved_rows else "modules_to_save or trainable tokens"
+        if isinstance(layer, ExpertsLora):
+            return None if self.adapts_experts else "LoRA on routed experts"
+        served = {
+            "linear": True,
+            "router": self.adapts_routers,
+            "embedding": self.adapts_embeddings,
+            "head": self.adapts_head,
+        }
+        return None if served[layer.place] else f"LoRA on the {layer.place}"
 
 
 def _at_most(count: int, limit: int | None, name: str) -> None:

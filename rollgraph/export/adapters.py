@@ -15,6 +15,9 @@ from rollgraph.export.values import GATHER, Export, as_array, is_mlx_module, pla
 from rollgraph.protocol.probe import probe_torch
 from rollgraph.protocol.tensors import pack
 
+# It finds the name of the adapter that a parameter belongs to.
+_OF_AN_ADAPTER = re.compile(r"\.(?:lora_\w+|modules_to_save|trainable_tokens_delta)\.([^.]+)")
+
 
 def export(adapter: Any, config: Any = None) -> Export:
     """The result is a copy: the caller may go on training at once."""
@@ -47,12 +50,12 @@ def _from_peft_model(model: Any) -> Export:
     tensors = {}
     # Not state_dict(), which is a collective call on a sharded model.
     for name, parameter in model.named_parameters():
-        if owner := re.search(r"\.lora_\w+\.([^.]+)", name):
+        if owner := _OF_AN_ADAPTER.search(name):
             if owner[1] == active[0]:
                 tensors[name] = as_array(name, parameter)
         elif "_flat_param" in name:
             raise InvalidAdapter(f"the model is sharded by FSDP: {GATHER}")
         elif parameter.requires_grad:
-            raise InvalidAdapter(f"{name} is trained, but only LoRA matrices can be published")
+            raise InvalidAdapter(f"{name} is trained, but is no part of the adapter")
     probe = probe_torch(model, active[0])
     return plain_config(model.peft_config[active[0]]) | probe.as_config(), pack(tensors)

@@ -25,6 +25,7 @@ LAYERS = 4  # for each kind of tensor, from the first layer to the last
 # Libraries and wrappers add these parts to the name of a tensor, or put them in another order.
 _FRAMES = frozenset(
     {"model", "base_model", "language_model", "transformer", "base_layer", "linear", "module"}
+    | {"text_model", "original_module", "token_adapter"}
     | {"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 )
 
@@ -92,7 +93,8 @@ def choose(tensors: Mapping[str, Any]) -> list[str]:
     """Some of each kind, since training may have changed only one kind, or only the last layers."""
     kinds = defaultdict(list)
     for name, tensor in tensors.items():
-        is_weight = name.endswith((".weight", ".bias")) and ".lora_" not in name
+        is_adapters = ".lora_" in name or ".modules_to_save." in name
+        is_weight = name.endswith((".weight", ".bias")) and not is_adapters
         if is_weight and len(tensor.shape) in (1, 2) and all(tensor.shape):
             kinds[re.sub(r"\d+", "", name)].append(name)
     chosen: list[str] = []

@@ -203,8 +203,10 @@ class Model:
         config = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", **config}
         model = get_peft_model(self.load(), LoraConfig(**config)).eval()
         for name, parameter in model.named_parameters():
-            if "lora_B" in name:
+            if "lora_B" in name or "lora_embedding_A" in name:
                 parameter.data.normal_(0, std)
+            elif ".modules_to_save." in name or ".trainable_tokens_delta." in name:
+                parameter.data += std * torch.randn_like(parameter)
         return model
 
 

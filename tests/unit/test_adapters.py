@@ -76,9 +76,9 @@ def test_the_buffer_is_safetensors(dtype):
     [
         ({"use_dora": True}, "use_dora"),
         ({"lora_bias": True}, "lora_bias"),
-        ({"modules_to_save": ["lm_head"]}, "lm_head"),
+        ({"modules_to_save": ["norm"]}, "norm cannot be served"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights='pissa'"),
-        ({"target_modules": ["embed_tokens"]}, "embed_tokens is not a linear layer"),
+        ({"trainable_token_indices": [5, 5]}, "distinct ids"),
         ({"lora_alpha": 0}, "lora_alpha .* is 0"),
         ({"alpha_pattern": {"v_proj": 0}}, "alpha_pattern.* is 0 for model.layers.0.self_attn.v_"),
         ({"layer_replication": [(0, 2), (1, 2)]}, "layer_replication"),
@@ -98,7 +98,10 @@ def test_features_that_are_not_served_are_refused_by_name(tiny, stored, config, 
         (lambda s: {**s, f"{Q}.lora_A.weight": torch.ones(3, 64)}, r"\(3, 64\).*\(4, 64\)"),
         (lambda s: {**s, f"{Q}.lora_A.weight": torch.full((4, 64), torch.nan)}, "lora_A.*NaN"),
         (lambda s: {**s, f"{Q}.lora_A.weight": torch.ones(4, 64).int()}, "floating-point"),
-        (lambda s: {**s, f"{Q}.lora_A.other.weight": torch.ones(4, 64)}, "a second lora_A"),
+        (
+            lambda s: {**s, f"{Q}.lora_A.other.weight": torch.ones(4, 64)},
+            "a second tensor for .*lora_A",
+        ),
         (lambda s: {}, "missing"),
     ],
 )

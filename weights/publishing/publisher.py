@@ -91,7 +91,7 @@ class Publisher:
         if len(tensors) > self.settings.max_adapter_bytes:
             raise InvalidAdapter(f"the adapter has {len(tensors) >> 20} MB, over max_adapter_mb")
         matrices, _ = unpack(tensors)
-        base_layers = {name: matrices.pop(name) for name in list(matrices) if "lora_" not in name}
+        base_layers = {name: matrices.pop(name) for name in self.lora.base_layers(config, matrices)}
         stored_config, adapter = self.lora.check(config, matrices)
         for pool, refusal in (self.settings.refusals | self.router_refusals).items():
             if reason := refusal(adapter):

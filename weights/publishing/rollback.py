@@ -25,5 +25,5 @@ async def roll_back(
         if target.number:
             adapter = await asyncio.to_thread(store.read_adapter, target)
         else:
-            adapter = await asyncio.to_thread(publisher.lora.empty_adapter)
+            adapter = publisher.lora.no_adapter()
         return await publisher.add_adapter(request, adapter, base)

@@ -26,8 +26,12 @@ class Options(Strict):
             watches_attention=False,
             steers=False,
             takes_weights=False,
-            adapts_any_linear=False,
-            adapts_deepseek=False,
+            adapts_experts=False,
+            adapts_routers=False,
+            adapts_embeddings=False,
+            adapts_head=False,
+            adapts_towers=False,
+            takes_saved_rows=False,
         )
 
     def engine(self) -> Callable[[EngineSpec], Backend]:

@@ -63,8 +63,12 @@ class Options(BaseModel):
             steers=False,
             # On the CPU, every request pays for the largest rank.
             max_rank=self.max_lora_rank or (64 if gpus else 16),
-            adapts_any_linear=False,
-            adapts_deepseek=False,
+            adapts_experts=False,
+            adapts_routers=False,
+            adapts_embeddings=False,
+            adapts_head=False,
+            adapts_towers=False,
+            takes_saved_rows=False,
         )
 
     def engine(self) -> Callable[[EngineSpec], Backend]:
