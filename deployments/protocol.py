@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from deployments.backends.base import SamplingParams, Stepper, Task
 from deployments.backends.capabilities import Capabilities
+from rollgraph.arrays import Array
 from rollgraph.types import Rollout
 from weights.adapter import VersionKey
 from weights.api import Catalog
@@ -132,6 +133,8 @@ class Assignment:
     enough: int | None = None  # hand the rest back once this many have finished
     base: int = 0
     decoder: Decoder | None = None
+    empty_routing: Array | None = None  # the form of its `routed_experts`, if it asks for them
+    sent_routing: dict[int, int] = field(default_factory=dict)  # positions the router has, by id
 
 
 @dataclass

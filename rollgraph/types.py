@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from rollgraph.arrays import Array, WithArrays
+
 FinishReason = Literal["stop", "length", "abort", "deadline", "error"]
 LogprobsMode = Literal["processed", "temperature", "raw"]
 Verdict = Literal["ok", "adapter_missing", "wrong_base", "wrong_weights", "rounded_away", "error"]
@@ -40,8 +42,8 @@ class Span:
     replica: str
 
 
-@dataclass(kw_only=True)
-class Rollout:
+@dataclass(kw_only=True, eq=False)
+class Rollout(WithArrays):
     """One sample. `token_ids` are the sampled ids, the stop token included.
 
     `ranks` come with the top lists, and count from 1. `sampling_mask` has, for each token, the ids
@@ -52,6 +54,9 @@ class Rollout:
     divided by, or 0 if it had no alternative. Its logprob plus its entry in `logprob_offsets` is
     its logprob under that temperature alone; an entry is None if the engine could not tell. Each
     list is None if it would be all 1, or all 0.
+
+    `routed_experts` is `[positions, layers, k]`: the experts that each token of the prompt and the
+    output used, but the last, which the model never read. It is empty if there is no output.
     """
 
     token_ids: list[int] = field(default_factory=list)
@@ -69,6 +74,7 @@ class Rollout:
     temperatures: list[float] | None = None
     logprob_offsets: list[float | None] | None = None
     weight_versions: list[Span] = field(default_factory=list)
+    routed_experts: Array | None = field(default=None, repr=False)
 
 
 @dataclass(kw_only=True)
@@ -88,13 +94,14 @@ class Group:
     repeat: int = 0
 
 
-@dataclass(kw_only=True)
-class Trajectory:
+@dataclass(kw_only=True, eq=False)
+class Trajectory(WithArrays):
     """One conversation of a session, exactly as the model saw it.
 
     `mask` marks the sampled tokens. Elsewhere `logprobs` is 0. Spans cover only the rollouts.
     `finish_reason` is that of the last turn. `temperatures` and `logprob_offsets` are as in a
-    `Rollout`, with an entry for each of `token_ids`.
+    `Rollout`, with an entry for each of `token_ids`. `routed_experts` has one for each but the
+    last, if every turn asked for them.
     """
 
     token_ids: list[int]
@@ -106,6 +113,7 @@ class Trajectory:
     logprobs_mode: LogprobsMode
     temperatures: list[float] | None = None
     logprob_offsets: list[float | None] | None = None
+    routed_experts: Array | None = field(default=None, repr=False)
 
 
 @dataclass(kw_only=True)

@@ -46,6 +46,8 @@ class Capabilities:
     def check_sampling(self, sampling: SamplingParams) -> None:
         if sampling.clarifier is not None and not self.watches_attention:
             raise InvalidRequest("it has no attention statistics for entropy_decoding", "decoding")
+        if sampling.routed_experts and not self.returns_routed_experts:
+            raise InvalidRequest("it cannot return routed_experts", "routed_experts")
         if sampling.equal_modes.isdisjoint(self.logprobs_modes):
             modes = " or ".join(map(repr, self.logprobs_modes))
             raise InvalidRequest(

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from deployments.backends.base import Generation, SampleError, Token
 from deployments.detokenizer import Detokenizer
 from deployments.protocol import Assignment, Progress
+from rollgraph.arrays import appended
 from rollgraph.protocol.limits import MAX_MASK_IDS, SPARE_MASK_IDS
 from rollgraph.protocol.rollouts import extend_optional, joined
 from rollgraph.types import Rollout
@@ -31,6 +32,7 @@ class _Output:
     skip_chars: int = 0  # of a continuation's text, which the router has already
     finished: list[int] = field(default_factory=list)  # shared by the samples of one assignment
     mask_room: int = SPARE_MASK_IDS
+    routed: int = 0  # positions whose experts the engine has given
     reported: bool = False
     unsent_since: float = 0.0
 
@@ -139,6 +141,10 @@ def _add_token(output: _Output, delta: Rollout, token: Token) -> None:
             delta.finish_reason = "error"
             delta.error = MASKS_TOO_LARGE
             return
+    if output.assignment.empty_routing is not None:
+        _add_routing(output, delta, token)
+        if delta.error:
+            return
     length = len(delta.token_ids)
     if token.temperature != 1 or delta.temperatures:
         delta.temperatures = joined(delta.temperatures, length, [token.temperature], 1, 1.0)
@@ -166,6 +172,24 @@ def _add_token(output: _Output, delta: Rollout, token: Token) -> None:
         if stop is not None:
             delta.finish_reason = "stop"
             delta.stop_reason = stop
+
+
+def _add_routing(output: _Output, delta: Rollout, token: Token) -> None:
+    """A continuation computes its earlier positions again. They keep what was reported first."""
+    assignment = output.assignment
+    empty = assignment.empty_routing
+    assert empty is not None and isinstance(assignment.task, Generation)
+    before_token = len(assignment.task.prompt) + output.token_count
+    expected = before_token - output.routed, *empty.shape[1:]
+    routing = empty if token.routed_experts is None else token.routed_experts
+    if routing.shape != expected:
+        delta.finish_reason = "error"
+        delta.error = f"routed_experts: the engine gave the shape {routing.shape}, not {expected}"
+        return
+    known = 0 if output.routed else assignment.sent_routing.get(token.id, 0)
+    new = routing[known:].astype(empty.dtype, copy=False)
+    delta.routed_experts = appended(delta.routed_experts, new)
+    output.routed = before_token
 
 
 def _add_text(output: _Output, progress: Progress) -> None:

@@ -150,6 +150,8 @@ def _with_empty_lists(rollout: Rollout, spec: GenerateSpec | ScoreSpec) -> Rollo
         rollout = replace(rollout, top_token_ids=[], top_logprobs=[], ranks=[])
     if isinstance(spec, GenerateSpec) and spec.sampling.mask:
         rollout = replace(rollout, sampling_mask=[])
+    if isinstance(spec, GenerateSpec) and spec.sampling.routed_experts:
+        rollout = replace(rollout, routed_experts=spec.empty_routing)
     if isinstance(spec, GenerateSpec) and spec.options.decoding:
         rollout = replace(rollout, forced=[])
     return rollout

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from deployments.backends.base import Generation, ImageInput, Sample, SamplingParams, Scoring
 from deployments.protocol import Assignment, Decoder, TextRules
+from rollgraph.arrays import Array
 from rollgraph.errors import RollgraphError
 from rollgraph.protocol.options import Options, ScoreOptions, Selection
 from rollgraph.types import FinishReason, Rollout
@@ -57,6 +58,7 @@ class GenerateSpec(_Spec):
     options: Options
     sampling: SamplingParams
     decoder: Decoder | None = None
+    empty_routing: Array | None = None  # `routed_experts` with no positions, if it asks for them
     entropy: str = ""  # fixes the draws, if the options have no seed
     repeat: int = 0  # how many equal prompts come before this one in its call
     continued: bool = False  # the caller brought rollouts to go on from
@@ -186,4 +188,10 @@ class Request:
             enough=spec.options.first and spec.options.first - self.completed,
             base=self.base,
             decoder=spec.decoder,
+            empty_routing=spec.empty_routing,
+            sent_routing={
+                id: len(rollout.routed_experts)
+                for id, rollout in rollouts.items()
+                if rollout.routed_experts is not None
+            },
         )

@@ -9,7 +9,13 @@ from functools import partial
 from typing import Any, Self, get_args
 
 from rollgraph.client.call import Call, scores
-from rollgraph.client.prompts import checked_ids, continuations, plain_input, prompt_requests
+from rollgraph.client.prompts import (
+    checked_ids,
+    continuations,
+    plain_input,
+    prompt_requests,
+    restore_routing,
+)
 from rollgraph.client.submit import AsyncGroupFuture, Submitter
 from rollgraph.errors import InvalidRequest, Unavailable
 from rollgraph.export import adapters, checkpoints, values
@@ -69,6 +75,8 @@ class AsyncClient:
         result = await _in_order(self._groups(requests, [group.metadata for group in given]))
         for group, before in zip(result, given, strict=True):
             group.index = before.index
+            for rollout, earlier in zip(group.rollouts, before.rollouts, strict=True):
+                restore_routing(rollout, earlier)
         return result
 
     async def score(

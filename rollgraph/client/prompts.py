@@ -3,17 +3,19 @@
 import copy
 import operator
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
+from rollgraph.arrays import appended
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.options import Options, parse
 from rollgraph.protocol.wire import Input, PromptRequest
-from rollgraph.types import Group, Prompt
+from rollgraph.types import Group, Prompt, Rollout
 
 # What a continued rollout holds already was made under these.
 _FIXED = (
     *("n", "model", "policy", "images", "decoding", "logprobs_mode", "top_logprobs"),
-    *("sampling_mask", "skip_special_tokens"),
+    *("sampling_mask", "routed_experts", "skip_special_tokens"),
 )
 
 
@@ -52,11 +54,17 @@ def continuations(groups: list[Group], options: Mapping[str, Any]) -> list[Promp
         # These belong to the call that made the group. Its prompt is token ids by now.
         spent = dict.fromkeys(("version", "deadline_s", "first", "tools", "chat_template_kwargs"))
         own = parse(Options, {**group.options, **spent, "n": len(group.rollouts), **options})
+        before = {"routed_experts": False, **group.options, "n": len(group.rollouts)}
         for fixed in _FIXED:
-            before = len(group.rollouts) if fixed == "n" else group.options.get(fixed)
-            if getattr(own, fixed) != before:
+            if getattr(own, fixed) != before.get(fixed):
                 raise InvalidRequest(f"{fixed} cannot change when rollouts are continued", fixed)
-        rollouts = copy.deepcopy(group.rollouts)
+        rollouts = group.rollouts
+        if own.routed_experts:
+            _check_routing(group, index)
+            # These arrays could exceed the limit on a request. Only a session's record needs them.
+            if not own.session:
+                rollouts = [replace(rollout, routed_experts=None) for rollout in rollouts]
+        rollouts = copy.deepcopy(rollouts)
         for rollout in rollouts:
             if rollout.finish_reason not in ("stop", "length"):
                 rollout.finish_reason = rollout.error = None
@@ -64,6 +72,25 @@ def continuations(groups: list[Group], options: Mapping[str, Any]) -> list[Promp
             PromptRequest(index, group.prompt_token_ids, own, group.repeat, rollouts=rollouts)
         )
     return result
+
+
+def restore_routing(continued: Rollout, before: Rollout) -> None:
+    """The positions that had their experts before keep them."""
+    known, fresh = before.routed_experts, continued.routed_experts
+    if known is not None:
+        continued.routed_experts = appended(
+            known, (known if fresh is None else fresh)[len(known) :]
+        )
+
+
+def _check_routing(group: Group, index: int) -> None:
+    for rollout in filter(lambda rollout: rollout.token_ids, group.rollouts):
+        positions = len(group.prompt_token_ids) + len(rollout.token_ids) - 1
+        if rollout.routed_experts is None or len(rollout.routed_experts) != positions:
+            raise InvalidRequest(
+                f"groups[{index}]: a rollout lacks the routed_experts of its {positions} positions",
+                "routed_experts",
+            )
 
 
 def plain_input(prompt: Any) -> Input:

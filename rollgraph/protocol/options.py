@@ -94,6 +94,7 @@ class Options(Selection):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     sampling_mask: bool = False
+    routed_experts: bool = False
     json_schema: dict[str, Any] | None = None
     regex: str | None = None
     choice: list[str] | None = Field(None, min_length=1)
@@ -146,6 +147,9 @@ class Options(Selection):
             raise InvalidRequest("first: must not exceed n", "first")
         if self.sampling_mask and not self.truncates:
             raise InvalidRequest("sampling_mask: needs top_k, top_p or min_p", "sampling_mask")
+        if self.routed_experts and self.decoding:
+            name = "routed_experts"
+            raise InvalidRequest(f"{name}: cannot go with decoding={self.decoding!r}", name)
         if constraint := self.constraint:
             clashes = [name for name in CONSTRAINTS if getattr(self, name) is not None][1:]
             clashes += [

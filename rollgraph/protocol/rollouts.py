@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from rollgraph.arrays import appended
 from rollgraph.types import Rollout
 
 T = TypeVar("T")
@@ -43,6 +44,8 @@ def extend(rollout: Rollout, delta: Rollout) -> None:
     for name in ("top_token_ids", "top_logprobs", "ranks", "sampling_mask", "forced"):
         if (items := getattr(delta, name)) is not None:
             extend_optional(rollout, name, items)
+    if delta.routed_experts is not None:
+        rollout.routed_experts = appended(rollout.routed_experts, delta.routed_experts)
     if delta.confidence is not None:
         rollout.confidence = delta.confidence
     spans = rollout.weight_versions

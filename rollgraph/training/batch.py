@@ -26,6 +26,8 @@ class Batch:
     finish_reasons: list[FinishReason | None]  # of each row
     temperatures: "Tensor"  # 0 outside the mask, and where a token had no alternative
     tempered_logprobs: "Tensor"  # under those temperatures alone; NaN if the engine gave none
+    # [rows, tokens, layers, k]; -1 where the sampler read no token: at a row's last, and after it
+    routed_experts: "Tensor | None" = None
 
     def log_ratio(self, logits: "Tensor") -> "Tensor":
         """For each sampled token, the log of the trainer's probability over the sampler's.
@@ -92,6 +94,8 @@ def to_tensors(
     versions[~mask] = -1
     logprobs[~mask] = offsets[~mask] = temperatures[~mask] = 0
 
+    routing = _routing(rows, shape)
+
     def tensor(array: np.ndarray) -> "Tensor":
         return torch.from_numpy(array).to(device)
 
@@ -105,7 +109,28 @@ def to_tensors(
         finish_reasons=[row.finish_reason for _, row in rows],
         temperatures=tensor(temperatures),
         tempered_logprobs=tensor((logprobs + offsets).astype(np.float32)),
+        routed_experts=None if routing is None else tensor(routing),
     )
+
+
+def _routing(rows: list[tuple[int, Trajectory]], shape: tuple[int, int]) -> np.ndarray | None:
+    given = [row.routed_experts for _, row in rows if row.routed_experts is not None]
+    if not given:
+        return None
+    per_token = given[0].shape[1:]
+    routing = np.full((*shape, *per_token), -1, np.int16)
+    for number, (place, row) in enumerate(rows):
+        if not any(row.mask):
+            continue
+        own, read = row.routed_experts, len(row.token_ids) - 1
+        if own is None or own[:read].shape != (read, *per_token):
+            raise InvalidRequest(
+                f"items[{place}] lacks routed_experts of the shape {[read, *per_token]}. "
+                "If one item has them, all must",
+                "items",
+            )
+        routing[number, :read] = own[:read]
+    return routing
 
 
 def _rows(item: object, place: int) -> Iterator[Trajectory]:
@@ -134,4 +159,5 @@ def _with_prompt(group: Group, rollout: Rollout) -> Trajectory:
         finish_reason=rollout.finish_reason,
         policy=group.policy,
         logprobs_mode=group.logprobs_mode,
+        routed_experts=rollout.routed_experts,
     )

@@ -14,6 +14,7 @@ from transformers import (
     GenerationConfig,
 )
 
+from rollgraph.protocol.experts import experts_of
 from rollgraph.protocol.folders import INDEX_FILE, WEIGHTS_FILE, shards
 from weights import private_api
 from weights.model import gguf, hub_files, vision
@@ -65,6 +66,7 @@ def describe(
         remote_model=remote_model,
         multimodal=multimodal,
         vision=config.model_type in vision.FAMILIES,
+        experts=experts_of(config),
         gguf=packed,
     )
 

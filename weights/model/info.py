@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollgraph.errors import UnknownVersion
+from rollgraph.protocol.experts import Experts
 from rollgraph.protocol.folders import INDEX_FILE, WEIGHTS_FILE, weights_files
 
 
@@ -62,6 +63,7 @@ class ModelInfo:
     multimodal: bool = False  # the checkpoint has towers beside its text model
     vision: bool = False  # prompts may have images
     image_options: dict[str, Any] = field(default_factory=dict)  # for its processor
+    experts: Experts | None = None  # if it is a mixture of experts
     gguf: Gguf | None = None  # then `source` has only its config and its tokenizer
 
     def folder(self) -> Path:

@@ -8,6 +8,7 @@ from deployments.backends.capabilities import Capabilities
 from deployments.backends.grammar import Grammars
 from deployments.decoders.planning import Planner
 from deployments.router import response_cache
+from deployments.router.admission import routing
 from deployments.router.admission.adapter_names import S, as_policy
 from deployments.router.admission.images import Images
 from deployments.router.admission.prompt_tokenizer import PromptTokenizer
@@ -115,6 +116,7 @@ class Admission:
                 f"the prompt has {len(prompt)} tokens, which leaves none of max_model_len, {most}",
                 "messages" if isinstance(given.input[0], dict) else "prompt",
             )
+        empty_routing = routing.empty(self.model) if options.routed_experts else None
         sampling = self._sampling(options, most - len(prompt))
         options, sampling, decoder = self._planner.plan(options, given.input, prompt, sampling)
         must_resume = decoder or switches or (given.rollouts and not call.stream)
@@ -153,6 +155,7 @@ class Admission:
             image_inputs=image_inputs,
             sampling=sampling,
             decoder=decoder,
+            empty_routing=empty_routing,
             entropy=f"{call.entropy} {given.index}",
             repeat=repeat,
             continued=given.rollouts is not None,
@@ -167,6 +170,7 @@ class Admission:
             return Request(spec, caller, [Rollout() for _ in range(spec.options.n)])
         for rollout in given:
             self.prompts.check_ids(rollout.token_ids, "rollouts")
+            routing.check_given(rollout, spec)
             if not rollout.finish_reason and len(rollout.token_ids) >= spec.sampling.max_tokens:
                 rollout.finish_reason = "length"
         if len(given) != spec.options.n:
@@ -214,6 +218,7 @@ class Admission:
             logprobs_mode=options.logprobs_mode or self._settings.logprobs_mode,
             top_logprobs=options.top_logprobs,
             mask=options.sampling_mask,
+            routed_experts=options.routed_experts,
             seeded=options.seed is not None,
         )
 

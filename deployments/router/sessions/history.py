@@ -10,9 +10,14 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from deployments.vocabulary import Vocabulary
+from rollgraph.arrays import Array
 from rollgraph.protocol.rollouts import joined
 from rollgraph.types import FinishReason, LogprobsMode, Rollout, Span, Trajectory
+
+TOKEN_BYTES = 12  # about what a turn needs for each of its tokens, without routed experts
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -25,6 +30,7 @@ class Turn:
     temperatures: "array[float] | None"
     offsets: "array[float] | None"  # NaN stands for None
     forced: list[bool] | None
+    routed_experts: Array | None  # from the parent's last token on, which that turn never read
     spans: list[Span]
     finish_reason: FinishReason | None
     line: tuple[str, LogprobsMode]  # a trajectory has one policy and one mode
@@ -41,6 +47,12 @@ class Turn:
 
     def all_ids(self) -> list[int]:
         return [token for turn in self.path() for token in turn.ids]
+
+    @property
+    def size(self) -> int:
+        """In tokens. Routed experts count as the tokens that would fill the same memory."""
+        routing_bytes = 0 if self.routed_experts is None else self.routed_experts.nbytes
+        return len(self.ids) + routing_bytes // TOKEN_BYTES
 
     @property
     def replica(self) -> str | None:
@@ -94,6 +106,9 @@ class History:
             said = {vocabulary.spell(rollout.token_ids)}
             if isinstance(rollout.stop_reason, int):  # as the caller saw it, without special tokens
                 said.add(rollout.text + vocabulary.token_text(rollout.stop_reason))
+            routing = rollout.routed_experts
+            if routing is not None:
+                routing = routing[parent.length - 1 if parent else 0 :].copy()
             turn = Turn(
                 parent=parent,
                 ids=array("i", ids[parent.length if parent else 0 :]),
@@ -101,6 +116,7 @@ class History:
                 temperatures=_packed(rollout.temperatures),
                 offsets=_packed(rollout.logprob_offsets),
                 forced=rollout.forced,
+                routed_experts=routing,
                 spans=rollout.weight_versions,
                 finish_reason=rollout.finish_reason,
                 line=line,
@@ -124,10 +140,10 @@ class History:
                     return
                 if old not in parents:
                     turns = [turn for turn in turns if turn is not old]
-                    self.tokens -= len(old.ids)
+                    self.tokens -= old.size
                     break
         self.turns = [*turns, new]
-        self.tokens += len(new.ids)
+        self.tokens += new.size
 
 
 def _is_start_of(old: Turn, new: Turn) -> bool:
@@ -168,7 +184,14 @@ def _trajectory(last: Turn) -> Trajectory:
         logprobs_mode=last.line[1],
         temperatures=temperatures,
         logprob_offsets=offsets,
+        routed_experts=_routing(last.path()),
     )
+
+
+def _routing(turns: list[Turn]) -> Array | None:
+    """Each position has the experts of the turn that read it first."""
+    parts = [turn.routed_experts for turn in turns if turn.routed_experts is not None]
+    return np.concatenate(parts) if len(parts) == len(turns) else None
 
 
 def _packed(values: Sequence[float | None] | None) -> "array[float] | None":
