@@ -42,6 +42,27 @@ class Span:
     replica: str
 
 
+@dataclass(frozen=True)
+class ImageSpan:
+    """`token_ids[start:end]` of a prompt or a trajectory stand for one image.
+
+    `grid` has their rows and columns, if the model's positions follow them, as Qwen's do.
+    """
+
+    start: int
+    end: int
+    grid: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class ImageLayout:
+    """How the model saw some image files. `Batch.model_inputs` makes its arguments from this."""
+
+    processor: dict[str, Any]  # the settings of transformers' image processor
+    token_id: int  # of the tokens whose embeddings an image replaces
+    spans: list[ImageSpan]  # one for each image
+
+
 @dataclass(kw_only=True, eq=False)
 class Rollout(WithArrays):
     """One sample. `token_ids` are the sampled ids, the stop token included.
@@ -82,6 +103,7 @@ class Group:
     """The `n` rollouts of one prompt.
 
     `repeat` counts the earlier prompts of the call with the same ids; it is part of the seed.
+    `image_layout` is about the files in `options["images"]`.
     """
 
     index: int
@@ -92,6 +114,7 @@ class Group:
     logprobs_mode: LogprobsMode
     metadata: Any = None
     repeat: int = 0
+    image_layout: ImageLayout | None = None
 
 
 @dataclass(kw_only=True, eq=False)
@@ -114,6 +137,8 @@ class Trajectory(WithArrays):
     temperatures: list[float] | None = None
     logprob_offsets: list[float | None] | None = None
     routed_experts: Array | None = field(default=None, repr=False)
+    images: list[str] = field(default_factory=list, repr=False)  # as data URLs
+    image_layout: ImageLayout | None = None
 
 
 @dataclass(kw_only=True)

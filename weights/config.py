@@ -25,13 +25,19 @@ class ImageConfig(Strict):
     max_mb: float = Field(20, gt=0)
     max_megapixels: float = Field(25, gt=0)
     max_count: int = Field(32, ge=1)
+    max_session_mb: float = Field(2048, gt=0)
     splitting: bool | None = None
     longest_edge: int | None = Field(None, ge=1)
+    max_pixels: int | None = Field(None, ge=1)
 
     @property
     def processor_options(self) -> dict[str, Any]:
         size = self.longest_edge and {"longest_edge": self.longest_edge}
-        options = {"do_image_splitting": self.splitting, "size": size}
+        options = {
+            "do_image_splitting": self.splitting,
+            "size": size,
+            "max_pixels": self.max_pixels,
+        }
         return {name: value for name, value in options.items() if value is not None}
 
 

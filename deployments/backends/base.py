@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from rollgraph.types import LogprobsMode
+from rollgraph.types import ImageSpan, LogprobsMode
 from weights.adapter import Adapter, VersionKey
 from weights.model.info import ModelInfo, SetupError
 
@@ -137,6 +137,11 @@ class ImageInput:
     data: bytes = field(repr=False)
     start: int
     token_ids: list[int] = field(repr=False)
+    grid: tuple[int, int] | None = None  # as in `ImageSpan`
+
+    @property
+    def span(self) -> ImageSpan:
+        return ImageSpan(self.start, self.start + len(self.token_ids), self.grid)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from deployments.backends.base import ImageInput
+from rollgraph.protocol.images import pixels
 from rollgraph.protocol.tensors import Array
 from weights.model import vision
 from weights.model.info import ModelInfo
@@ -22,11 +23,11 @@ class VisionEncoderCache(Generic[T]):
     def __init__(self, model: ModelInfo, encode: Callable[[Array], T]) -> None:
         """`encode` takes [tiles, channels, height, width], and gives a row for each image token."""
         processor = vision.processor(model)
-        self._token_id = processor.image_token_id
+        self._token_id = processor.token_id
 
         @functools.lru_cache(maxsize=KEPT)
         def embeddings(data: bytes) -> Any:
-            return encode(vision.tiles(processor, vision.decode(data)[0])["pixel_values"][0])
+            return encode(pixels(processor.settings, data)["pixel_values"][0])
 
         self._embeddings = embeddings
 

@@ -115,6 +115,7 @@ class Call:
             options={**spec.options.model_dump(), "logprobs_mode": mode},
             logprobs_mode=mode,
             repeat=spec.repeat,
+            image_layout=spec.image_layout,
         )
         self._update.groups.append(group)
 

@@ -12,7 +12,7 @@ from deployments.protocol import Assignment, Decoder, TextRules
 from rollgraph.arrays import Array
 from rollgraph.errors import RollgraphError
 from rollgraph.protocol.options import Options, ScoreOptions, Selection
-from rollgraph.types import FinishReason, Rollout
+from rollgraph.types import FinishReason, ImageLayout, Rollout
 from weights.adapter import VersionKey, base_key
 from weights.api import Wanted
 
@@ -59,6 +59,7 @@ class GenerateSpec(_Spec):
     sampling: SamplingParams
     decoder: Decoder | None = None
     empty_routing: Array | None = None  # `routed_experts` with no positions, if it asks for them
+    image_layout: ImageLayout | None = None
     entropy: str = ""  # fixes the draws, if the options have no seed
     repeat: int = 0  # how many equal prompts come before this one in its call
     continued: bool = False  # the caller brought rollouts to go on from

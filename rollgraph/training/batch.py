@@ -1,16 +1,16 @@
 """Groups or trajectories as padded tensors."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from rollgraph.errors import InvalidRequest
-from rollgraph.types import FinishReason, Group, Rollout, Trajectory
+from rollgraph.types import FinishReason, Group, ImageLayout, Rollout, Trajectory
 
 if TYPE_CHECKING:
-    from torch import Tensor, device
+    from torch import Tensor, device, nn
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,44 @@ class Batch:
     finish_reasons: list[FinishReason | None]  # of each row
     temperatures: "Tensor"  # 0 outside the mask, and where a token had no alternative
     tempered_logprobs: "Tensor"  # under those temperatures alone; NaN if the engine gave none
+    images: list[list[str]] = field(repr=False)  # each row's files, as data URLs
+    image_layouts: list[ImageLayout | None] = field(repr=False)
     # [rows, tokens, layers, k]; -1 where the sampler read no token: at a row's last, and after it
     routed_experts: "Tensor | None" = None
+
+    def __getitem__(self, rows: "slice | Sequence[int] | Tensor") -> "Batch":
+        """Some of the rows, as for a micro-batch. They keep all their columns."""
+        import torch
+
+        index = rows if isinstance(rows, slice) else torch.as_tensor(rows).cpu()
+        numbers = torch.arange(len(self.input_ids))[index].reshape(-1).tolist()
+
+        def pick(value: Any) -> Any:
+            if isinstance(value, list):
+                return [value[number] for number in numbers]
+            return value[numbers] if isinstance(value, torch.Tensor) else value
+
+        return Batch(**{one.name: pick(getattr(self, one.name)) for one in fields(self)})
+
+    @property
+    def model_inputs(self) -> dict[str, "Tensor"]:
+        """The arguments of a transformers model. Each use computes the images' pixels anew."""
+        inputs = {"input_ids": self.input_ids, "attention_mask": self.attention_mask}
+        if not any(self.images):
+            return inputs
+        from rollgraph.training.images import image_inputs
+
+        return inputs | image_inputs(self.input_ids, self.images, self.image_layouts)
+
+    def forward(self, model: "nn.Module", **arguments: Any) -> Any:
+        """`model(**model_inputs, **arguments)`, also where a row has sampled an image token."""
+        inputs = self.model_inputs
+        if not any(self.images):
+            return model(**inputs, **arguments)
+        from rollgraph.training.images import hiding_strays
+
+        with hiding_strays(model, self.input_ids, self.image_layouts) as input_ids:
+            return model(**inputs | {"input_ids": input_ids}, **arguments)
 
     def log_ratio(self, logits: "Tensor") -> "Tensor":
         """For each sampled token, the log of the trainer's probability over the sampler's.
@@ -110,6 +146,8 @@ def to_tensors(
         temperatures=tensor(temperatures),
         tempered_logprobs=tensor((logprobs + offsets).astype(np.float32)),
         routed_experts=None if routing is None else tensor(routing),
+        images=[row.images for _, row in rows],
+        image_layouts=[row.image_layout for _, row in rows],
     )
 
 
@@ -160,4 +198,6 @@ def _with_prompt(group: Group, rollout: Rollout) -> Trajectory:
         policy=group.policy,
         logprobs_mode=group.logprobs_mode,
         routed_experts=rollout.routed_experts,
+        images=group.options.get("images") or [],
+        image_layout=group.image_layout,
     )

@@ -15,7 +15,7 @@ from deployments.backends.vllm.arguments import engine_arguments
 from rollgraph import InvalidAdapter, InvalidRequest
 from tests.support import memory
 from tests.support.docs import block
-from tests.support.engines import SMALL_VLLM, Engine, Pool, need
+from tests.support.engines import SMALL_VLLM, Engine, Pool, assert_ratio_is_1, need
 from tests.support.images import BLUE, RED, SMOLVLM, Reference, chat, data_url, drawing
 from tests.support.models import TOLERANCE, gap
 from weights.model.describe import describe
@@ -49,7 +49,7 @@ def test_tiles_of_several_images_under_an_adapter(small, backend, options):
     need(*["mlx_vlm"] * (backend == "mlx"))
     pool, reference = Pool(Engine(small, backend, context=512, **options)), Reference(small)
     with contextlib.closing(pool.backend):
-        version = pool.load(reference.adapted())
+        version = pool.load(adapted := reference.adapted())
         for first in (RED, BLUE):
             files = [first, drawing("green", (20, 300), "JPEG")]
             messages = chat(*map(data_url, files))
@@ -57,6 +57,8 @@ def test_tiles_of_several_images_under_an_adapter(small, backend, options):
             for rollout in group.rollouts:
                 output = rollout.token_ids, rollout.logprobs
                 reference.assert_true(files, group.prompt_token_ids, *output)
+        others = pool.generate([chat(data_url(RED)), "Hello"], version=version, max_tokens=4)
+        assert_ratio_is_1(adapted, [group, *others])
 
 
 def test_vllm_resizes_with_pillow_even_where_torchvision_is_installed(small):

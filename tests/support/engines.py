@@ -230,6 +230,7 @@ class Pool:
                 options=request.spec.options.model_dump(),
                 logprobs_mode=request.spec.sampling.logprobs_mode,
                 repeat=request.spec.repeat,
+                image_layout=request.spec.image_layout,
             )
             for request in requests
         ]
@@ -259,7 +260,7 @@ def log_ratios(model, items):
     """Those of the sampled tokens, as a trainer computes them."""
     batch = to_tensors(items)
     with torch.no_grad():
-        return batch.log_ratio(model(batch.input_ids, batch.attention_mask).logits)[batch.mask]
+        return batch.log_ratio(batch.forward(model).logits)[batch.mask]
 
 
 def assert_ratio_is_1(model, items):

@@ -65,8 +65,8 @@ def describe(
         trust_remote_code=trusted,
         remote_model=remote_model,
         multimodal=multimodal,
-        vision=config.model_type in vision.FAMILIES,
         experts=experts_of(config),
+        vision=multimodal and vision.takes_images(config.model_type, folder),
         gguf=packed,
     )
 

@@ -1,48 +1,152 @@
-"""What the router and the backends must agree on about a vision model's images."""
+"""Which models take images, and the tokens that stand for an image in their prompts."""
 
-import io
-from typing import Any
+import itertools
+import json
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
-from PIL import Image, ImageOps
+from PIL import Image
 
-from weights.model.info import ModelInfo
-
-FAMILIES = ("idefics3",)  # SmolVLM's
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")  # some others would run outside programs
-
-
-def processor(model: ModelInfo) -> Any:
-    """Always on Pillow: torchvision, if it happens to be installed, gives other pixels."""
-    from transformers.models.idefics3 import Idefics3ImageProcessorPil, Idefics3Processor
-
-    commit: dict[str, Any] = {"revision": model.revision}
-    loaded = Idefics3Processor.from_pretrained(model.source, backend="pil", **commit)
-    loaded.image_processor = Idefics3ImageProcessorPil.from_pretrained(
-        model.source, **commit, **model.image_options
-    )
-    return loaded
+from rollgraph.protocol.images import pillow_class
+from weights.model.info import ModelInfo, SetupError
 
 
-def decode(data: bytes, max_megapixels: float | None = None) -> tuple[Image.Image, str]:
-    """Upright and in RGB, as transformers' `load_image` has it, and its media type."""
-    try:
-        with Image.open(io.BytesIO(data), formats=FORMATS) as file:
-            if not max_megapixels or file.width * file.height <= max_megapixels * 1e6:
-                return ImageOps.exif_transpose(file).convert("RGB"), Image.MIME[str(file.format)]
-    except Image.DecompressionBombError:
-        pass
-    except Exception as error:  # each format's reader has errors of its own
-        raise ValueError(
-            f"it is not a whole {', '.join(FORMATS[:-1])} or {FORMATS[-1]} file"
-        ) from error
-    raise ValueError(f"it is over images.max_megapixels, {max_megapixels}")
+class Spelling(NamedTuple):
+    """The text that stands for one image in a prompt."""
+
+    text: str
+    grid: tuple[int, int] | None = None  # as in `ImageSpan`
 
 
-def tiles(processor: Any, image: Image.Image) -> Any:
-    """`pixel_values` as [1, tiles, channels, height, width], and their `rows` and `cols`."""
-    return processor.image_processor([[image]], return_tensors="np", return_row_col_info=True)
+class Processor(ABC):
+    """What the router and the backends must agree on about one model's images."""
+
+    processor_type: ClassVar[str]
+    option_keys: ClassVar[dict[str, str]]  # the keys of `images` that it takes, by its own names
+    mark: ClassVar[str]  # what the chat template writes for an image
+    frame: ClassVar[int] = 0  # the tokens at each end of a spelling that the model takes as text
+    wants_parts: ClassVar[bool] = False  # its chat template takes no content that is a string
+
+    def __init__(self, model: ModelInfo) -> None:
+        from transformers import ProcessorMixin
+
+        if model.image_options.keys() - self.option_keys.keys():
+            keys = " and ".join(self.option_keys.values())
+            raise SetupError(f"images: the size of a {model.family} model's is set by {keys} only")
+        commit: dict[str, Any] = {"revision": model.revision}
+        self.token_id: int = model.config().image_token_id
+        # Not a whole processor, since Qwen's needs torchvision for its videos.
+        self.config, _ = ProcessorMixin.get_processor_dict(model.source, **commit)
+        self._images = pillow_class(self.processor_type).from_pretrained(
+            model.source, **commit, **model.image_options
+        )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that `rollgraph.protocol.images.pixels` needs, as JSON."""
+        return dict(json.loads(self._images.to_json_string()))
+
+    @abstractmethod
+    def spell(self, image: Image.Image) -> Spelling:
+        """Raises ValueError for an image that the model cannot take."""
+
+    @abstractmethod
+    def has_image(self, token_ids: list[int]) -> bool:
+        """Whether these hold an image's tokens, rather than a few that were sampled."""
 
 
-def spelling(processor: Any, image: Image.Image) -> str:
-    """The text that stands for an image in a prompt."""
-    return str(processor.replace_image_token(tiles(processor, image), 0))
+class TileProcessor(Processor):
+    """SmolVLM's. It cuts an image into tiles of one size."""
+
+    processor_type = "Idefics3ImageProcessor"
+    option_keys: ClassVar = {"do_image_splitting": "splitting", "size": "longest_edge"}
+    mark = "<image>"
+    wants_parts = True
+
+    def __init__(self, model: ModelInfo) -> None:
+        from transformers.models.idefics3 import Idefics3Processor
+
+        super().__init__(model)
+        commit: dict[str, Any] = {"revision": model.revision}
+        self._whole = Idefics3Processor.from_pretrained(model.source, backend="pil", **commit)
+
+    def spell(self, image: Image.Image) -> Spelling:
+        tiles = self._images([[image]], return_tensors="np", return_row_col_info=True)
+        return Spelling(self._whole.replace_image_token(tiles, 0))
+
+    def has_image(self, token_ids: list[int]) -> bool:
+        return bool(token_ids.count(self.token_id) >= self._whole.image_seq_len)
+
+
+class GridProcessor(Processor):
+    """Qwen's. It keeps an image whole, with a token for each cell of a grid."""
+
+    processor_type = "Qwen2VLImageProcessor"
+    option_keys: ClassVar = {"max_pixels": "max_pixels"}
+    mark = "<|vision_start|><|image_pad|><|vision_end|>"
+    frame = 1
+
+    def __init__(self, model: ModelInfo) -> None:
+        super().__init__(model)
+        self._start_token_id: int = model.config().vision_start_token_id
+        size = self._images.size
+        size.shortest_edge = min(size.shortest_edge, size.longest_edge)  # Both count pixels.
+        self._cell: int = self._images.patch_size * self._images.merge_size
+
+    def spell(self, image: Image.Image) -> Spelling:
+        rows, columns = (side // self._cell for side in self._size(image))
+        text = f"<|vision_start|>{'<|image_pad|>' * rows * columns}<|vision_end|>"
+        return Spelling(text, (rows, columns))
+
+    def has_image(self, token_ids: list[int]) -> bool:
+        if self.token_id not in token_ids:
+            return False
+        return (self._start_token_id, self.token_id) in itertools.pairwise(token_ids)
+
+    def resized(self, image: Image.Image) -> Image.Image:
+        """At the size that the model sees, for an engine that would not resize it on Pillow."""
+        height, width = self._size(image)
+        return image.resize((width, height), self._images.resample)
+
+    def _size(self, image: Image.Image) -> tuple[int, int]:
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        if not self._images.do_resize:
+            if image.height % self._cell or image.width % self._cell:
+                raise ValueError(f"its sides must be multiples of {self._cell} pixels")
+            return image.height, image.width
+        size = self._images.size
+        height, width = smart_resize(
+            image.height, image.width, self._cell, size.shortest_edge, size.longest_edge
+        )
+        return height, width
+
+
+FAMILIES: dict[str, type[Processor]] = {
+    "idefics3": TileProcessor,
+}
+
+
+def takes_images(family: str, folder: Path) -> bool:
+    """A checkpoint that was saved without its image processor is served as text."""
+    if family not in FAMILIES:
+        return False
+    if (folder / "preprocessor_config.json").exists():
+        return True
+    whole = folder / "processor_config.json"
+    return whole.exists() and b'"image_processor"' in whole.read_bytes()
+
+
+def refusal(model: ModelInfo) -> str:
+    """Why a model without `vision` takes no images."""
+    if model.family in FAMILIES:
+        return f"{model.name!r} takes only text, as it was saved without its image processor"
+    if model.multimodal:
+        families = ", ".join(FAMILIES)
+        return f"{model.name!r} takes only text: it is a {model.family}, and images need {families}"
+    return f"{model.name!r} takes only text"
+
+
+def processor(model: ModelInfo) -> Processor:
+    return FAMILIES[model.family](model)

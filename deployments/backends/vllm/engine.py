@@ -40,9 +40,9 @@ from deployments.backends.vllm import Options
 from deployments.backends.vllm.arguments import cpu_environment, engine_arguments
 from deployments.backends.vllm.folders import AdapterFolders
 from deployments.backends.vllm.private_api import TEMPERED, logger_into
+from rollgraph.protocol.images import decode
 from rollgraph.protocol.options import UnknownKey
 from weights.adapter import Adapter, LoraLayer, VersionKey
-from weights.model import vision
 from weights.model.info import SetupError
 
 POLL_S = 0.02
@@ -313,7 +313,7 @@ def _with_images(
     short = list(prompt)
     for image_input in reversed(image_inputs):
         short[image_input.start : image_input.start + len(image_input.token_ids)] = [token_id]
-    images = [vision.decode(image_input.data)[0] for image_input in image_inputs]
+    images = [decode(image_input.data)[0] for image_input in image_inputs]
     return {"prompt_token_ids": short, "multi_modal_data": {"image": images}}
 
 

@@ -153,6 +153,7 @@ class Admission:
             eligible_tags=eligible,
             resumable_tags=resumable,
             image_inputs=image_inputs,
+            image_layout=self._images.layout(image_inputs),
             sampling=sampling,
             decoder=decoder,
             empty_routing=empty_routing,
@@ -191,7 +192,7 @@ class Admission:
         history = self._history_of(options.session)
         if images:
             options = options.model_copy(update={"images": [image.url for image in images]})
-        spellings = [image.spelling for image in images]
+        spellings = [image.spelling.text for image in images]
         ids, text = self.prompts.encode(given, options, history, must_fit, spellings)
         return ids, text, options, self._images.locate(images, ids, "prompt")
 

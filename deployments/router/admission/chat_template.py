@@ -15,6 +15,7 @@ from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.limits import MAX_MESSAGES_SIZE, check_size
 from rollgraph.protocol.options import Options, did_you_mean
 from weights.model.info import ModelInfo, SetupError
+from weights.model.vision import Processor
 
 Message = dict[str, Any]
 
@@ -38,7 +39,11 @@ class ChatTemplate:
     """Owns the model's template, and the default values of its variables."""
 
     def __init__(
-        self, model: ModelInfo, processor: Any, template: str | None, defaults: dict[str, Any]
+        self,
+        model: ModelInfo,
+        processor: Processor | None,
+        template: str | None,
+        defaults: dict[str, Any],
     ) -> None:
         """`template` is Jinja or a file of it, to use in place of the model's own."""
         from transformers import AutoTokenizer  # slow, and only the router needs it
@@ -46,10 +51,12 @@ class ChatTemplate:
         self._chat: Any = AutoTokenizer.from_pretrained(
             model.source, revision=model.revision, trust_remote_code=model.trust_remote_code
         )
-        self._wants_parts = processor is not None
+        self._wants_parts = processor is not None and processor.wants_parts
         self._defaults = defaults
         if processor:  # its template knows images, and the tokenizer's may not
-            self._chat.chat_template = processor.chat_template or self._chat.chat_template
+            self._chat.chat_template = (
+                processor.config.get("chat_template") or self._chat.chat_template
+            )
         if template:
             try:
                 self._chat.chat_template = (

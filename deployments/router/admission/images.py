@@ -12,8 +12,10 @@ from deployments.backends.base import ImageInput
 from deployments.router.admission.chat_template import IMAGE
 from deployments.router.admission.prompt_tokenizer import PromptTokenizer
 from rollgraph.errors import InvalidRequest
+from rollgraph.protocol.images import decode
 from rollgraph.protocol.limits import MAX_MESSAGES
 from rollgraph.protocol.wire import Input
+from rollgraph.types import ImageLayout
 from weights.config import ImageConfig
 from weights.model import vision
 from weights.model.info import ModelInfo
@@ -28,7 +30,7 @@ class Image:
 
     data: bytes
     kind: str
-    spelling: str  # the text that stands for it in a prompt
+    spelling: vision.Spelling
 
     @property
     def url(self) -> str:
@@ -42,6 +44,7 @@ class Images:
         self._model = model
         self._settings = settings
         self._prompts = prompts
+        self._processor_settings = prompts.processor.settings if prompts.processor else {}
 
     def gather(self, prompt: Input, given: list[str] | None) -> tuple[Input, list[str]]:
         """The prompt with a mark in place of each image part, and the images' URLs."""
@@ -80,14 +83,16 @@ class Images:
         return prompt, given or urls
 
     def read(self, urls: list[str]) -> list[Image]:
-        if urls and not self._model.vision:
-            raise InvalidRequest(f"images: {self._model.name!r} takes only text", "images")
+        if not urls:
+            return []
+        if (processor := self._prompts.processor) is None:
+            raise InvalidRequest(f"images: {vision.refusal(self._model)}", "images")
         if len(urls) > (most := self._settings.max_count):
             raise InvalidRequest(f"images: there are more than images.max_count, {most}", "images")
         images = []
         for index, url in enumerate(urls):
             try:
-                images.append(self._checked(self._fetch(url)))
+                images.append(self._checked(self._fetch(url), processor))
             except (ValueError, httpx.HTTPError, httpx.InvalidURL) as error:
                 raise InvalidRequest(f"images[{index}]: {error!s:.300}", "images") from None
         return images
@@ -96,23 +101,32 @@ class Images:
         if (processor := self._prompts.processor) is None:
             return ()
         image_inputs, end = [], 0
-        rest = ids.count(processor.image_token_id)
-        text = "".join(map(chr, ids))  # so that `str.find` can search the ids
+        rest: list[int] = []  # the tokens around the images
+        text = "".join(map(chr, ids)) if images else ""  # so that `str.find` can search the ids
         for index, image in enumerate(images):
-            own = self._prompts.piece(image.spelling)
+            own = self._prompts.piece(image.spelling.text)
             if (start := text.find("".join(map(chr, own)), end)) < 0:
                 raise InvalidRequest(f"{name}: the tokens of images[{index}] are not there", name)
-            image_inputs.append(ImageInput(image.data, start, own))
+            frame, grid = processor.frame, image.spelling.grid
+            inside = own[frame : len(own) - frame]
+            image_inputs.append(ImageInput(image.data, start + frame, inside, grid))
+            rest += ids[end:start]
             end = start + len(own)
-            rest -= own.count(processor.image_token_id)
-        if rest >= processor.image_seq_len:  # a few may have been sampled
+        if processor.has_image(rest + ids[end:]):
             raise InvalidRequest(f"{name} has the tokens of an image that images lacks", "images")
         return tuple(image_inputs)
 
-    def _checked(self, data: bytes) -> Image:
+    def layout(self, image_inputs: tuple[ImageInput, ...]) -> ImageLayout | None:
+        """What a trainer needs, besides the files."""
+        if not (image_inputs and self._prompts.processor):
+            return None
+        spans = [image.span for image in image_inputs]
+        return ImageLayout(self._processor_settings, self._prompts.processor.token_id, spans)
+
+    def _checked(self, data: bytes, processor: vision.Processor) -> Image:
         self._check_size(len(data))
-        image, kind = vision.decode(data, self._settings.max_megapixels)
-        return Image(data, kind, vision.spelling(self._prompts.processor, image))
+        image, kind = decode(data, self._settings.max_megapixels)
+        return Image(data, kind, processor.spell(image))
 
     def _fetch(self, url: str) -> bytes:
         if head := re.match(r"data:[^,]{0,200};base64,", url):

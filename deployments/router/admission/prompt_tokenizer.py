@@ -56,7 +56,7 @@ class PromptTokenizer:
             return self.check_ids(prompt, "prompt"), None
         self._check_length(text, name)
         if images and self.processor:
-            first, *rest = text.split(mark := self.processor.image_token)
+            first, *rest = text.split(mark := self.processor.mark)
             if len(rest) != len(images):
                 raise InvalidRequest(
                     f"{name} has {mark} {len(rest)} times, for {len(images)} images", name

@@ -15,7 +15,7 @@ import numpy as np
 from deployments.vocabulary import Vocabulary
 from rollgraph.arrays import Array
 from rollgraph.protocol.rollouts import joined
-from rollgraph.types import FinishReason, LogprobsMode, Rollout, Span, Trajectory
+from rollgraph.types import FinishReason, ImageLayout, LogprobsMode, Rollout, Span, Trajectory
 
 TOKEN_BYTES = 12  # about what a turn needs for each of its tokens, without routed experts
 
@@ -34,7 +34,8 @@ class Turn:
     spans: list[Span]
     finish_reason: FinishReason | None
     line: tuple[str, LogprobsMode]  # a trajectory has one policy and one mode
-    images: list[int]  # the hashes of those that its ids stand for
+    images: list[str]  # the data URLs of all that the conversation has shown
+    image_layout: ImageLayout | None
     length: int  # of the whole conversation, as are the rest; digests keep it linear in size
     ids_digest: bytes
     spellings: dict[int, bytes]  # the length and digest of each text that stands for it
@@ -65,6 +66,8 @@ class History:
     def __init__(self) -> None:
         self.turns: list[Turn] = []  # replaced whole: admission reads it from other threads
         self.tokens = 0
+        self.image_bytes = 0
+        self._images: dict[str, str] = {}  # Each turn sends them again, and one copy is kept.
 
     def begun_by_text(self, text: str) -> tuple[Turn, int] | None:
         """The turn that spells most of `text`, and how much. Of equals, the latest."""
@@ -92,11 +95,14 @@ class History:
         text: str | None,
         rollouts: list[Rollout],
         line: tuple[str, LogprobsMode],
-        images: list[int],
+        images: list[str],
         vocabulary: Vocabulary,
         continued: bool,
+        image_layout: ImageLayout | None = None,
     ) -> None:
         """`text` is the prompt's, if it came as text."""
+        images = [self._images.setdefault(url, url) for url in images]
+        self.image_bytes = sum(map(len, self._images))
         parent = self.begun_by_ids(prompt)
         if parent and (parent.line, parent.images) != (line, images[: len(parent.images)]):
             parent = None
@@ -121,6 +127,7 @@ class History:
                 finish_reason=rollout.finish_reason,
                 line=line,
                 images=images,
+                image_layout=image_layout,
                 length=len(ids),
                 ids_digest=_digest(memoryview(array("i", ids))),
                 spellings={len(text + one): _text_digest(text + one) for one in said},
@@ -185,6 +192,8 @@ def _trajectory(last: Turn) -> Trajectory:
         temperatures=temperatures,
         logprob_offsets=offsets,
         routed_experts=_routing(last.path()),
+        images=last.images,
+        image_layout=last.image_layout,
     )
 
 

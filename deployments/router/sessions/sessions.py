@@ -34,6 +34,7 @@ class Sessions:
         self._open: OrderedDict[str, Session] = OrderedDict()  # least recently used first
         self._lost: OrderedDict[str, str] = OrderedDict()  # and why
         self._tokens = 0
+        self._image_bytes = 0
 
     def __len__(self) -> int:
         return len(self._open)
@@ -67,8 +68,10 @@ class Sessions:
         if self._open.get(session.name) is not session:  # it has gone meanwhile
             return
         self._tokens -= session.history.tokens
+        self._image_bytes -= session.history.image_bytes
         write(session.history)
         self._tokens += session.history.tokens
+        self._image_bytes += session.history.image_bytes
         if len(session.history.turns) > MAX_TURNS:
             self._lose(session.name, f"it had more than {MAX_TURNS} rollouts")
         else:
@@ -102,6 +105,9 @@ class Sessions:
                 why = f"it was the oldest of more than max_sessions, {limits.max_sessions}"
             elif self._tokens > limits.max_session_tokens:
                 why = f"sessions held more than max_session_tokens, {limits.max_session_tokens}"
+            elif self._image_bytes > (most := limits.images.max_session_mb) * 2**20:
+                oldest = next(one for one in self._open.values() if one.history.image_bytes)
+                why = f"sessions held more than images.max_session_mb, {most:g}"
             else:
                 return
             self._lose(oldest.name, why)
@@ -117,4 +123,5 @@ class Sessions:
     def _drop(self, name: str) -> None:
         session = self._open.pop(name, None) or Session(name, 0)
         self._tokens -= session.history.tokens
+        self._image_bytes -= session.history.image_bytes
         self._changed(session, False)

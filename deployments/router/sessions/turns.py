@@ -46,9 +46,10 @@ class TurnRecorder:
             text=spec.text,
             rollouts=[sample.rollout for sample in request.samples],
             line=(request.version.policy, spec.sampling.logprobs_mode),
-            images=[hash(image.data) for image in spec.image_inputs],
+            images=spec.options.images or [],
             vocabulary=vocabulary,
             continued=spec.continued,
+            image_layout=spec.image_layout,
         )
         self.sessions.record(session, time.monotonic(), write)
 
