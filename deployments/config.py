@@ -123,6 +123,7 @@ class GraphConfig(WeightsConfig):
     reasoning_content: bool = False
     logprobs_mode: LogprobsMode = "processed"
     return_sampling_mask: bool = False
+    return_routed_experts: bool = False
     allow_approximate: bool = False
     steering_datasets: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
     reply_cache: int = Field(0, ge=0)

@@ -24,7 +24,9 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
 
 def json_response(content: Any, status: int = 200) -> Response:
-    return Response(json.dumps(content), status, _HEADERS.get(status), "application/json")
+    # With no spaces, renderers finds the routed experts in a reply, and need not parse them.
+    text = json.dumps(content, separators=(",", ":"))
+    return Response(text, status, _HEADERS.get(status), "application/json")
 
 
 def status_of(error: RollgraphError) -> int:

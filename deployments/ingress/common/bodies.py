@@ -56,6 +56,7 @@ class VllmExtras(Strict):
 
     prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     truncate_prompt_tokens: int | None = Field(None, ge=1)
+    routed_experts_prompt_start: int = Field(0, ge=0)
     include_stop_str_in_output: bool = False
     structured_outputs: dict[str, Any] = Field(default_factory=dict)
 

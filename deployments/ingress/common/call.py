@@ -97,6 +97,8 @@ class SamplingCall:
             if self._score_only:
                 yield self._nothing_sampled(ids)
                 return
+        if self.extras.routed_experts_prompt_start:
+            await self._check_routing_start(prompts)
         call = Call(self._gateway.transport, prompts, stream=stream, names=self._names)
         async with contextlib.aclosing(call.updates()) as updates:
             async for update in updates:
@@ -123,6 +125,17 @@ class SamplingCall:
             batch = prompts[start : start + TOKENIZED_AT_ONCE]
             converted += await asyncio.gather(*map(convert, batch))
         return converted
+
+    async def _check_routing_start(self, prompts: list[PromptRequest]) -> None:
+        name, start = "routed_experts_prompt_start", self.extras.routed_experts_prompt_start
+        for prompt in prompts:
+            ids = prompt.input
+            if not (ids and isinstance(ids[0], int)):
+                ids = await self._gateway.call(
+                    wire.TOKENIZE, wire.TokenizeRequest(prompt.input, prompt.options)
+                )
+            if start > len(ids):
+                raise InvalidRequest(f"{name} is past the prompt's {len(ids)} tokens", name)
 
     async def _score(self, prompts: list[PromptRequest], ids: list[list[int]]) -> None:
         selection = {name: getattr(self.options, name) for name in Selection.model_fields}

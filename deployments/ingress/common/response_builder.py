@@ -5,10 +5,12 @@ from abc import ABC, abstractmethod
 
 from starlette.responses import Response
 
+from deployments.ingress.common import routing
 from deployments.ingress.common.bodies import StreamOptions
 from deployments.ingress.common.call import SamplingCall
 from deployments.ingress.common.choices import version_spans
 from deployments.ingress.responses import Json, json_response
+from rollgraph.arrays import Array, appended
 from rollgraph.protocol.wire import Delta, Update
 from rollgraph.types import Rollout
 
@@ -24,6 +26,7 @@ class ResponseBuilder(ABC):
         self._stream = stream
         self._head = {**head, "created": int(time.time())}
         self._spans: dict[int, list[Json]] = {}  # by choice
+        self._routing: dict[int, Array] = {}  # by choice, until it ends
         self._sampled = 0
         self._began = False
 
@@ -52,6 +55,10 @@ class ResponseBuilder(ABC):
     def _settled(self, index: int, rollout: Rollout) -> Rollout:
         """What can be sent of a choice, now that `rollout` has come. A route may hold some back."""
         return rollout
+
+    def _routed_experts(self, whole: Array, start: int) -> Json | str:
+        """A choice's routing from the position `start` on, in the route's form."""
+        return routing.as_npy(whole, start)
 
     def _chunks(self, update: Update | None) -> list[Json]:
         assert self._stream is not None
@@ -88,9 +95,20 @@ class ResponseBuilder(ABC):
             choice["confidence_score"] = rollout.confidence
         if rollout.finish_reason:
             choice["weight_versions"] = spans
+        if rollout.routed_experts is not None:
+            self._routing[index] = appended(self._routing.get(index), rollout.routed_experts)
+        if rollout.finish_reason and options.routed_experts:
+            choice["routed_experts"] = self._take_routing(index)
         if rollout.error:
             choice["error"] = rollout.error
         return choice | content
+
+    def _take_routing(self, index: int) -> Json | str | None:
+        """As in vLLM, a choice with no tokens has none."""
+        whole = self._routing.pop(index, None)
+        if whole is None or not len(whole):
+            return None
+        return self._routed_experts(whole, self._call.extras.routed_experts_prompt_start)
 
     def _envelope(self, choices: list[Json], with_usage: bool) -> Json:
         opening = {} if self._began else self._opening()

@@ -12,6 +12,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt
 
 from deployments.ingress.auth import ADMIN
+from deployments.ingress.common import routing
 from deployments.ingress.common.adapters import available, publish_folder
 from deployments.ingress.common.bodies import (
     VLLM_VERSION,
@@ -119,6 +120,10 @@ def _reply(call: SamplingCall, group: Group, top: int | None) -> Json:
         reply["token_ids"] = [rollout.token_ids for rollout in rollouts]
     if call.options.sampling_mask:
         reply["sampling_mask"] = [rollout.sampling_mask for rollout in rollouts]
+    if call.options.routed_experts:
+        start = call.extras.routed_experts_prompt_start
+        arrays = (rollout.routed_experts for rollout in rollouts)
+        reply["routed_experts"] = [routing.as_npy(one, start) for one in arrays if one is not None]
     if call.scores:
         reply["prompt_logprobs"] = [None, *map(table, prompt_positions(call, 0))]
     return reply

@@ -14,6 +14,7 @@ from starlette.responses import Response
 from deployments import tool_formats
 from deployments.backends.grammar import rule
 from deployments.config import ToolFormatName
+from deployments.ingress.common import routing
 from deployments.ingress.common.bodies import Message, gather_template_variables, split, to_options
 from deployments.ingress.common.call import SamplingCall
 from deployments.ingress.common.choices import Candidate, positions, prompt_logprobs
@@ -47,6 +48,7 @@ async def answer(gateway: Gateway, fields: Json) -> Response:
     body, given = split(Body, fields)
     format_name = body.tool_format or settings.tool_format
     gather_template_variables(given, format_name)
+    given = await routing.by_default(gateway, given) | given
     options = _options(body, given, served.model.name)
     vocabulary = served.vocabulary
     schemas = _schemas(options)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import Field, TypeAdapter, WithJsonSchema
 from starlette.responses import Response
 
+from deployments.ingress.common import routing
 from deployments.ingress.common.bodies import split, to_options
 from deployments.ingress.common.call import SamplingCall
 from deployments.ingress.common.choices import positions, prompt_logprobs, prompt_positions
@@ -34,6 +35,7 @@ async def answer(gateway: Gateway, fields: Json) -> Response:
     if "top_logprobs" in given:
         raise InvalidRequest("top_logprobs: on this route, set logprobs", "top_logprobs")
     given = {"max_tokens": 16, **given, "top_logprobs": body.logprobs}
+    given = await routing.by_default(gateway, given) | given
     body.apply_format(given)
     if score_only := body.echo and given["max_tokens"] == 0:
         given["max_tokens"] = 1

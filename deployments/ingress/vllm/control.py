@@ -104,6 +104,7 @@ def routes(gateway: Gateway) -> APIRouter:
                 "max_model_len": model.max_model_len,
                 "logprobs_mode": f"{settings.logprobs_mode}_logprobs",
                 "return_sampling_mask": settings.return_sampling_mask,
+                "enable_return_routed_experts": settings.return_routed_experts,
             },
             "lora_config": {"max_lora_rank": rank or UNLIMITED, "max_loras": UNLIMITED},
             # However many replicas there are, a load reaches them all.

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import Field, StrictInt, WithJsonSchema
 
+from deployments.ingress.common import routing
 from deployments.ingress.common.bodies import (
     Message,
     StreamOptions,
@@ -23,13 +24,19 @@ from deployments.ingress.common.choices import Candidate, positions, prompt_logp
 from deployments.ingress.common.response_builder import ResponseBuilder
 from deployments.ingress.gateway import Gateway, without_nulls
 from deployments.ingress.responses import Json, json_response
+from rollgraph.arrays import Array
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol import wire
 from rollgraph.protocol.limits import MAX_MESSAGES
 from rollgraph.protocol.options import Name, Options, Strict, parse
 from rollgraph.types import Rollout
 
-_PARAMS = schema(Options, VllmSamplingParams, without=("top_logprobs",))
+
+class _SamplingParams(VllmSamplingParams):
+    return_token_ids: bool = False  # prime-rl sends the body's field here
+
+
+_PARAMS = schema(Options, _SamplingParams, without=("top_logprobs",))
 
 
 class _Generate(Strict):
@@ -73,9 +80,12 @@ def routes(default: Gateway) -> APIRouter:
         served, session = await gateway.served(), take_session(request, fields)
         body, rest = split(_Generate, fields)
         parse(Strict, rest)  # refuses whatever is left
-        params, given = split(VllmSamplingParams, without_nulls(body.sampling_params))
+        params, given = split(_SamplingParams, without_nulls(body.sampling_params))
+        if params.return_token_ids:
+            body = body.model_copy(update={"return_token_ids": True})
         outer = {"model": body.model, "cache_salt": body.cache_salt, "priority": body.priority}
         given |= without_nulls({**outer, "top_logprobs": params.logprobs})
+        given = await routing.by_default(gateway, given) | given
         options = to_options(session | given, params, served.model.name)
         if gateway.settings.return_sampling_mask and "sampling_mask" not in given:
             options = options.model_copy(update={"sampling_mask": options.truncates})
@@ -124,6 +134,9 @@ class _Builder(ResponseBuilder):
             "prompt_token_ids": call.prompts[0] if self._body.return_token_ids else None,
             "prompt_logprobs": prompt_logprobs(call, 0) if call.scores else None,
         }
+
+    def _routed_experts(self, whole: Array, start: int) -> Json:
+        return routing.as_object(whole, start)
 
     def _content(self, index: int, rollout: Rollout, first: bool) -> Json:
         content: Json = {"token_ids": rollout.token_ids, "logprobs": None}
