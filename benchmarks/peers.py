@@ -30,7 +30,7 @@ from deployments.backends.base import EngineSpec, Generation, Sample, SamplingPa
 from deployments.backends.pytorch.cpu import library
 from deployments.backends.pytorch.cpu.linear import KernelProjection
 from deployments.backends.pytorch.device import keep_freed_memory
-from deployments.backends.pytorch.linear import Projection, Routing, replace_linears
+from deployments.backends.pytorch.linear import AdapterRuns, Projection, replace_linears
 from deployments.backends.vllm.arguments import cpu_environment, engine_arguments
 from rollgraph.export import adapters
 from rollgraph.protocol import tensors
@@ -124,7 +124,7 @@ def products_alone() -> Iterator[Complete]:
     widths = {n: m.in_features for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
     kernels = library.for_this_cpu() if torch.float32 == DTYPE else None
     make = partial(KernelProjection, kernels) if kernels else Projection
-    products = replace_linears(model, Routing(), make)
+    products = replace_linears(model, AdapterRuns(), make)
 
     @torch.inference_mode()
     def step(rows: int, sampled: int) -> None:

@@ -47,6 +47,10 @@ class Unproven(SetupError):
     """An engine has not shown that it computes what it was given."""
 
 
+class Unapplied(Exception):
+    """An engine has loaded only a part of an adapter."""
+
+
 @dataclass(frozen=True)
 class _Sampled:
     token_ids: list[int]  # the prompt's, and then the sampled ones
@@ -95,7 +99,7 @@ def probe(engine: Stepper, model: ModelInfo, exact: bool, plain: Plain | None = 
 def require_applied(adapter: Adapter, applied: Set[str]) -> None:
     """Raise unless an engine's `load_adapter` has answered with every module of the adapter."""
     if dropped := sorted(adapter.keys() - applied):
-        raise Unproven(
+        raise Unapplied(
             f"the engine did not apply {len(dropped)} of the adapter's {len(adapter)} modules, "
             f"such as {dropped[0]}. The torch backend adapts every kind of module"
         )

@@ -8,6 +8,7 @@ from functools import partial
 
 from ray.exceptions import ObjectLostError
 
+from deployments.backends import proof
 from deployments.backends.base import Backend
 from rollgraph.protocol.wire import Disconnected
 from rollgraph.transport.base import retrying
@@ -62,6 +63,8 @@ class AdapterCache:
         """Returns why the load failed, if it did."""
         self._loading.remove(version)
         if error := done.exception():
+            if isinstance(error, proof.Unapplied):  # The engine has the rest of it.
+                self._backend.result().unload_adapter(version)
             return f"version {version} could not be loaded: {error}"
         self.digests = self.digests | {version: done.result()}
         return None
@@ -93,9 +96,11 @@ class AdapterCache:
             await self._weights.forget_object(version)
             raise Disconnected(f"the object of {version} was lost") from error
         backend = self._backend.result()
+        adapter = from_buffer(buffer)
         async with self.load_lock:
-            digest, _ = await asyncio.gather(
+            digest, applied = await asyncio.gather(
                 asyncio.to_thread(lambda: hashlib.sha256(buffer.data).hexdigest()),
-                asyncio.to_thread(backend.load_adapter, version, from_buffer(buffer)),
+                asyncio.to_thread(backend.load_adapter, version, adapter),
             )
+        proof.require_applied(adapter, applied)
         return digest

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tokenizers import Tokenizer
 
-from deployments.backends import BACKENDS, best_for_this_node
+from deployments.backends import BACKENDS, best_for_this_node, proof
 from deployments.backends.base import Backend, EngineSpec
 from deployments.protocol import ReplicaInfo, RouterApi
 from deployments.replica.engine_loop import EngineLoop
@@ -136,8 +136,9 @@ class Replica(Endpoint):
         )
         if shards:
             self._info = replace(self._info, shards=await shards.describe(local))
+        rounded = options.approximate or local.quantized
         engine_loop = EngineLoop(
-            lambda: self.wrap_backend(create(spec)),
+            lambda: self.wrap_backend(proof.start(create, spec, name, exact=not rounded)),
             Tokenizer.from_str(model.tokenizer_json),
             pool.max_sequences,
             self._weights,
@@ -145,7 +146,7 @@ class Replica(Endpoint):
         )
         backend = await asyncio.wrap_future(engine_loop.backend)
         # Nothing says how close a copy with other weights files is.
-        inexact = options.approximate or local.quantized or local.fingerprint != model.fingerprint
+        inexact = rounded or local.fingerprint != model.fingerprint
         self._serve(engine_loop, WeightLoader(engine_loop, self._weight_files, shards), model)
         self._info = replace(
             self._info, dtype=backend.dtype, approximate=inexact, fingerprint=model.fingerprint

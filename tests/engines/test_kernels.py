@@ -7,7 +7,7 @@ import torch
 
 from deployments.backends.pytorch.cpu import library
 from deployments.backends.pytorch.cpu.linear import KernelProjection
-from deployments.backends.pytorch.linear import Routing
+from deployments.backends.pytorch.linear import AdapterRuns
 from tests.support import models
 from tests.support.engines import Engine
 from tests.support.models import assert_true_to, ids
@@ -32,13 +32,13 @@ def test_products_are_exact(kernels, depth, widths, stored):
     layers = {str(i): torch.nn.Linear(depth, width) for i, width in enumerate(widths)}
     for layer in layers.values():
         layer.requires_grad_(False).to(stored).float()
-    projection = KernelProjection(kernels, layers, routing := Routing(), False)
+    projection = KernelProjection(kernels, layers, runs := AdapterRuns(), False)
     name, last = list(layers.items())[-1]  # the others' columns of B are all zero
     a, b = torch.randn(5, depth) / depth, torch.randn(last.out_features, 5)
-    lora = {"0": projection.fuse({name: LoraLayer(a.numpy(), b.numpy(), 0.5)})}
+    lora = {"0": projection.fuse({name: LoraLayer(a.numpy(), b.numpy(), 0.5)})[0]}
     for rows in (1, 3, 8, 9, 17, 129, 300):
         x, run = torch.randn(rows, depth), slice(rows // 3, rows)
-        routing.body = [(run, lora)]
+        runs.body = [(run, lora)]
         expected = torch.cat([layer(x) for layer in layers.values()], 1)
         expected[run, -len(b) :] += 0.5 * x[run] @ a.T @ b.T
         torch.testing.assert_close(projection(x), expected, atol=1e-5, rtol=1e-5)

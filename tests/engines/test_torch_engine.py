@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from deployments.backends.base import Sample, SamplingParams, Steering
 from deployments.backends.pytorch import attention, bundles, device, sampler
-from deployments.backends.pytorch.model import FAMILIES
+from deployments.backends.pytorch.batched import BatchedModel
 from tests.support import decoders, models
 from tests.support.engines import Engine, need
 from tests.support.models import LLAMA3_ROPE, TOLERANCE, assert_true_to, gap, ids
@@ -19,10 +19,10 @@ from weights.model.info import SetupError
 
 SLOT_GB = 2 * 2 * 2 * 32 * 4 / 2**30  # one token of the tiny model's cache
 WINDOWED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
-ATTENTION_ONLY = {"target_modules": ("q_proj", "v_proj", "o_proj")}
+DENSE = ["llama", "mistral", "qwen2", "qwen3", "smollm3", "olmo2", "granite", "gemma", "phi3"]
 CASES = [
-    *((family, {}) for family in FAMILIES if family != "qwen3_moe"),
-    ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    *((family, {}) for family in [*DENSE, "gemma3_text", "gpt2", "gpt_neox"]),
+    ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
     ("mistral", {"sliding_window": 6}),
     ("qwen2", {"use_sliding_window": True, **WINDOWED}),
     ("gemma3_text", {"final_logit_softcapping": 5.0, **WINDOWED}),
@@ -35,21 +35,10 @@ CASES = [
 @pytest.mark.parametrize(("family", "changes"), CASES, ids=[f"{f}{len(c) or ''}" for f, c in CASES])
 def test_family_matches_transformers(tmp_path, family, changes):
     model = models.Model(models.build(tmp_path, family, **changes))
-    adapter = model.new_adapter(1, **(ATTENTION_ONLY if family == "qwen3_moe" else {}))
     for kernels in (True, False):
-        Engine(model.source, max_batch_tokens=16, kernels=kernels).assert_matches(model, adapter)
-
-
-@pytest.mark.parametrize(
-    ("family", "changes", "named"),
-    [
-        ("gemma2", {}, "'gemma2'"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
-    ],
-)
-def test_other_models_are_refused_by_name(tmp_path, family, changes, named):
-    with pytest.raises(SetupError, match=named):
-        Engine(models.build(tmp_path, family, **changes))
+        engine = Engine(model.source, max_batch_tokens=16, kernels=kernels)
+        assert isinstance(engine.backend._model, BatchedModel)
+        engine.assert_matches(model, model.adapter(1))
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,8 @@ class Engine:
         self.backend = BACKENDS[backend](**options).engine()(spec)
         self._ids, self._numbers = itertools.count(), itertools.count(1)
         self._rollouts = defaultdict(Rollout)
+        self.routing = defaultdict(list)  # what each token came with, by the `id` of its rollout
+        self.spec = spec
 
     def load(self, peft_model):
         config, buffer = adapters.export(peft_model)
@@ -132,6 +134,8 @@ class Engine:
                 rollout.token_ids.append(result.token_id)
                 rollout.logprobs.append(result.logprob)
                 rollout.finish_reason = result.finish
+                if result.routed_experts is not None:
+                    self.routing[id(rollout)].append(result.routed_experts)
 
     def run(self):
         while not all(rollout.finish_reason for rollout in self._rollouts.values()):

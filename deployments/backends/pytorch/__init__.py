@@ -46,6 +46,6 @@ class Options(Strict):
         """Imports the engine, which takes seconds."""
         if self.quantization:
             require("bitsandbytes", extra="quantized")
-        from deployments.backends.pytorch.engine import TorchBackend
+        from deployments.backends.pytorch.start import start
 
-        return partial(TorchBackend, options=self)
+        return partial(start, options=self)

@@ -4,8 +4,12 @@ Each batch of bundles (see `bundles.py`) is padded into one product. A query tha
 bundles gets their results, weighted by the share of its attention that each one holds.
 """
 
+import contextlib
 import functools
 import warnings
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,13 +19,35 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from deployments.backends.pytorch.bundles import Bundle, split
-from deployments.backends.pytorch.private_api import cpu_flash_attention
+from deployments.backends.pytorch.private_api import attention_name, cpu_flash_attention
 from deployments.backends.pytorch.step import Queries, Step
 
 NAME = "rollgraph"
 FAR = 1 << 40  # the position of a padding key: after every query
 
 warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+
+
+Attend = Callable[..., Tensor]
+"""Takes a query, a key and a value as [1, heads, tokens, width], and gives tokens before heads."""
+
+_current: ContextVar[Attend] = ContextVar("attend")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One call of attention in a forward pass."""
+
+    heads: int
+    kv_heads: int
+    width: int  # of keys and of values. Where they differ, the narrower is padded.
+    window: int | None
+    sinks: bool  # each head has a learned score that takes a share of the attention, for no value
+    borrows: int | None  # the earlier layer whose keys and values it reads, if it has none
+
+    @property
+    def slot(self) -> tuple[int, int, int]:
+        return 2, self.kv_heads, self.width
 
 
 class _Batch:
@@ -31,7 +57,7 @@ class _Batch:
     out once, since on a CPU the number of operations in a layer costs more than their size.
     """
 
-    def __init__(self, bundles: list[Bundle], at: Tensor, heads: int, cache: Tensor) -> None:
+    def __init__(self, bundles: list[Bundle], at: Tensor, layer: Layer, cache: Tensor) -> None:
         queries, keys = max(len(b.rows) for b in bundles), max(len(b.slots) for b in bundles)
         if cache.dtype != torch.float32:
             keys += -keys % 16  # each new shape costs the CPU a newly compiled kernel
@@ -43,7 +69,7 @@ class _Batch:
             count = len(bundle.slots)
             slots[index, :count], slots[index, count:] = bundle.slots, bundle.slots[-1]
             key_at[index, :count] = np.arange(bundle.first, bundle.first + count)
-        _, _, _, kv_heads, width = cache.shape
+        heads, kv_heads, width = layer.heads, layer.kv_heads, layer.width
         self._repeats = heads // kv_heads
         self._shape = len(bundles), kv_heads, queries * self._repeats, width
         # In the order [bundle, key head, query, head of that key head], as the results will be.
@@ -53,7 +79,8 @@ class _Batch:
         self._queries, own_rows, starts, self._key_at = (
             torch.from_numpy(a).to(cache.device) for a in (lines.ravel(), rows, slots, key_at)
         )
-        self._at, self._whole = at[own_rows], bundles[0].whole
+        self._at = at[own_rows]
+        self._whole = bundles[0].whole and not layer.sinks  # then the mass is not needed
         # In the order [keys or values, bundle, head, key].
         within = torch.arange(2 * kv_heads, device=cache.device).view(2, 1, kv_heads, 1)
         self._lines = starts[None, :, None, :] * (2 * kv_heads) + within
@@ -131,64 +158,108 @@ def _weighted_sums(lines: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
     return functional.embedding_bag(chosen, lines, mode="sum", per_sample_weights=weights)
 
 
-class Plan:
-    """One step's attention, worked out once for all layers.
+class _Batches:
+    """A step's batches for the layers of one shape, and how their results are merged."""
 
-    `cache` is [layers, slots, keys or values, heads, width].
-    """
-
-    def __init__(self, step: Step, heads: int, cache: Tensor) -> None:
-        self._cache, new = cache, step.new_slots()
-        self._batches = [_Batch(some, step.positions, heads, cache) for some in split(step.chunks)]
+    def __init__(self, split: list[list[Bundle]], at: Tensor, layer: Layer, cache: Tensor) -> None:
+        self._batches = [_Batch(bundles, at, layer, cache) for bundles in split]
         # For each line of query, where its parts are among the batches' results.
         answers = np.concatenate([batch.answers for batch in self._batches])
         places = np.argsort(answers, kind="stable")[np.count_nonzero(answers < 0) :]
         counts = np.bincount(answers[places])[:, None]
         depth, first = np.arange(counts.max()), np.cumsum(counts)[:, None] - counts
         parts = places[first + np.minimum(depth, counts - 1)]
-        self._new, self._parts, self._padding = (
-            torch.from_numpy(array).to(cache.device) for array in (new, parts, depth >= counts)
+        self._parts, self._padding = (
+            torch.from_numpy(array).to(cache.device) for array in (parts, depth >= counts)
         )
 
     def attend(
-        self,
-        index: int,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None,
+        self, query: Tensor, cache: Tensor, scale: float, window: int | None, sinks: Tensor | None
     ) -> Tensor:
-        """The inputs and the result are [1, tokens, heads, width]."""
-        layer, width = self._cache[index], query.shape[-1]
-        self.last = Queries(query[0], scale, window)
-        layer[self._new] = torch.stack((key, value), 2)[0]
-        lines = query.reshape(-1, width), layer.view(-1, width)
-        outputs, masses = zip(
-            *(b.attend(*lines, scale, window) for b in self._batches), strict=True
-        )
+        """The query and the result are [tokens, heads, width]."""
+        width = query.shape[-1]
+        lines = query.reshape(-1, width), cache.view(-1, width)
+        results = [batch.attend(*lines, scale, window) for batch in self._batches]
+        outputs, masses = zip(*results, strict=True)
         joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-        if self._parts.shape[1] == 1:
+        if self._parts.shape[1] == 1 and sinks is None:
             return functional.embedding(self._parts, joined).view(query.shape)
-        shares = torch.cat(masses)[self._parts].masked_fill_(self._padding, -torch.inf).softmax(1)
+        mass = torch.cat(masses)[self._parts].masked_fill_(self._padding, -torch.inf)
+        if sinks is None:
+            shares = mass.softmax(1)
+        else:
+            with_sinks = torch.cat((mass, sinks.repeat(len(query))[:, None]), 1)
+            shares = with_sinks.softmax(1)[:, :-1].contiguous()
         return _weighted_sums(joined.float(), self._parts, shares).to(query.dtype).view(query.shape)
 
 
-def _attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    *,
-    scaling: float,
-    plan: Plan,
-    sliding_window: int | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    """transformers calls this in each layer, with [1, heads, tokens, width]."""
-    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    return plan.attend(module.layer_idx, query, key, value, scaling, sliding_window), None
+class Plan:
+    """One step's attention, worked out once for all layers.
+
+    Each layer's cache is [slots, keys or values, heads, width].
+    """
+
+    def __init__(self, step: Step, layers: list[Layer], caches: list[Tensor]) -> None:
+        self._calls = zip(layers, caches, strict=True)
+        self._new = torch.from_numpy(step.new_slots()).to(step.tokens.device)
+        self._positions = step.positions
+        self._split = split(step.chunks)
+        self._by_shape: dict[tuple[int, ...], _Batches] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, mask: None, **more: Any) -> Tensor:
+        layer, cache = next(self._calls)
+        scale = more.get("scaling") or query.shape[-1] ** -0.5
+        value_width = value.shape[-1]
+        query, key, value = (
+            _padded(x[0].transpose(0, 1), layer.width) for x in (query, key, value)
+        )
+        self.last = Queries(query, cache[:, 0], scale, layer.window)
+        if layer.borrows is None:
+            cache[self._new] = torch.stack((key, value), 1).to(cache.dtype)
+        shape = layer.heads, layer.sinks, *layer.slot
+        if shape not in self._by_shape:
+            self._by_shape[shape] = _Batches(self._split, self._positions, layer, cache)
+        output = self._by_shape[shape].attend(query, cache, scale, layer.window, more.get("s_aux"))
+        return output[None, ..., :value_width]
 
 
-AttentionInterface.register(NAME, _attention)
+def _padded(x: Tensor, width: int) -> Tensor:
+    return x if x.shape[-1] == width else functional.pad(x, (0, width - x.shape[-1]))
+
+
+@contextlib.contextmanager
+def through(attend: Attend) -> Iterator[None]:
+    """Have a model that was switched to a registered name call `attend`, in each layer."""
+    token = _current.set(attend)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def switch(model: Any, name: str) -> str:
+    """Give the text model another attention function. Returns the name of the one that it had."""
+    text = model.config.get_text_config()
+    before = attention_name(text)
+    model.set_attn_implementation(name if text is model.config else {"text_config": name})
+    return before
+
+
+@contextlib.contextmanager
+def switched(model: Any, name: str) -> Iterator[None]:
+    before = switch(model, name)
+    try:
+        yield
+    finally:
+        switch(model, before)
+
+
+def register(name: str) -> None:
+    def attention(module: Any, *inputs: Any, attention_mask: Any = None, **more: Any) -> Any:
+        query, key, value, mask = (*inputs, attention_mask)[:4]
+        return _current.get()(query, key, value, mask, **more), None
+
+    AttentionInterface.register(name, attention)
+
+
+register(NAME)

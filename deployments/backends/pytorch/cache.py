@@ -33,7 +33,7 @@ class SlotCache:
     def take(self, count: int) -> Slots:
         """Take `count` slots, which must be available. Old blocks are forgotten to free them."""
         while len(self._free) < count:
-            self._forget(next(iter(self._blocks)))
+            self.forget(next(iter(self._blocks)))
         slots = np.array([self._free.pop() for _ in range(count)], np.int64)
         self._users[slots] = 1
         self.available -= count
@@ -66,33 +66,48 @@ class SlotCache:
         names = _block_names(task, tokens[: len(slots)])
         # The last block goes in first, so that a prefix is forgotten from its end.
         for index, name in reversed(list(enumerate(names))):
-            if name not in self._blocks:
-                block = slots[index * BLOCK : (index + 1) * BLOCK].copy()
-                self._blocks[name] = task.version, block
-                self._remembered[block] += 1
-            self._blocks.move_to_end(name)
+            self.keep(name, task.version, slots[index * BLOCK : (index + 1) * BLOCK])
+
+    def keep(self, name: bytes, version: VersionKey, slots: Slots) -> None:
+        """Remember `slots` as a block, unless there is one of that name."""
+        if name not in self._blocks:
+            self._blocks[name] = version, slots.copy()
+            self._remembered[slots] += 1
+        self._blocks.move_to_end(name)
+
+    def kept(self, name: bytes) -> Slots | None:
+        if name not in self._blocks:
+            return None
+        self._blocks.move_to_end(name)
+        return self._blocks[name][1]
 
     def forget_version(self, version: VersionKey) -> None:
         for name in [name for name, (owner, _) in self._blocks.items() if owner == version]:
-            self._forget(name)
+            self.forget(name)
 
     def forget_all(self) -> None:
         for name in list(self._blocks):
-            self._forget(name)
+            self.forget(name)
 
-    def _forget(self, name: bytes) -> None:
-        _, slots = self._blocks.pop(name)
-        self._remembered[slots] -= 1
-        self._reclaim(slots)
+    def forget(self, name: bytes) -> None:
+        if name in self._blocks:
+            _, slots = self._blocks.pop(name)
+            self._remembered[slots] -= 1
+            self._reclaim(slots)
 
     def _reclaim(self, slots: Slots) -> None:
         idle = (self._users[slots] == 0) & (self._remembered[slots] == 0)
         self._free += slots[idle][::-1].tolist()
 
 
+def owner(task: Task) -> bytes:
+    """Tasks with the same owner compute the same from the same tokens."""
+    return ascii((task.version.number and task.version, task.salt)).encode()
+
+
 def _block_names(task: Task, tokens: list[int]) -> list[bytes]:
     """A name for each full block, hashed from the version, the salt and the tokens to its end."""
-    running = hashlib.sha256(ascii((task.version.number and task.version, task.salt)).encode())
+    running = hashlib.sha256(owner(task))
     data = memoryview(array("i", tokens))
     names = []
     for end in range(BLOCK, len(tokens) + 1, BLOCK):

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from deployments.backends.base import Dtype
+from deployments.backends.base import Dtype, EngineSpec
 from deployments.backends.pytorch import Options
 from weights.model.info import SetupError
 
@@ -19,6 +19,7 @@ GB = 1 << 30
 CUDA_CACHE_SHARE = 0.7  # of the memory that is free once the model has loaded
 CACHE_SHARE = 0.05  # elsewhere, the trainer and the other replicas use the same memory
 MAX_SLOTS = 1 << 23
+STATES_PER_SEQUENCE = 4  # its own, and snapshots of prompts and earlier turns
 CGROUPS = (
     (Path("/sys/fs/cgroup"), "memory.max", "memory.current"),
     (Path("/sys/fs/cgroup/memory"), "memory.limit_in_bytes", "memory.usage_in_bytes"),
@@ -64,21 +65,29 @@ def free_bytes(device: torch.device) -> int:
     return free
 
 
-def cache_slots(options: Options, slot_bytes: int, context: int, device: torch.device) -> int:
-    """How many tokens the cache holds. One sequence of the whole context must fit."""
-    if options.cache_gb:
-        slots = int(options.cache_gb * GB) // slot_bytes
-    else:
-        share = options.cache_share or (CUDA_CACHE_SHARE if device.type == "cuda" else CACHE_SHARE)
-        slots = min(int(free_bytes(device) * share) // slot_bytes, max(context, MAX_SLOTS))
-        if device.type != "cuda" and not options.cache_share:  # unused pages cost nothing
-            slots = max(slots, context)
+def cache_size(
+    options: Options, spec: EngineSpec, slot_bytes: int, state_bytes: int, device: torch.device
+) -> tuple[int, int]:
+    """How many tokens and recurrent states the cache holds. One whole context must fit."""
+    context = spec.model.max_model_len
+    share = options.cache_share or (CUDA_CACHE_SHARE if device.type == "cuda" else CACHE_SHARE)
+    budget = int(options.cache_gb * GB if options.cache_gb else free_bytes(device) * share)
+    # Off a GPU, unused pages cost nothing, so the default budget may be passed for a long context.
+    roomy = device.type != "cuda" and not (options.cache_gb or options.cache_share)
+    states = 0
+    if state_bytes:
+        room = budget // 2 if roomy else min(budget // 2, budget - context * slot_bytes)
+        states = max(1, min(room // state_bytes, STATES_PER_SEQUENCE * spec.max_sequences))
+    slots = min(max(0, budget - states * state_bytes) // slot_bytes, max(context, MAX_SLOTS))
+    if roomy:
+        slots = max(slots, context)
     if slots < context:
+        needed = (context * slot_bytes + state_bytes) / GB * 1.01
         raise SetupError(
             f"the cache holds {slots} tokens, and max_model_len is {context}: lower that, "
-            f"or set engine.cache_gb to {context * slot_bytes / GB * 1.01:.3g} or more"
+            f"or set engine.cache_gb to {needed:.3g} or more"
         )
-    return slots
+    return slots, states
 
 
 def reserve(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:

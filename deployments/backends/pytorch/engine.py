@@ -3,7 +3,6 @@
 import uuid
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from deployments.backends import proof
 from deployments.backends.base import (
     EngineSpec,
     Generation,
@@ -23,44 +23,47 @@ from deployments.backends.base import (
 )
 from deployments.backends.grammar import Cursor, Grammars
 from deployments.backends.pytorch import Options, device, sampler
-from deployments.backends.pytorch.cache import SlotCache
+from deployments.backends.pytorch.cache import SlotCache, Slots
 from deployments.backends.pytorch.entropy import Attention
 from deployments.backends.pytorch.model import Model
 from deployments.backends.pytorch.ngram import NgramProposer
 from deployments.backends.pytorch.sampler import Draw
 from deployments.backends.pytorch.scheduler import Chunk, Scheduler, Sequence
+from deployments.backends.pytorch.states import StateCache
 from deployments.backends.pytorch.step import Queries, Step
 from weights.adapter import Adapter, VersionKey
 
+PROBE_BATCH_TOKENS = 24  # fewer than the probe's prompt, so that it is prefilled in parts
+
 
 class TorchBackend:
-    """Owns the model, the KV cache's tensor and the scheduler of its slots."""
+    """Owns a model and the scheduler of its cache. It raises if the two fail the probe."""
 
-    def __init__(self, spec: EngineSpec, options: Options) -> None:
-        torch.set_num_threads(options.threads or spec.cpus)
-        where = device.pick_device(options.device, spec.gpus)
-        dtype = device.pick_dtype(spec.dtype, where)
-        self.dtype = str(dtype).removeprefix("torch.")
-        self._model = model = Model(spec.model, options, where, dtype, bool(spec.sharing))
+    def __init__(self, model: Model, spec: EngineSpec, options: Options) -> None:
+        self.dtype = str(model.dtype).removeprefix("torch.")
+        self._model = model
         self._sharing = spec.sharing
-        slot = (2, model.kv_heads, model.head_width)
-        slot_bytes = model.layers * 2 * model.kv_heads * model.head_width * dtype.itemsize
-        slots = device.cache_slots(options, slot_bytes, spec.model.max_model_len, where)
-        self._new_cache = partial(device.reserve, (model.layers, slots, *slot), dtype, where)
-        self._kv = self._new_cache()
-        self._scheduler = Scheduler(SlotCache(slots), spec.max_sequences, options.max_batch_tokens)
+        sizes = model.slot_bytes, model.state_bytes
+        self._slots, self._states = device.cache_size(options, spec, *sizes, model.device)
         self._grammars = Grammars(spec.model)
         self._cursors: dict[int, Cursor] = {}  # by sample
         self._attention: WeakKeyDictionary[Sequence, Attention] = WeakKeyDictionary()
+        self._refused: list[Result] = []
         self._proposer = NgramProposer()
-        self._max_draft_sequences = options.max_draft_sequences
+        steps_back = model.shares_prefixes and not model.state_bytes  # over a wrong guess
+        self._max_draft_sequences = options.max_draft_sequences if steps_back else 0
+        self.wake()
+        self._scheduler = self._new_scheduler(spec.max_sequences, PROBE_BATCH_TOKENS)
+        exact = model.dtype == torch.float32 and options.quantization != "8bit"
+        proof.probe(self, spec.model, exact, model.plain_logprobs)
+        self._scheduler = self._new_scheduler(spec.max_sequences, options.max_batch_tokens)
         device.keep_freed_memory()
 
-    def load_adapter(self, version: VersionKey, adapter: Adapter) -> None:
-        self._model.load_adapter(version, adapter)
+    def load_adapter(self, version: VersionKey, adapter: Adapter) -> set[str]:
+        return self._model.adapters.load(version, adapter)
 
     def unload_adapter(self, version: VersionKey) -> None:
-        del self._model.adapters[version]
+        self._model.adapters.unload(version)
         self._scheduler.cache.forget_version(version)
 
     def load_weights(self, folder: Path | None) -> None:
@@ -74,15 +77,17 @@ class TorchBackend:
         return self._model.shared.describe()
 
     def wake(self) -> None:
-        self._kv = self._new_cache()
+        self._model.reserve(self._slots, self._states)
 
     def sleep(self) -> None:
         self.reset_prefix_cache()
         self._model.release()
-        self._kv = self._kv.new_empty(0)
         device.return_freed_memory()
 
     def add(self, task: Task) -> None:
+        if refusal := self._model.refusal(task):
+            self._refused += [SampleError(id, refusal) for id in task.ids]
+            return
         if self._sharing == "unannounced":  # any cached prefix may be of earlier weights
             task = replace(task, salt=uuid.uuid4().hex)
         if isinstance(task, Generation) and (grammar := task.sampling.grammar):
@@ -97,15 +102,19 @@ class TorchBackend:
 
     @torch.inference_mode()
     def step(self) -> list[Result]:
+        if self._refused:
+            refused, self._refused = self._refused, []
+            return refused
         chunks = sorted(self._scheduler.schedule(), key=lambda chunk: chunk.sequence.task.version)
         if not chunks:
             return []
         self._draft(chunks)
         # The positions of each chunk whose logits are wanted.
         wanted = [range(max(c.start, c.sequence.first_needed), c.end) for c in chunks]
-        step = Step(chunks, wanted, self._kv.device)
-        logits, queries = self._model.forward(step, self._kv)
-        self._watch(step, queries)
+        step = Step(chunks, wanted, self._model.device)
+        logits, queries = self._model.forward(step)
+        if queries:
+            self._watch(step, queries)
         results = self._score(chunks, wanted, logits) + self._sample(chunks, wanted, logits)
         if ended := {result.id for result in results if result.finish}:
             self.abort(ended)
@@ -128,6 +137,12 @@ class TorchBackend:
 
     def close(self) -> None:
         """It owns nothing but memory."""
+
+    def _new_scheduler(self, max_sequences: int, max_batch_tokens: int) -> Scheduler:
+        slots = SlotCache(self._slots)
+        states = StateCache(self._states, slots) if self._states else None
+        shares = self._model.shares_prefixes
+        return Scheduler(slots, max_sequences, max_batch_tokens, states, shares)
 
     def _draft(self, chunks: list[Chunk]) -> None:
         """In a step with few rows, add guessed tokens to the sequences that are decoding."""
@@ -153,7 +168,7 @@ class TorchBackend:
                 if first >= chunk.start:
                     self._attention[sequence] = Attention(len(sequence.tokens))
                 own = slice(rows.start + max(0, first - chunk.start), rows.stop)
-                keys = self._kv[-1, torch.from_numpy(sequence.slots), 0]
+                keys = queries.keys[torch.from_numpy(sequence.slots)]
                 self._attention[sequence].add(queries, own, keys)
 
     def _score(self, chunks: list[Chunk], wanted: list[range], logits: Tensor) -> list[Result]:
@@ -174,6 +189,7 @@ class TorchBackend:
         sequences: list[Sequence] = []
         draws = []
         sources = []  # each draw's row of the logits: a group's first draws share one
+        routed: dict[int, Slots] = {}  # by draw, the slots whose routing goes with its token
         row = 0
         for chunk, rows in zip(chunks, wanted, strict=True):
             sequence = chunk.sequence
@@ -185,6 +201,9 @@ class TorchBackend:
                     known = sequence.tokens[: position + 1] if sequence.drafted else sequence.tokens
                     sampled = len(known) - len(task.prompt)
                     cursor = self._cursors.get(sample.id)
+                    if task.sampling.routed_experts:
+                        first = 0 if sampled == len(sample.token_ids) else position
+                        routed[len(draws)] = sequence.slots[first : position + 1]
                     draws.append(Draw(sample, task.sampling, known, sampled, cursor, seen))
                     sources.append(row + offset)
             row += len(rows)
@@ -192,7 +211,11 @@ class TorchBackend:
             return []
         if sources != list(range(row)):
             logits = logits[sources]
-        return self._advance(sequences, iter(sampler.sample(logits, draws)))
+        drawn = sampler.sample(logits, draws)
+        for index, slots in routed.items():
+            if isinstance(token := drawn[index], Token):
+                token.routed_experts = self._model.experts.routing(slots)
+        return self._advance(sequences, iter(drawn))
 
     def _advance(self, sequences: list[Sequence], drawn: Iterator[Result]) -> list[Result]:
         """Give each sequence its new tokens, and return those that stand."""

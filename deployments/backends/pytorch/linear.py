@@ -17,36 +17,61 @@ from transformers.pytorch_utils import Conv1D
 
 from deployments.backends.pytorch import private_api
 from rollgraph.protocol.tensors import Array
-from weights.adapter import Adapter
-from weights.names import is_in_tower
+from weights.adapter import Adapter, LoraLayer, SavedRows
+from weights.names import is_in_tower, text_name
 
 SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 HEAD_ROWS = 4096  # of a 16-bit head, converted to float32 at a time
 
-Lora = dict[str, tuple[Any, Any]]
-"""An adapter by projection: A as [in, rank] and B as [rank, out], with its scale."""
-Make = Callable[[dict[str, Any], "Routing", bool], "Projection"]
+Lora = dict[str, Any]
+"""An adapter by module: `Rows`, or A as [in, rank] and B as [rank, out] with its scale."""
+Make = Callable[[dict[str, Any], "AdapterRuns", bool], "Projection"]
 
 
 @dataclass
-class Routing:
+class AdapterRuns:
     """Which rows of the current step take which adapter. The head sees only some of the rows."""
 
     body: list[tuple[slice, Lora]] = field(default_factory=list)
     head: list[tuple[slice, Lora]] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Rows:
+    """`SavedRows`, on the device."""
+
+    token_ids: Tensor | None
+    weight: Tensor
+    bias: Tensor | None
+
+    @classmethod
+    def of(cls, saved: SavedRows, like: Tensor) -> "Rows":
+        ids = None if saved.token_ids is None else torch.tensor(saved.token_ids, device=like.device)
+        bias = None if saved.bias is None else on_device(saved.bias, like)
+        return cls(ids, on_device(saved.weight, like), bias)
+
+    def look_up(self, tokens: Tensor, scale: Tensor, embedded: Tensor) -> Tensor:
+        """The embeddings of `tokens`, given the base model's."""
+        if self.token_ids is None:
+            return self.weight[tokens] * scale
+        found, places = (tokens[:, None] == self.token_ids).max(1)
+        return torch.where(found[:, None], self.weight[places] * scale, embedded)
+
+    def replace_logits(self, hidden: Tensor, logits: Tensor) -> None:
+        own = functional.linear(hidden.to(self.weight.dtype), self.weight, self.bias)
+        logits[:, slice(None) if self.token_ids is None else self.token_ids] = own
+
+
 class Projection:
     """One product, for one layer or for several siblings."""
 
     def __init__(
-        self, layers: dict[str, Any], routing: Routing, is_head: bool, pack: bool = True
+        self, layers: dict[str, Any], runs: AdapterRuns, is_head: bool, pack: bool = True
     ) -> None:
-        self.widths = {
-            n: m.nf if isinstance(m, Conv1D) else m.out_features for n, m in layers.items()
-        }
+        self.widths = {name: widths(layer)[0] for name, layer in layers.items()}
+        self._depth = widths(next(iter(layers.values())))[1]
         self.name = next(iter(layers))
-        self._routing, self._is_head = routing, is_head
+        self._runs, self._is_head = runs, is_head
         self._take(layers, pack)
 
     def _take(self, layers: dict[str, Any], pack: bool) -> None:
@@ -66,8 +91,11 @@ class Projection:
 
     def product(self, rows: Tensor) -> Tensor:
         y = self._base_product(rows)
-        for run, (a, b) in self._adapted_runs():
-            y[run].addmm_(rows[run] @ a, b)
+        for run, change in self._adapted_runs():
+            if isinstance(change, Rows):
+                change.replace_logits(rows[run], y[run])
+            else:
+                y[run].addmm_(rows[run] @ change[0], change[1])
         return y
 
     @property
@@ -87,42 +115,57 @@ class Projection:
         """It can still fuse adapters."""
         self._weight = self._like
 
-    def fuse(self, adapter: Adapter) -> tuple[Any, Any] | None:
-        """The adapter's matrices for this product: A stacked, and B on a block diagonal."""
-        layers = [adapter[name] for name in self.widths if name in adapter]
+    def fuse(self, adapter: Adapter) -> tuple[Any, list[str]] | None:
+        """The adapter's part for this product, and the modules in it.
+
+        Its matrices become one pair: A stacked, and B on a block diagonal.
+        """
+        names = [text_name(name) for name in self.widths]
+        if self._is_head and isinstance(saved := adapter.get(names[0]), SavedRows):
+            return Rows.of(saved, self._like), names
+        layers = {
+            name: layer
+            for name, width in zip(names, self.widths.values(), strict=True)
+            if isinstance(layer := adapter.get(name), LoraLayer)
+            and (len(layer.b), layer.a.shape[1]) == (width, self._depth)
+        }
         if not layers:
             return None
-        a = np.concatenate([layer.a for layer in layers])
+        a = np.concatenate([layer.a for layer in layers.values()])
         b = np.zeros((len(a), sum(self.widths.values())), np.float32)
         row = column = 0
-        for name, width in self.widths.items():
-            if layer := adapter.get(name):
+        for name, width in zip(names, self.widths.values(), strict=True):
+            if layer := layers.get(name):
                 block = b[row : row + len(layer.a), column : column + width]
                 np.multiply(layer.b.T, layer.scale, out=block)
                 row += len(layer.a)
             column += width
-        return self._prepare(a.T), self._prepare(b)
+        return (self._prepare(a.T), self._prepare(b)), list(layers)
 
     def _base_product(self, rows: Tensor) -> Tensor:
         if not self._packed:
             return functional.linear(rows, self._weight, self._bias)
         return private_api.packed_linear(rows, self._weight, self._bias)
 
-    def _adapted_runs(self) -> list[tuple[slice, tuple[Any, Any]]]:
-        runs = self._routing.head if self._is_head else self._routing.body
+    def _adapted_runs(self) -> list[tuple[slice, Any]]:
+        runs = self._runs.head if self._is_head else self._runs.body
         return [(run, lora[self.name]) for run, lora in runs if self.name in lora]
 
     def _prepare(self, values: Array) -> Any:
-        """In pieces too small for torch to share among threads.
+        return on_device(values, self._like)
 
-        This runs beside the engine. With a second team of threads in the process, OpenMP sleeps at
-        every barrier instead of spinning, which halves the engine's speed for good.
-        """
-        source = torch.from_numpy(np.ascontiguousarray(values))
-        result = torch.empty_like(source, dtype=self._like.dtype)
-        for part, own in zip(*(t.view(-1).split(30_000) for t in (result, source)), strict=True):
-            part.copy_(own)
-        return result.to(self._like.device)
+
+def on_device(values: Array, like: Tensor) -> Tensor:
+    """A copy, made in pieces too small for torch to share among threads.
+
+    This runs beside the engine. With a second team of threads in the process, OpenMP sleeps at
+    every barrier instead of spinning, which halves the engine's speed for good.
+    """
+    source = torch.from_numpy(np.require(values, requirements="CW"))
+    result = torch.empty_like(source, dtype=like.dtype)
+    for part, own in zip(*(t.view(-1).split(30_000) for t in (result, source)), strict=True):
+        part.copy_(own)
+    return result.to(like.device)
 
 
 class Float32Head(Projection):
@@ -182,13 +225,32 @@ class _Layer(nn.Module):
         return self._siblings.part(self._name, x)
 
 
-def replace_linears(model: Any, routing: Routing, make: Make = Projection) -> list[Projection]:
+def is_linear(module: nn.Module) -> bool:
+    """Some routers are linear layers by class, and give more than a product."""
+    return isinstance(module, nn.Linear | Conv1D) and not hasattr(module, "top_k")
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether it is only a product with its weight, as a quantized layer is not."""
+    return type(layer).forward in (nn.Linear.forward, Conv1D.forward)
+
+
+def widths(layer: Any) -> tuple[int, int]:
+    """Of a linear layer's output and input."""
+    return (
+        (layer.nf, layer.nx)
+        if isinstance(layer, Conv1D)
+        else (layer.out_features, layer.in_features)
+    )
+
+
+def text_linears(model: Any) -> dict[str, Any]:
+    return {n: m for n, m in model.named_modules() if is_linear(m) and not is_in_tower(n)}
+
+
+def replace_linears(model: Any, runs: AdapterRuns, make: Make = Projection) -> list[Projection]:
     head = model.get_output_embeddings()
-    names = [
-        name
-        for name, m in model.named_modules()
-        if isinstance(m, nn.Linear | Conv1D) and not is_in_tower(name)
-    ]
+    names = list(text_linears(model))
     projections, left = [], set(names)
     for name in names:
         if name not in left:
@@ -198,7 +260,7 @@ def replace_linears(model: Any, routing: Routing, make: Make = Projection) -> li
         if not left.issuperset(family) or len(_has_bias(model, family)) != 1:
             family = [name]
         layers = {member: model.get_submodule(member) for member in family}
-        projections.append(make(layers, routing, layers[name] is head))
+        projections.append(make(layers, runs, layers[name] is head))
         siblings = _Siblings(projections[-1])
         for member in family:
             model.set_submodule(member, _Layer(member, siblings))

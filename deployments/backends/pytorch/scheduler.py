@@ -6,7 +6,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from deployments.backends.base import Generation, Sample, Scoring, Task
-from deployments.backends.pytorch.cache import NO_SLOTS, SlotCache, Slots
+from deployments.backends.pytorch.cache import BLOCK, NO_SLOTS, SlotCache, Slots, owner
+from deployments.backends.pytorch.states import ZERO, StateCache
+
+# A snapshot is taken this far before a prompt's end. The next turn may spell that end differently:
+# some templates drop the tokens that opened the model's reasoning.
+PROMPT_TAIL = 8
 
 
 @dataclass(eq=False)
@@ -19,6 +24,8 @@ class Sequence:
     slots: Slots = field(default_factory=lambda: NO_SLOTS)  # one for each computed token
     drafted: int = 0  # how many of its last tokens are guesses, during a step
     scored: int = 0  # how many logprobs a scoring has been given
+    state: int = ZERO  # its row of the recurrent states, after its computed tokens
+    stops: list[int] = field(default_factory=list)  # where its prefill halts for a snapshot
 
     @property
     def pending(self) -> int:
@@ -46,6 +53,8 @@ class Chunk:
 
     sequence: Sequence
     start: int
+    state_in: int = ZERO  # the rows that recurrent layers read and write
+    state_out: int = ZERO
 
     @property
     def end(self) -> int:
@@ -67,20 +76,31 @@ class Counts:
 class Scheduler:
     """Owns the waiting and the running sequences, and lends them the cache's slots."""
 
-    def __init__(self, cache: SlotCache, max_sequences: int, max_batch_tokens: int) -> None:
+    def __init__(
+        self,
+        cache: SlotCache,
+        max_sequences: int,
+        max_batch_tokens: int,
+        states: StateCache | None = None,
+        shares_prefixes: bool = True,
+    ) -> None:
         self.cache = cache
+        self._states = states
+        self._shares_prefixes = shares_prefixes
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.counts = Counts()
-        self._max_sequences = max_sequences
+        self._max_sequences = min(max_sequences, states.capacity) if states else max_sequences
         self._max_batch_tokens = max_batch_tokens
 
     def add(self, task: Task) -> None:
         if isinstance(task, Scoring):
             self.waiting.append(Sequence(task, [Sample(task.id, 0)], task.token_ids))
             return
-        if fresh := [sample for sample in task.samples if not sample.token_ids]:
-            self.waiting.append(Sequence(task, fresh, list(task.prompt)))
+        fresh = [sample for sample in task.samples if not sample.token_ids]
+        size = self._max_sequences if self._shares_prefixes else 1
+        for start in range(0, len(fresh), size):
+            self.waiting.append(Sequence(task, fresh[start : start + size], list(task.prompt)))
         for sample in task.samples:
             if sample.token_ids:
                 self.waiting.append(Sequence(task, [sample], task.prompt + sample.token_ids))
@@ -98,6 +118,10 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         """Schedule one token for each decoding sequence, and prefill up to `max_batch_tokens`."""
+        for sequence in self.running:
+            if sequence.stops[:1] == [len(sequence.slots)]:
+                del sequence.stops[0]
+                self._snapshot(sequence)
         # Make room before anything is scheduled: a chunk may lean on another of the same step.
         while sum(sequence.pending for sequence in self.running) > self.cache.available:
             self._preempt()
@@ -107,10 +131,12 @@ class Scheduler:
         chunks = [self._extend(s, slots[i : i + 1]) for i, s in enumerate(decoding)]
         budget = self._max_batch_tokens
         while budget and (sequence := prefilling.popleft() if prefilling else self._admit()):
-            count = min(budget, sequence.pending)
+            count = min(
+                budget, sequence.pending, *(s - len(sequence.slots) for s in sequence.stops)
+            )
             chunks.append(self._extend(sequence, self.cache.take(count)))
             # Others may share these slots at once: a layer writes a step's keys before it reads.
-            self.cache.remember(sequence.task, sequence.tokens, sequence.slots)
+            self._remember(sequence)
             budget -= count
         return chunks
 
@@ -138,10 +164,9 @@ class Scheduler:
             return
         children = []
         for sample, token in zip(sequence.samples, token_ids, strict=True):
-            self.cache.share(sequence.slots)
-            tokens = [*sequence.tokens, token]
-            children.append(Sequence(sequence.task, [sample], tokens, sequence.slots))
-        self.cache.release(sequence.slots)
+            children.append(Sequence(sequence.task, [sample], [*sequence.tokens, token]))
+            self._share(children[-1], sequence.slots, sequence.state)
+        self._release(sequence)
         place = self.running.index(sequence)
         self.running[place : place + 1] = children
 
@@ -154,21 +179,39 @@ class Scheduler:
         if self.running and samples > self._max_sequences:
             return None
         end = sequence.first_needed if sequence.first_watched is None else sequence.first_watched
-        known = self.cache.lookup(sequence.task, sequence.tokens[:end])
+        known, state = self.cache.lookup(sequence.task, sequence.tokens[:end]), ZERO
+        if self._states:
+            common = len(known)
+            known, state = self._states.lookup(sequence.task, sequence.tokens[:end])
+            if self._snapshot_is_coming(sequence, len(known), end):
+                return None
+            sequence.stops = _stops(sequence.task, len(known), common)
         needed = sequence.pending - len(known) + self.cache.unused(known)
         # Leave the others room to go on for a while, or this one would be preempted at once.
         reserve = sum(other.pending for other in self.running) + 8 * samples
         if self.running and needed + reserve > self.cache.available:
             return None
-        self.cache.share(known)
-        sequence.slots = known
+        self._share(sequence, known, state)
         self.counts.prompt_tokens += len(sequence.tokens)
         self.counts.cached_tokens += len(known)
         self.running.append(self.waiting.popleft())
         return sequence
 
+    def _snapshot_is_coming(self, sequence: Sequence, known: int, end: int) -> bool:
+        """Whether a running sequence is on its way to a longer prefix of this one."""
+        return any(
+            known < stop <= end
+            and owner(other.task) == owner(sequence.task)
+            and other.tokens[:stop] == sequence.tokens[:stop]
+            for other in self.running
+            for stop in other.stops
+        )
+
     def _extend(self, sequence: Sequence, slots: Slots) -> Chunk:
-        chunk = Chunk(sequence, len(sequence.slots))
+        before = sequence.state
+        if self._states:
+            sequence.state = self._states.successor(before)
+        chunk = Chunk(sequence, len(sequence.slots), before, sequence.state)
         sequence.slots = np.concatenate((sequence.slots, slots))
         self.counts.computed_tokens += len(slots)
         return chunk
@@ -181,6 +224,35 @@ class Scheduler:
         self.counts.preemptions += 1
 
     def _vacate(self, sequence: Sequence) -> None:
-        self.cache.remember(sequence.task, sequence.tokens, sequence.slots)
+        self._remember(sequence)
+        if isinstance(sequence.task, Generation):  # for the next turn, or a continuation
+            self._snapshot(sequence)
+        self._release(sequence)
+
+    def _remember(self, sequence: Sequence) -> None:
+        if self._shares_prefixes:
+            self.cache.remember(sequence.task, sequence.tokens, sequence.slots)
+
+    def _snapshot(self, sequence: Sequence) -> None:
+        """Only between steps, when the sequence's state has been computed."""
+        if self._states and len(sequence.slots) >= BLOCK:
+            self._states.remember(sequence.task, sequence.tokens, sequence.slots, sequence.state)
+
+    def _share(self, sequence: Sequence, slots: Slots, state: int) -> None:
+        self.cache.share(slots)
+        if self._states:
+            self._states.share(state)
+        sequence.slots, sequence.state = slots, state
+
+    def _release(self, sequence: Sequence) -> None:
         self.cache.release(sequence.slots)
-        sequence.slots = NO_SLOTS
+        if self._states:
+            self._states.release(sequence.state)
+        sequence.slots, sequence.state = NO_SLOTS, ZERO
+
+
+def _stops(task: Task, known: int, common: int) -> list[int]:
+    """Where a snapshot is worth a step: near the prompt's end, and where others have forked off."""
+    end = (len(task.prompt) if isinstance(task, Generation) else task.start) - PROMPT_TAIL
+    fork = [common] if known + 2 * BLOCK <= common <= end - BLOCK else []
+    return [*fork, end] if end >= known + BLOCK else []

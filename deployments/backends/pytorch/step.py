@@ -18,6 +18,7 @@ class Queries(NamedTuple):
     """Those of a step's last layer, as its attention took them."""
 
     values: Tensor  # [rows, heads, width]
+    keys: Tensor  # [slots, heads, width], of the whole cache
     scale: float
     window: int | None
 
@@ -26,6 +27,7 @@ class Step:
     def __init__(self, chunks: list[Chunk], wanted: list[range], device: torch.device) -> None:
         """`chunks` are sorted by version, and logits are kept for their `wanted` positions."""
         self.chunks = chunks
+        self.wanted = wanted
         self.rows: list[slice] = []  # of each chunk
         self.runs: list[tuple[VersionKey, slice, slice]] = []  # a version's rows, and kept rows
         self.steering_vectors: dict[int, list[tuple[slice, Tensor]]] = defaultdict(list)  # by layer

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deployments.backends.pytorch import bundles
+from deployments.backends.pytorch import attention, bundles
 from deployments.backends.pytorch.linear import Projection
 from deployments.backends.pytorch.scheduler import Chunk
 from deployments.backends.pytorch.step import Queries, Step
@@ -18,10 +18,10 @@ NO_WINDOW = 1 << 30
 BUNDLE_ROWS = 16  # a longer bundle is cut, so that threads can share it
 
 
-def suits(kernels: CDLL, config: Any, head_width: int) -> bool:
+def suits(kernels: CDLL, config: Any, layers: list[attention.Layer]) -> bool:
     if config.model_type not in FAMILIES or config.hidden_act != "silu":
         return False
-    widths = config.hidden_size, config.intermediate_size, head_width
+    widths = config.hidden_size, config.intermediate_size, layers[0].width
     return not any(width % kernels.lanes() for width in widths)
 
 
@@ -50,36 +50,38 @@ class _Plan(ctypes.Structure):
         indices = map(torch.from_numpy, (np.array(table), owners, slots, starts, parts))
         results = (queries.new_empty(len(rows), heads, size) for size in (width, 1, 1))
         self._tensors = [*indices, at, queries, *results]
-        sizes = len(table), count, heads, cache.shape[3], width, cache.dtype == torch.bfloat16
+        sizes = len(table), count, heads, cache.shape[2], width, cache.dtype == torch.bfloat16
         super().__init__(*(tensor.data_ptr() for tensor in self._tensors), *sizes)
 
 
 class Layers:
     """Runs a transformers decoder's weights. Its residual stream is float32 in either type."""
 
-    def __init__(self, kernels: CDLL, model: Any, projections: list[Projection]) -> None:
+    def __init__(
+        self, kernels: CDLL, model: Any, projections: list[Projection], calls: list[attention.Layer]
+    ) -> None:
         self._kernels, self._decoder = kernels, model.get_decoder()
-        self._config = config = self._decoder.config
+        self._config = self._decoder.config
         by_layer = {model.get_submodule(p.name): p.product for p in projections}
         self._head = by_layer[model.get_output_embeddings()]
         self._layers = []
-        for layer in self._decoder.layers:
+        for layer, call in zip(self._decoder.layers, calls, strict=True):
             attn, mlp = layer.self_attn, layer.mlp
             products = [
                 by_layer[m] for m in (attn.q_proj, attn.o_proj, mlp.gate_proj, mlp.down_proj)
             ]
             norms = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
             own = (attn.q_norm.weight, attn.k_norm.weight) if hasattr(attn, "q_norm") else ()
-            windowed = config if config.model_type == "mistral" else attn
-            window = getattr(windowed, "sliding_window", None) or NO_WINDOW
-            self._layers.append((products, norms, own, min(window, NO_WINDOW)))
+            self._layers.append((products, norms, own, call.window or NO_WINDOW))
 
-    def __call__(self, step: Step, embedded: Tensor, cache: Tensor) -> tuple[Tensor, Queries]:
+    def __call__(
+        self, step: Step, embedded: Tensor, caches: list[Tensor]
+    ) -> tuple[Tensor, Queries]:
         """The logits of the kept rows."""
         kernels, config, threads = self._kernels, self._config, torch.get_num_threads()
-        stream = embedded.float()
+        stream, cache = embedded.float(), caches[-1]  # All the layers have one shape.
         cos, sin = (t.contiguous() for t in self._decoder.rotary_emb(stream, step.positions[None]))
-        rows, heads, (kv_heads, width) = len(stream), config.num_attention_heads, cache.shape[3:]
+        rows, heads, (kv_heads, width) = len(stream), config.num_attention_heads, cache.shape[2:]
         inner, epsilon = config.intermediate_size, config.rms_norm_eps
         how = cache.dtype == torch.bfloat16, threads
         queries = stream.new_empty(rows, heads, width)
@@ -99,7 +101,7 @@ class Layers:
 
         change = None
         for index, ((qkv, out, gate_up, down), norms, own, window) in enumerate(self._layers):
-            kv, head_norms = cache[index].data_ptr(), [w.data_ptr() for w in own] or [None, None]
+            kv, head_norms = caches[index].data_ptr(), [w.data_ptr() for w in own] or [None, None]
             y = qkv(add_and_norm(change, norms[0]))
             kernels.rotate(y.data_ptr(), *head_norms, *rotation, kv, *sizes, *how)
             kernels.attend(ctypes.addressof(plan), kv, window, mixed.data_ptr(), threads)
@@ -109,4 +111,4 @@ class Layers:
             if index in step.steering_vectors:
                 step.steer(index, stream)
         hidden = add_and_norm(change, self._decoder.norm.weight)
-        return self._head(hidden[step.keep]), Queries(queries, 1.0, window)
+        return self._head(hidden[step.keep]), Queries(queries, cache[:, 0], 1.0, window)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deployments.backends.pytorch.linear import Projection, Routing
+from deployments.backends.pytorch.linear import AdapterRuns, Projection, Rows
 from rollgraph.protocol.tensors import Array
 
 
@@ -39,9 +39,9 @@ class Matrix(ctypes.Structure):
 
 class KernelProjection(Projection):
     def __init__(
-        self, kernels: CDLL, layers: dict[str, Any], routing: Routing, is_head: bool
+        self, kernels: CDLL, layers: dict[str, Any], runs: AdapterRuns, is_head: bool
     ) -> None:
-        super().__init__(layers, routing, is_head, pack=False)
+        super().__init__(layers, runs, is_head, pack=False)
         self._kernels, self._width = kernels, len(self._weight)
         self._matrix: Matrix | None = Matrix(kernels, self._weight.numpy().T, self._bias)
         super().release()
@@ -53,8 +53,12 @@ class KernelProjection(Projection):
         y = rows.new_empty(rows.shape[0], matrix.width)
         x_at, y_at = rows.data_ptr(), y.data_ptr()
         kernels.project(matrix.address, x_at, rows.shape[0], y_at, threads)
-        for run, (a, b) in self._adapted_runs():
-            kernels.adapt(a.address, b.address, x_at, run.start, run.stop, y_at, threads)
+        for run, change in self._adapted_runs():
+            if isinstance(change, Rows):
+                change.replace_logits(rows[run], y[run, : self._width])
+            else:
+                a, b = change
+                kernels.adapt(a.address, b.address, x_at, run.start, run.stop, y_at, threads)
         return y if matrix.width == self._width else y[:, : self._width].contiguous()
 
     def release(self) -> None:

@@ -1,0 +1,132 @@
+"""The fast path: one forward pass for a whole step, with our attention and our recurrent layers."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deployments.backends.base import EngineSpec
+from deployments.backends.pytorch import Options, attention, device, quantized
+from deployments.backends.pytorch.cpu import library
+from deployments.backends.pytorch.cpu.layers import Layers, suits
+from deployments.backends.pytorch.cpu.linear import KernelProjection
+from deployments.backends.pytorch.linear import (
+    AdapterRuns,
+    Float32Head,
+    Projection,
+    in_float32,
+    is_plain,
+    replace_linears,
+)
+from deployments.backends.pytorch.model import Model
+from deployments.backends.pytorch.recurrent import RecurrentLayers
+from deployments.backends.pytorch.step import Queries, Step
+from deployments.backends.pytorch.survey import survey
+from deployments.backends.vision_cache import VisionEncoderCache
+from rollgraph.protocol.tensors import Array
+
+
+class BatchedModel(Model):
+    """Owns the keys and values of every slot, and the recurrent layers' states."""
+
+    shares_prefixes = True
+
+    def __init__(self, spec: EngineSpec, options: Options) -> None:
+        super().__init__(spec, options)
+        on_kernels = options.kernels and self.device.type == "cpu" and self.dtype != torch.float16
+        self._kernels = library.for_this_cpu() if on_kernels else None
+        self._layers: list[attention.Layer] = []
+        self._cache: list[Tensor] = []  # for each of those
+        self._recurrent = RecurrentLayers()
+        self._fused: Layers | None = None
+        self._vision_cache: VisionEncoderCache[Tensor] | None = None
+        self.load(None)
+        own = [layer for layer in self._layers if layer.borrows is None]
+        self.slot_bytes = sum(math.prod(layer.slot) for layer in own) * self.dtype.itemsize
+        self.state_bytes = self._recurrent.state_bytes
+
+    def reserve(self, slots: int, states: int) -> None:
+        super().reserve(slots, states)
+        self._recurrent.reserve(states)
+        self._cache = []
+        for layer in self._layers:
+            if layer.borrows is None:
+                self._cache.append(device.reserve((slots, *layer.slot), self.dtype, self.device))
+            else:
+                self._cache.append(self._cache[layer.borrows])
+
+    def release(self) -> None:
+        super().release()
+        self._cache = []
+        self._recurrent.release()
+        if not self.shared:
+            self._fused = self._vision_cache = None
+
+    def forward(self, step: Step) -> tuple[Tensor, Queries]:
+        embeddings = self._model.get_input_embeddings()
+        with (
+            self.adapters.applied(step.runs),
+            embeddings.register_forward_hook(partial(self._place_images, step)),
+        ):
+            if self._fused:
+                logits, queries = self._fused(step, embeddings(step.tokens[None])[0], self._cache)
+            else:
+                logits, queries = self._stock(step)
+        self.experts.record(step)
+        return logits[: step.kept], queries
+
+    def plain_logprobs(self, token_ids: list[int], start: int) -> list[float]:
+        with attention.switched(self._model, self._stock_attention):
+            return super().plain_logprobs(token_ids, start)
+
+    def _prepare(self, model: Any) -> list[Projection]:
+        self._recurrent.attach(model)
+        if not self._layers:  # Other weights have the same layers.
+            self._layers = survey(model, self._recurrent, self._info.max_model_len)
+        self._stock_attention = attention.switch(model, attention.NAME)
+        if self._info.vision:
+            self._vision_cache = VisionEncoderCache(self._info, partial(_encode_tiles, model))
+        projections = replace_linears(model, self.adapters.runs, self._projection)
+        if self._kernels and suits(self._kernels, model.config.get_text_config(), self._layers):
+            self._fused = Layers(self._kernels, model, projections, self._layers)
+        return projections
+
+    def _stock(self, step: Step) -> tuple[Tensor, Queries]:
+        plan = attention.Plan(step, self._layers, self._cache)
+        with attention.through(plan.attend), self._recurrent.running(step), self._steered(step):
+            output = self._model(
+                input_ids=step.tokens[None],
+                position_ids=step.positions[None],
+                logits_to_keep=step.keep,
+                use_cache=False,
+            )
+        return output.logits[0], plan.last
+
+    def _place_images(self, step: Step, _module: Any, _inputs: Any, embedded: Tensor) -> None:
+        if vision_cache := self._vision_cache:
+            for chunk, rows in zip(step.chunks, step.rows, strict=True):
+                image_inputs = chunk.sequence.task.image_inputs
+                for places, values in vision_cache.within(image_inputs, chunk.start, chunk.end):
+                    embedded[0, rows][places] = values
+
+    def _projection(self, layers: dict[str, Any], runs: AdapterRuns, is_head: bool) -> Projection:
+        if not all(map(is_plain, layers.values())):
+            return quantized.Quantized(self.dtype, layers, runs, is_head)
+        pack = not self._shares  # A trainer must find the weights as transformers lays them out.
+        kernels = self._kernels if pack else None
+        if is_head and self.dtype != torch.float32:
+            if kernels:  # They keep the weights in bfloat16, and compute in float32.
+                widened = {name: in_float32(layer) for name, layer in layers.items()}
+                return KernelProjection(kernels, widened, runs, is_head)
+            return Float32Head(layers, runs, is_head, pack and self.device.type != "cuda")
+        if kernels and self.dtype == torch.float32:
+            return KernelProjection(kernels, layers, runs, is_head)
+        return Projection(layers, runs, is_head, pack)
+
+
+def _encode_tiles(model: Any, tiles: Array) -> Tensor:
+    """One at a time, which bounds the memory."""
+    pixels = torch.from_numpy(tiles).to(model.device).split(1)
+    return torch.cat([model.get_image_features(one[None]).pooler_output[0] for one in pixels])
