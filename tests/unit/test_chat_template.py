@@ -2,7 +2,7 @@
 
 import pytest
 
-from deployments.ingress.openai.parser import MessageParser
+from deployments.ingress.common.parser import MessageParser
 from deployments.router.admission.chat_template import ChatTemplate
 from deployments.tool_formats import FORMATS, pick
 from rollgraph import InvalidRequest

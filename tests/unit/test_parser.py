@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from deployments.backends.grammar import Grammars
-from deployments.ingress.openai import forcing
-from deployments.ingress.openai.parser import MessageParser
+from deployments.ingress.common import forcing
+from deployments.ingress.common.parser import MessageParser
 from deployments.tool_formats import FORMATS, pick
 from deployments.vocabulary import Vocabulary
 from tests.support.models import EOS, chat_template

@@ -1,34 +1,27 @@
 """/v1/chat/completions."""
 
 import json
-import re
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from pydantic import Field
 from starlette.responses import Response
 
-from deployments import tool_formats
-from deployments.backends.grammar import rule
 from deployments.config import ToolFormatName
 from deployments.ingress.common import routing
 from deployments.ingress.common.bodies import Message, gather_template_variables, split, to_options
 from deployments.ingress.common.call import SamplingCall
 from deployments.ingress.common.choices import Candidate, positions, prompt_logprobs
+from deployments.ingress.common.reply_plan import MessageParser, ToolCall, plan_reply
 from deployments.ingress.common.response_builder import ResponseBuilder
 from deployments.ingress.gateway import Gateway
-from deployments.ingress.openai import forcing
 from deployments.ingress.openai.body import CommonBody
-from deployments.ingress.openai.parser import THINK, THINK_END, MessageParser
 from deployments.ingress.responses import Json
-from deployments.tool_formats import Schemas, ToolCall
 from rollgraph.errors import InvalidRequest
-from rollgraph.protocol import wire
 from rollgraph.protocol.limits import MAX_MESSAGES
-from rollgraph.protocol.options import CONSTRAINTS, Options, parse
+from rollgraph.protocol.options import Options
 from rollgraph.types import Rollout
 
 
@@ -44,44 +37,24 @@ class Body(CommonBody):
 
 async def answer(gateway: Gateway, fields: Json) -> Response:
     served = await gateway.served()
-    settings = gateway.settings
     body, given = split(Body, fields)
-    format_name = body.tool_format or settings.tool_format
-    gather_template_variables(given, format_name)
+    gather_template_variables(given, body.tool_format or gateway.settings.tool_format)
     given = await routing.by_default(gateway, given) | given
     options = _options(body, given, served.model.name)
-    vocabulary = served.vocabulary
-    schemas = _schemas(options)
-    format = tool_formats.pick(format_name, served.chat_template)
-    blocks = format.blocks if schemas and body.tool_choice != "none" else ()
-    asked = body.reasoning_content
-    splits = settings.reasoning_content if asked is None else asked
-    thinking = splits and await _starts_thinking(gateway, body, options)
-
-    changes: Json = {}
-    if forced := _forced(body, options, schemas):
-        several = body.parallel_tool_calls and body.tool_choice == "required"
-        calls = forcing.calls_rule(format, forced, several, vocabulary)
-        changes["grammar"] = forcing.grammar(calls, thinking, vocabulary)
-    elif thinking and (own := rule(options)):  # the constraint is on the answer, not the thought
-        changes = dict.fromkeys(CONSTRAINTS) | {"grammar": forcing.grammar(own, True, vocabulary)}
-    markers = [block.opening for block in blocks if block.closing] + [THINK_END] * thinking
-    if any(vocabulary.added_id(marker) in vocabulary.special for marker in markers):
-        changes["skip_special_tokens"] = False
-
+    plan = await plan_reply(
+        gateway,
+        body.messages,
+        options,
+        tool_choice=body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls,
+        reasoning_content=body.reasoning_content,
+    )
     head = body.head("chatcmpl", given.get("model", served.model.name))
     head["object"] = "chat.completion.chunk" if body.stream else "chat.completion"
-    parser = partial(MessageParser, thinking, blocks, schemas)
-    try:
-        final = parse(Options, dict(options) | changes) if changes else options
+    with plan.naming_errors():
         names = head["id"], body.request_id
-        call = SamplingCall(gateway, [body.messages], final, body, names=names)
-        return await _Builder(call, head, body, parser).response()
-    except InvalidRequest as error:
-        if error.param != "grammar" or "grammar" not in changes:
-            raise
-        source = options.constraint or "tools"  # of the grammar, which the caller never saw
-        raise InvalidRequest(str(error).replace("grammar", source, 1), source) from None
+        call = SamplingCall(gateway, [body.messages], plan.options, body, names=names)
+        return await _Builder(call, head, body, plan.parser).response()
 
 
 def _options(body: Body, given: Json, model: str) -> Options:
@@ -92,55 +65,6 @@ def _options(body: Body, given: Json, model: str) -> Options:
     given["tools"] = given.get("tools") or None  # some templates announce an empty list
     body.apply_format(given)
     return to_options(given, body, model)
-
-
-def _schemas(options: Options) -> Schemas:
-    schemas = {}
-    for index, tool in enumerate(options.tools or []):
-        match tool.get("function", tool):
-            case {"name": str(name)} as function if re.fullmatch(r'[^"\\\s]+', name):
-                schemas[name] = function.get("parameters") or {"additionalProperties": False}
-                if isinstance(schemas[name], dict):
-                    continue
-        raise InvalidRequest(
-            f"tools[{index}] must be a function, with a plain name and a schema for parameters",
-            "tools",
-        )
-    return schemas
-
-
-def _forced(body: Body, options: Options, schemas: Schemas) -> Schemas:
-    """The tools of which one must be called, if any."""
-    match body.tool_choice:
-        case "auto" | "none":
-            return {}
-        case "required" if schemas:
-            forced = schemas
-        case {"type": "function", "function": {"name": str(name)}} if name in schemas:
-            forced = {name: schemas[name]}
-        case _:
-            raise InvalidRequest(
-                "tool_choice must be none or auto; or required or a function, with it in tools",
-                "tool_choice",
-            )
-    if options.constraint:
-        raise InvalidRequest("tool_choice: the output has a constraint already", "tool_choice")
-    return forced
-
-
-async def _starts_thinking(gateway: Gateway, body: Body, options: Options) -> bool:
-    """The prompt's end tells, since a template opens or closes the thought itself."""
-    if options.decoding in ("thinkdeeper", "autothink"):
-        return True
-    prompt = await gateway.call(wire.TOKENIZE, wire.TokenizeRequest(body.messages, options))
-    vocabulary = (await gateway.served()).vocabulary
-    variables = gateway.settings.chat_template_kwargs | (options.chat_template_kwargs or {})
-    if variables.get("continue_final_message"):
-        begun = str(body.messages[-1].get("content"))
-        return THINK in begun and THINK_END not in begun
-    if (end := vocabulary.text(prompt[-8:]).rstrip()).endswith((THINK, THINK_END)):
-        return end.endswith(THINK)
-    return bool(variables.get("enable_thinking", True))
 
 
 class _Builder(ResponseBuilder):

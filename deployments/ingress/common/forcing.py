@@ -3,7 +3,7 @@
 import json
 
 from deployments.backends.grammar import json_rule
-from deployments.ingress.openai.parser import THINK, THINK_END
+from deployments.ingress.common.parser import THINK, THINK_END
 from deployments.tool_formats import Schemas, ToolFormat
 from deployments.vocabulary import Vocabulary
 
