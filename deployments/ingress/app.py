@@ -7,7 +7,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from deployments.ingress import openai, rpc, vllm
+from deployments.ingress import openai, rpc, sessions, vllm
 from deployments.ingress.auth import AuthMiddleware, is_known, key_digests, route_path
 from deployments.ingress.compat import atropos, mlxsmith, nccl
 from deployments.ingress.dashboard import routes as dashboard
@@ -46,7 +46,8 @@ class Ingress:
         app = FastAPI(title="rollgraph", docs_url=None, redoc_url=None)
         gateway = self._gateway
         app.add_middleware(AuthMiddleware, self._digests, gateway.settings.allowed_hosts)
-        for protocol in (openai, vllm, atropos, nccl, mlxsmith, dashboard, rpc):
+        app.add_middleware(sessions.SessionPrefix)  # runs first, so that the guard sees the route
+        for protocol in (openai, vllm, atropos, nccl, mlxsmith, sessions, dashboard, rpc):
             app.include_router(protocol.routes(gateway))
         _answer_errors(app)
 

@@ -18,6 +18,7 @@ from rollgraph.protocol.options import MAX_TOP_LOGPROBS, Options, Strict, parse
 F = TypeVar("F", bound=Strict)
 
 VLLM_VERSION = "0.32.0"  # the vLLM whose replies the tests compare ours with
+SESSION_IN_URL = "rollgraph.session"  # a key of the request's scope
 
 # Accepted with these values, which ask for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -84,8 +85,9 @@ def split(kind: type[F], body: Json) -> tuple[F, Json]:
 
 
 def take_session(request: Request, body: Json) -> Json:
-    """The `session` option, if vLLM's field or its header gives one."""
-    name = body.pop("session_id", None) or request.headers.get("x-session-id")
+    """The `session` option, if the base URL, vLLM's field or its header gives one."""
+    field = body.pop("session_id", None)
+    name = request.scope.get(SESSION_IN_URL) or field or request.headers.get("x-session-id")
     return {"session": name} if name else {}
 
 
