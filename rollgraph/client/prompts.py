@@ -78,9 +78,8 @@ def restore_routing(continued: Rollout, before: Rollout) -> None:
     """The positions that had their experts before keep them."""
     known, fresh = before.routed_experts, continued.routed_experts
     if known is not None:
-        continued.routed_experts = appended(
-            known, (known if fresh is None else fresh)[len(known) :]
-        )
+        later = known[:0] if fresh is None else fresh[len(known) :]
+        continued.routed_experts = appended(known, later)
 
 
 def _check_routing(group: Group, index: int) -> None:
