@@ -18,6 +18,7 @@ from rollgraph.errors import (
 )
 from rollgraph.shared_weights.trainer import AsyncSharedWeights, SharedWeights
 from rollgraph.training.batch import Batch, to_tensors
+from rollgraph.training.replay import replay_routing
 from rollgraph.types import Group, Prompt, Rollout, Score, Span, Trajectory, Verification, Version
 
 __all__ = [
@@ -47,6 +48,7 @@ __all__ = [
     "VersionConflict",
     "connect",
     "connect_async",
+    "replay_routing",
     "start",
     "to_tensors",
 ]

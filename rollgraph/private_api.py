@@ -26,3 +26,11 @@ def open_cuda_storage(device: int, *handle: Any) -> Any:
     import torch
 
     return torch.UntypedStorage._new_shared_cuda(device, *handle)
+
+
+def backward_pass() -> int | None:
+    """The id of the backward pass that this thread is running, if it is in one."""
+    import torch
+
+    id = torch._C._current_graph_task_id()
+    return None if id < 0 else id
