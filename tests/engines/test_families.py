@@ -121,10 +121,12 @@ def check_full_weights(engine, model, folder):
 def routing(model, tokens):
     """[tokens, layers, k], sorted, as transformers routes them."""
     chosen = {}
+
+    def note(name, _, inputs):
+        chosen[int(name.split(".")[-3])] = inputs[1]
+
     hooks = [
-        module.register_forward_pre_hook(
-            lambda _, inputs, layer=int(name.split(".")[-3]): chosen.update({layer: inputs[1]})
-        )
+        module.register_forward_pre_hook(functools.partial(note, name))
         for name, module in model.named_modules()
         if name.endswith(".experts")
     ]

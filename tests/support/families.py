@@ -111,7 +111,7 @@ FAMILIES = {
     "gemma3": (
         "Gemma3ForConditionalGeneration",
         _with_tower(
-            _SLIDING | {"query_pre_attn_scalar": 24},
+            _SLIDING | {"query_pre_attn_scalar": 24, "initializer_range": 0.1},
             _TOWER | {"image_size": 28, "patch_size": 14, "vision_use_head": False},
             mm_tokens_per_image=4,
             boi_token_index=VISION_START,

@@ -56,9 +56,7 @@ class GeneralModel(Model):
     def _run(self, chunk: Chunk, wanted: range, **arguments: Any) -> tuple[Tensor, Any]:
         step = Step([chunk], [wanted], self.device)
         with self.adapters.applied_to_all(chunk.sequence.task.version), self._steered(step):
-            output = self._model(
-                input_ids=step.tokens[None], logits_to_keep=len(wanted), **arguments
-            )
+            output = self._model(input_ids=step.tokens[None], logits_to_keep=step.keep, **arguments)
         self.experts.record(step)
         logits = output.logits[0]  # Some models give more rows than they were asked for.
         return logits[len(logits) - len(wanted) :].float(), output

@@ -8,6 +8,7 @@ A probe of logprobs cannot show all of this: it is short, and 16 bits hide small
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,14 +46,16 @@ def survey(model: Any, recurrent: RecurrentLayers, context: int) -> list[attenti
     if others := set(getattr(config, "layer_types", None) or ()) - LAYER_TYPES:
         raise Unbatchable(f"it has layers of the type {min(others)}")
     tokens = torch.tensor([TOKENS], device=model.device)
+    keep = torch.arange(len(TOKENS), device=model.device)  # a tensor, as in a step
+    forward = partial(model, logits_to_keep=keep, use_cache=False)
     calls = _Calls(context)
     with recurrent.bypassed():
         with attention.switched(model, NAME), attention.through(calls.note), _all_rows_only(model):
-            model(input_ids=tokens, use_cache=False)
+            forward(input_ids=tokens)
         if not calls.layers:
             raise Unbatchable("it does not use transformers' attention functions")
         with attention.switched(model, attention.NAME), attention.through(_own_token_only):
-            _check_tokens_are_apart(model, tokens, context)
+            _check_tokens_are_apart(forward, tokens, context)
     return calls.layers
 
 
@@ -100,13 +103,11 @@ def _own_token_only(query: Tensor, key: Tensor, value: Tensor, mask: Any, **_: A
     return (value.repeat_interleave(repeats, 1) * own.cos()).transpose(1, 2).contiguous()
 
 
-def _check_tokens_are_apart(model: Any, tokens: Tensor, context: int) -> None:
+def _check_tokens_are_apart(forward: Callable[..., Any], tokens: Tensor, context: int) -> None:
     """With attention out of the way, the order of the rows must not matter."""
-    positions = torch.linspace(0, context - 1, len(TOKENS)).long()[None].to(model.device)
+    positions = torch.linspace(0, context - 1, len(TOKENS)).long()[None].to(tokens.device)
     first, second = (
-        model(
-            input_ids=tokens[:, at], position_ids=positions[:, at], use_cache=False
-        ).logits.float()
+        forward(input_ids=tokens[:, at], position_ids=positions[:, at]).logits.float()
         for at in (slice(None), ORDER)
     )
     if not (first[:, ORDER] - second).abs().mean() <= first.std() * 0.01:
