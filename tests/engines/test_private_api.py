@@ -83,6 +83,27 @@ def test_cuda_memory_is_shared_by_the_same_fields():
     assert len(arguments.replace(",", " ").split()) == len(CUDA_FIELDS)
 
 
+def test_experts_are_found_and_multiplied_in_groups(family):
+    model = family("qwen3_moe").base
+    experts = model.model.layers[-1].mlp.experts
+    assert of_torch.is_experts(experts) and not of_torch.is_experts(model)
+    assert of_torch.attention_name(model.config) in ("sdpa", "eager")
+    rows, weights = torch.randn(3, 8), torch.randn(2, 8, 16)
+    product = of_torch.grouped_product(rows, weights, torch.tensor([1, 3], dtype=torch.int32))
+    torch.testing.assert_close(product, torch.cat([rows[:1] @ weights[0], rows[1:] @ weights[1]]))
+    gate, up = product.chunk(2, -1)
+    activated = torch.nn.functional.silu(gate) * up
+    torch.testing.assert_close(of_torch.activate_experts(experts, product), activated)
+
+
+def test_the_delta_rule_goes_on_from_a_state():
+    inputs = *torch.randn(3, 1, 6, 2, 8), -torch.rand(1, 6, 2), torch.rand(1, 6, 2)
+    whole, _ = of_torch.delta_rule(torch.zeros(2, 8, 8), *inputs)
+    _, state = of_torch.delta_rule(torch.zeros(2, 8, 8), *(x[:, :4] for x in inputs))
+    rest, _ = of_torch.delta_rule(state, *(x[:, 4:] for x in inputs))
+    torch.testing.assert_close(rest, whole[4:])
+
+
 def test_cpu_attention_gives_the_log_sum_exp():
     query, key, value = torch.randn(3, 1, 2, 5, 8)
     output, mass = of_torch.cpu_flash_attention(query, key, value, attn_mask=None, scale=0.5)

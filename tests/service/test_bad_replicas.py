@@ -16,7 +16,9 @@ from tests.support.models import assert_true_to, ids
 
 SHORT = {"max_tokens": 4, "ignore_eos": True}
 
-cannot_load, cannot_step = set(), set()  # of replicas
+DROPPED = "model.layers.1.mlp.down_proj"
+
+cannot_load, cannot_step, drops_a_module = set(), set(), set()  # of replicas
 loads = Counter()
 
 
@@ -31,7 +33,9 @@ class _Broken:
         loads[self._replica] += 1
         if self._replica in cannot_load:
             raise OSError("no space left on device")
-        self._backend.load_adapter(version, adapter)
+        if self._replica in drops_a_module:
+            adapter = {name: layer for name, layer in adapter.items() if name != DROPPED}
+        return self._backend.load_adapter(version, adapter)
 
     def step(self):
         results = self._backend.step()
@@ -56,7 +60,7 @@ def graph(tiny):
 @pytest.fixture
 def replicas(graph):
     yield [replica["id"] for replica in graph.replicas()]
-    for state in (cannot_load, cannot_step, loads):
+    for state in (cannot_load, cannot_step, drops_a_module, loads):
         state.clear()
 
 
@@ -96,6 +100,16 @@ def test_if_none_can_load_it_the_call_fails_with_the_cause(graph, tiny, policy, 
     with pytest.raises(Unavailable, match=r"could not be loaded: no space left"):
         graph.client.submit(ids(5), policy=policy, **SHORT).result()
     cannot_load.clear()
+    [group] = graph.client.generate([ids(5)], policy=policy, **SHORT)
+    assert_true_to(tiny.adapter(1), group)
+
+
+def test_an_engine_that_drops_one_module_is_caught_at_the_load(graph, tiny, policy, replicas):
+    drops_a_module.update(replicas)
+    graph.client.publish(tiny.adapter(1), policy=policy)
+    with pytest.raises(Unavailable, match=f"did not apply 1 of the adapter's 14 .*{DROPPED}"):
+        graph.client.submit(ids(5), policy=policy, **SHORT).result()
+    drops_a_module.clear()
     [group] = graph.client.generate([ids(5)], policy=policy, **SHORT)
     assert_true_to(tiny.adapter(1), group)
 

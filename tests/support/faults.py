@@ -31,7 +31,7 @@ class _Faulty:
     def load_adapter(self, version, adapter):
         factor = {"deaf": 0, "garbled": -1}.get(self._pool.partition("-")[0], 1)
         layers = {name: LoraLayer(x.a, x.b, x.scale * factor) for name, x in adapter.items()}
-        self._backend.load_adapter(version, layers)
+        return self._backend.load_adapter(version, layers)
 
     def add(self, task):
         if isinstance(task, Generation) and task.prompt[0] in (KILLS, RAISES, HANGS):
