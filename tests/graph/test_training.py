@@ -28,6 +28,7 @@ OWN_TESTS = (
     "SmolLM2-360M",
     "photo.png",
     "full_model",
+    "replay_routing",
 )
 CLIENTS = {
     "APIServerConfig": "atroposlib.envs.server_handling.server_baseline",
