@@ -56,4 +56,5 @@ lint: .venv-test/.extended
 		vllm=$$(PATH="$(CURDIR)/.venv-test/bin:$$PATH" scripts/build-vllm-cpu.sh); \
 	fi; \
 	.venv-test/bin/pip install --quiet --no-compile '$(TORCH)' '$(TORCHVISION)' $${vllm:+"$$vllm"} --editable '.[dev,mlx-vision,quantized,tinygrad]'
+	.venv-test/bin/pip install --quiet --no-compile --no-deps verifiers==0.4.0
 	touch $@
