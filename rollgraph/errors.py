@@ -1,5 +1,7 @@
 """The errors that a caller can meet. Each survives pickling and HTTP alike."""
 
+from typing import Self
+
 
 class RollgraphError(Exception):
     """Base of the family. `param` names the argument at fault, when there is one."""
@@ -8,9 +10,31 @@ class RollgraphError(Exception):
         super().__init__(message)
         self.param = param
 
+    @classmethod
+    def code(cls) -> str:
+        """What stands for this class in an HTTP reply."""
+        return cls.__name__
+
 
 class InvalidRequest(RollgraphError):
     """A prompt or an option cannot be honoured."""
+
+
+class PromptTooLong(InvalidRequest):
+    """A prompt leaves no room for a reply in the model's context."""
+
+    @classmethod
+    def code(cls) -> str:
+        return "context_length_exceeded"  # OpenAI's, on which agents shorten their history
+
+    @classmethod
+    def of(cls, tokens: int | str, max_model_len: int, param: str) -> Self:
+        """Agents also look for the words of Anthropic's message, or of OpenAI's and vLLM's."""
+        return cls(
+            f"the prompt is too long: {tokens} tokens. This model's maximum context length is "
+            f"{max_model_len} tokens (max_model_len), and that includes the reply",
+            param,
+        )
 
 
 class InvalidAdapter(RollgraphError):

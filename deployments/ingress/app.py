@@ -7,12 +7,12 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from deployments.ingress import openai, rpc, sessions, vllm
+from deployments.ingress import anthropic, openai, rpc, sessions, vllm
 from deployments.ingress.auth import AuthMiddleware, is_known, key_digests, route_path
 from deployments.ingress.compat import atropos, mlxsmith, nccl
 from deployments.ingress.dashboard import routes as dashboard
 from deployments.ingress.gateway import Gateway
-from deployments.ingress.responses import Json, error_body, json_response, status_of
+from deployments.ingress.responses import Json, error_body, error_response, json_response, status_of
 from deployments.settings import GraphSettings
 from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable, UnknownVersion
 from rollgraph.process.log import get_logger
@@ -21,6 +21,7 @@ from rollgraph.transport.runtime import Runtime
 
 HEALTH_TIMEOUT_S = 5
 STATE_TIMEOUT_S = 2  # the weights actor may be restarting, and rollouts go on without it
+_SAMPLING_ROUTES = ("/completions", "/v1/generate", "/v1/responses", "/v1/messages")
 
 logger = get_logger()
 
@@ -47,7 +48,8 @@ class Ingress:
         gateway = self._gateway
         app.add_middleware(AuthMiddleware, self._digests, gateway.settings.allowed_hosts)
         app.add_middleware(sessions.SessionPrefix)  # runs first, so that the guard sees the route
-        for protocol in (openai, vllm, atropos, nccl, mlxsmith, sessions, dashboard, rpc):
+        protocols = openai, anthropic, vllm, atropos, nccl, mlxsmith, sessions, dashboard, rpc
+        for protocol in protocols:
             app.include_router(protocol.routes(gateway))
         _answer_errors(app)
 
@@ -80,10 +82,11 @@ def _answer_errors(app: FastAPI) -> None:
     @app.exception_handler(RollgraphError)
     async def refused(request: Request, error: RollgraphError) -> Response:
         path = route_path(request.scope)
-        if isinstance(error, UnknownVersion) and path.endswith(("/completions", "/v1/generate")):
+        if isinstance(error, UnknownVersion) and path.endswith(_SAMPLING_ROUTES):
             error = UnknownVersion(f"model: {error}", "model")  # it names policy and version
-        detail = {"detail": str(error)} if path.startswith(atropos.PATHS) else {}
-        return json_response(error_body(error) | detail, status_of(error))
+        if path.startswith(atropos.PATHS):
+            return json_response(error_body(error) | {"detail": str(error)}, status_of(error))
+        return error_response(error, status_of(error), path)
 
     @app.exception_handler(RequestValidationError)
     async def bad_query(request: Request, error: RequestValidationError) -> Response:
@@ -94,6 +97,6 @@ def _answer_errors(app: FastAPI) -> None:
     @app.exception_handler(HTTPException)
     async def not_routed(request: Request, error: HTTPException) -> Response:
         refusal = InvalidRequest(f"{request.method} {request.scope['path']}: {error.detail}")
-        response = json_response(error_body(refusal), error.status_code)
+        response = error_response(refusal, error.status_code, route_path(request.scope))
         response.headers.update(error.headers or {})
         return response

@@ -14,7 +14,7 @@ from fastapi import Depends, Request
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from deployments.ingress.responses import error_body, json_response
+from deployments.ingress.responses import error_response
 from rollgraph.errors import Unauthorized
 from rollgraph.transport.http import ADMIN_KEY, API_KEY
 
@@ -65,32 +65,39 @@ class AuthMiddleware:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        held = self._held_keys(headers)
+        explicit, basic = self._held_keys(headers)
+        held = explicit | basic
         known = bool(held) or API_KEY not in self._digests
         admin = ADMIN_KEY in held or (known and ADMIN_KEY not in self._digests)
         answer = self._app
         path = route_path(scope)
-        # A bearer key is proof enough. A browser sends a Basic one by itself, for any page.
-        proven = held and headers["authorization"].lower().startswith("bearer")
-        if not proven and (reason := self._foreign(scope, headers, path)):
-            answer = json_response(error_body(Unauthorized(reason)), 403)
+        # A key is proof enough, except a Basic one: a browser sends that by itself, for any page.
+        if not explicit and (reason := self._foreign(scope, headers, path)):
+            answer = error_response(Unauthorized(reason), 403, path)
         elif not known and path != "/health":
-            reason = f"send the key in {API_KEY} as 'Authorization: Bearer <key>'"
-            answer = json_response(error_body(Unauthorized(reason)), 401)
+            reason = f"send the key in {API_KEY} as 'Authorization: Bearer <key>', or x-api-key"
+            answer = error_response(Unauthorized(reason), 401, path)
             if path == DASHBOARD:  # the browser asks for it, as a password
                 answer.headers["www-authenticate"] = 'Basic realm="rollgraph"'
         _restricted.set(not admin)
         await answer({**scope, "rollgraph.known": known}, receive, send)
 
-    def _held_keys(self, headers: Headers) -> set[str]:
+    def _held_keys(self, headers: Headers) -> tuple[set[str], set[str]]:
+        """The names of the keys that the caller sent: explicitly, and as a Basic password."""
         scheme, _, key = headers.get("authorization", "").partition(" ")
         secret = key.strip().encode("latin-1")
-        if scheme.lower() == "basic":
+        explicit = self._matching(headers.get("x-api-key", "").encode("latin-1"))
+        basic: set[str] = set()
+        if scheme.lower() == "bearer":
+            explicit |= self._matching(secret)
+        elif scheme.lower() == "basic":
             with contextlib.suppress(ValueError):
-                secret = base64.b64decode(secret).partition(b":")[2]
+                basic = self._matching(base64.b64decode(secret).partition(b":")[2])
+        return explicit, basic
+
+    def _matching(self, secret: bytes) -> set[str]:
         digest = hashlib.sha256(secret).digest()
-        matches = {name for name, own in self._digests.items() if hmac.compare_digest(digest, own)}
-        return matches if scheme.lower() in ("bearer", "basic") else set()
+        return {name for name, own in self._digests.items() if hmac.compare_digest(digest, own)}
 
     def _foreign(self, scope: Scope, headers: Headers, path: str) -> str | None:
         """Why the request may come from somebody else's web page."""

@@ -21,6 +21,14 @@ _STATUS: dict[type[RollgraphError], int] = {
     errors.Unavailable: 503,
 }
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    409: "conflict_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 def json_response(content: Any, status: int = 200) -> Response:
@@ -34,7 +42,19 @@ def status_of(error: RollgraphError) -> int:
 
 
 def error_body(error: RollgraphError) -> Json:
-    """OpenAI's shape. `code` is the Python class, which our client raises again."""
+    """OpenAI's shape. By its `code`, our client raises the same class again."""
     kind = "invalid_request_error" if status_of(error) < 500 else "server_error"
-    code = type(error).__name__
+    code = error.code()
     return {"error": {"message": str(error), "type": kind, "param": error.param, "code": code}}
+
+
+def anthropic_error_body(error: RollgraphError, status: int) -> Json:
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+
+
+def error_response(error: RollgraphError, status: int, path: str) -> Response:
+    """In the shape that the clients of `path` read."""
+    is_anthropic = "/v1/messages" in path
+    body = anthropic_error_body(error, status) if is_anthropic else error_body(error)
+    return json_response(body, status)

@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 
 from pydantic import TypeAdapter
 
-from rollgraph.errors import RollgraphError, Unavailable, UnknownVersion
+from rollgraph.errors import PromptTooLong, RollgraphError, Unavailable, UnknownVersion
 from rollgraph.protocol.options import Options, ScoreOptions, Selection
 from rollgraph.protocol.status import Health, Status
 from rollgraph.types import (
@@ -65,11 +65,11 @@ class Failure:
 
     @classmethod
     def of(cls, error: RollgraphError) -> Self:
-        return cls(type(error).__name__, str(error), error.param)
+        return cls(error.code(), str(error), error.param)
 
     def error(self) -> RollgraphError:
-        kinds: list[type[RollgraphError]] = [*RollgraphError.__subclasses__(), Disconnected]
-        kind = next((k for k in kinds if k.__name__ == self.code), RollgraphError)
+        kinds = [*RollgraphError.__subclasses__(), PromptTooLong, Disconnected]
+        kind = next((k for k in kinds if k.code() == self.code), RollgraphError)
         return kind(self.message, self.param)
 
 

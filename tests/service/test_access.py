@@ -2,6 +2,7 @@
 
 import json
 
+import anthropic
 import httpx
 import pytest
 
@@ -34,6 +35,23 @@ def test_every_route_but_health_needs_the_key(guarded):
         foreign = {"origin": "https://other.example"}
         assert http.post("/resume", auth=("", "writer"), headers=foreign).status_code == 403
         assert http.post("/resume", headers=WRITER).status_code == 200
+
+
+def test_anthropics_client_sends_its_key_in_its_own_header(guarded):
+    def count(key):
+        with anthropic.Anthropic(base_url=guarded.url, api_key=key) as api:
+            chat = [{"role": "user", "content": "a"}]
+            return api.messages.count_tokens(model="default", messages=chat).input_tokens
+
+    assert count("reader") == len("a:")
+    with pytest.raises(anthropic.AuthenticationError) as refusal:
+        count("wrong")
+    assert refusal.value.body["error"]["type"] == "authentication_error"
+    resumes = [
+        httpx.post(f"{guarded.url}/resume", headers={"x-api-key": key}).status_code
+        for key in ("reader", "writer")
+    ]
+    assert resumes == [403, 200]
 
 
 def test_the_python_client_sends_its_key(guarded, micro, policy, monkeypatch):

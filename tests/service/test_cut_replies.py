@@ -4,6 +4,7 @@ import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import anthropic
 import httpx
 import openai
 import pytest
@@ -19,6 +20,8 @@ TWO = {"n": 2, "max_tokens": 3, "ignore_eos": True}
 ROUTES = {
     "/v1/completions": {"prompt": "a", **TWO},
     "/v1/chat/completions": {"messages": CHAT, **TWO},
+    "/v1/responses": {"input": "a", "max_output_tokens": 3},
+    "/v1/messages": {"messages": CHAT, "max_tokens": 3},
     "/inference/v1/generate": {"token_ids": [5], "sampling_params": TWO},
     "/generate": {"prompt": "a", **TWO},
     "/internal/rollout": {"prompt": "a"},
@@ -83,12 +86,28 @@ def test_a_stream_delivers_its_other_choices_and_then_raises(graph, one_fails):
     assert sorted(reasons) == ["error", "length"]
 
 
+def test_a_streamed_response_ends_as_failed(graph, one_fails):
+    with openai.OpenAI(base_url=f"{graph.url}/v1", api_key="none") as api:
+        *_, last = api.responses.create(model="default", input="a", stream=True)
+    assert (last.type, last.response.status) == ("response.failed", "failed")
+    assert "the engine slipped" in last.response.error.message
+
+
+def test_a_stream_of_anthropics_raises_the_failure(graph, one_fails):
+    with anthropic.Anthropic(base_url=graph.url, api_key="none") as api:
+        events = api.messages.create(model="default", messages=CHAT, max_tokens=3, stream=True)
+        with pytest.raises(anthropic.APIStatusError, match="the engine slipped"):
+            list(events)
+
+
 def test_a_stream_of_atropos_ends_with_the_failure(graph, one_fails):
     reply = httpx.post(f"{graph.url}/generate", json=ROUTES["/generate"] | {"stream": True})
     assert "the engine slipped" in json.loads(reply.text.splitlines()[-1])["error"]["message"]
 
 
-@pytest.mark.parametrize("route", ["/generate", "/internal/rollout"])
+@pytest.mark.parametrize(
+    "route", ["/generate", "/internal/rollout", "/v1/responses", "/v1/messages"]
+)
 def test_an_abort_is_an_error_where_the_protocol_has_none(graph, route):
     reply = aborted(graph, route)
     assert (reply.status_code, "aborted" in reply.json()["error"]["message"]) == (503, True)

@@ -13,12 +13,14 @@ READER, WRITER = ({"authorization": f"Bearer {key}"} for key in KEYS.values())
 SAMPLING = {
     "/v1/completions": {"prompt": "a"},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 4},
+    "/v1/responses": {"input": "a", "max_output_tokens": 4},
+    "/v1/messages": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 4},
     "/inference/v1/generate": {"token_ids": list(range(60))},
     "/generate": {"prompt": "a"},
 }
 
 
-READING = {*SAMPLING, "/internal/rollout", "/tokenize", "/detokenize"}
+READING = {*SAMPLING, "/internal/rollout", "/tokenize", "/detokenize", "/v1/messages/count_tokens"}
 
 
 @contextlib.contextmanager

@@ -1,5 +1,7 @@
 """A tiny model with Qwen3's chat template, and a token for each of its markers."""
 
+import json
+
 from deployments.tool_formats import FORMATS
 from tests.support import models
 
@@ -14,3 +16,10 @@ def build(folder):
     model.tokenizer.chat_template = models.chat_template("qwen3")
     model.tokenizer.save_pretrained(model.source)
     return model
+
+
+def saying(model, *pieces):
+    """The options that make a random model say `pieces`, with one token for each marker."""
+    marker = model.tokenizer.get_added_vocab().get
+    words = (f"<[{marker(piece)}]>" if marker(piece) else json.dumps(piece) for piece in pieces)
+    return {"grammar": f"start: {' '.join(words)}"}

@@ -62,6 +62,7 @@ def describe(
         max_model_len=_context(text_config, max_model_len),
         end_token_ids=_end_tokens(folder, text_config, tokenizer),
         tokenizer_json=tokenizer.backend_tokenizer.to_str(),
+        special_tokens=dict(tokenizer.special_tokens_map),
         trust_remote_code=trusted,
         remote_model=remote_model,
         multimodal=multimodal,

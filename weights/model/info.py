@@ -58,6 +58,7 @@ class ModelInfo:
     max_model_len: int
     end_token_ids: frozenset[int]
     tokenizer_json: str = field(repr=False)
+    special_tokens: dict[str, str] = field(default_factory=dict)  # by role, such as `eos_token`
     trust_remote_code: bool = False
     remote_model: bool = False  # the trusted code has the model's own class
     multimodal: bool = False  # the checkpoint has towers beside its text model

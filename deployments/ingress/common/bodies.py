@@ -34,10 +34,16 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "detokenize": (True, False),
     "output_kind": (0, 1, 2),  # `stream` decides
 }
-# These describe the caller, and ask for nothing either.
-_LABELS = ("user", "metadata", "safety_identifier", "service_tier", "prompt_cache_key")
+# These describe the caller, or are hints for a provider's cache. No reply depends on them.
+_LABELS = (
+    *("user", "metadata", "safety_identifier", "service_tier"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+)
 _STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "grammar"}
-_TEMPLATE_FIELDS = ("add_generation_prompt", "continue_final_message", "reasoning_effort")
+_TEMPLATE_FIELDS = (
+    *("add_generation_prompt", "continue_final_message"),
+    *("enable_thinking", "reasoning_effort"),
+)
 
 # For the OpenAPI spec alone: a template may take other roles and keys.
 _MESSAGE = {

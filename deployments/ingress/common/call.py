@@ -57,28 +57,41 @@ class SamplingCall:
         _check_whole(groups, shows_aborts)
         return sorted(groups, key=lambda group: group.index)
 
+    async def messages(
+        self, render: Render, *, shows_aborts: bool = False
+    ) -> AsyncGenerator[list[Json], None]:
+        """The messages of each update. If a rollout failed, they end by raising its error."""
+        updates = self._updates(stream=True)
+        first = await anext(updates)  # a refusal must come before the status line does
+        self.prompts = {one.index: one.prompt_token_ids or [] for one in first.accepted}
+
+        async def rendered() -> AsyncGenerator[list[Json], None]:
+            groups = list(first.groups)
+            async with contextlib.aclosing(updates):
+                yield render(first)
+                async for update in updates:
+                    groups += update.groups
+                    yield render(update)
+            _check_whole(groups, shows_aborts)
+            yield render(None)
+
+        return rendered()
+
     async def stream(
         self, render: Render, *, events: bool = True, shows_aborts: bool = False
     ) -> Response:
         """Send server-sent events, or else JSON lines. If a rollout failed, an error ends them."""
-        updates = self._updates(stream=True)
-        first = await anext(updates)  # a refusal must come before the status line does
-        self.prompts = {one.index: one.prompt_token_ids or [] for one in first.accepted}
+        batches = await self.messages(render, shows_aborts=shows_aborts)
 
         def framed(messages: list[Json]) -> str:
             frame = "data: {}\n\n" if events else "{}\n"
             return "".join(frame.format(json.dumps(message)) for message in messages)
 
         async def chunks() -> AsyncIterator[str]:
-            groups = list(first.groups)
             try:
-                async with contextlib.aclosing(updates):
-                    yield framed(render(first))
-                    async for update in updates:
-                        groups += update.groups
-                        yield framed(render(update))
-                _check_whole(groups, shows_aborts)
-                yield framed(render(None))
+                async with contextlib.aclosing(batches):
+                    async for messages in batches:
+                        yield framed(messages)
             except RollgraphError as error:
                 yield framed([error_body(error)])
             if events:

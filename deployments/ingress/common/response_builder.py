@@ -9,6 +9,7 @@ from deployments.ingress.common import routing
 from deployments.ingress.common.bodies import StreamOptions
 from deployments.ingress.common.call import SamplingCall
 from deployments.ingress.common.choices import version_spans
+from deployments.ingress.common.translation import Translation
 from deployments.ingress.responses import Json, json_response
 from rollgraph.arrays import Array, appended
 from rollgraph.protocol.wire import Delta, Update
@@ -30,10 +31,13 @@ class ResponseBuilder(ABC):
         self._sampled = 0
         self._began = False
 
-    async def response(self) -> Response:
+    async def response(self, translation: Translation | None = None) -> Response:
+        """A `translation` puts the reply in another API's form, which cannot show an abort."""
+        if self._stream and translation:
+            return translation.stream(await self._call.messages(self._chunks))
         if self._stream:
             return await self._call.stream(self._chunks, shows_aborts=True)
-        groups = await self._call.groups(shows_aborts=True)
+        groups = await self._call.groups(shows_aborts=not translation)
         self._head["logprobs_mode"] = groups[0].logprobs_mode
         if self._call.options.dynamic_temperature:
             self._head["temperatures"] = [group.options.get("temperature") for group in groups]
@@ -42,7 +46,8 @@ class ResponseBuilder(ABC):
             for group in groups
             for sample, rollout in enumerate(group.rollouts)
         ]
-        return json_response(self._envelope(choices, with_usage=True))
+        reply = self._envelope(choices, with_usage=True)
+        return json_response(translation.whole(reply) if translation else reply)
 
     @abstractmethod
     def _content(self, index: int, rollout: Rollout, first: bool) -> Json:

@@ -1,4 +1,4 @@
-"""OpenAI's completions, chat completions and model list, with vLLM's additions for RL."""
+"""OpenAI's completions, chat completions, responses and models, with vLLM's additions for RL."""
 
 import contextlib
 
@@ -6,11 +6,11 @@ from fastapi import APIRouter, Request, Response
 
 from deployments.ingress.common.bodies import request_schema, take_session
 from deployments.ingress.gateway import Gateway
-from deployments.ingress.openai import chat, completions
+from deployments.ingress.openai import chat, completions, responses
 from deployments.ingress.responses import Json, json_response
-from rollgraph.errors import Unavailable
+from rollgraph.errors import Unavailable, UnknownVersion
 from rollgraph.protocol import wire
-from rollgraph.protocol.options import Options
+from rollgraph.protocol.options import DEFAULT_POLICY, Options
 
 
 def routes(gateway: Gateway) -> APIRouter:
@@ -31,6 +31,12 @@ def routes(gateway: Gateway) -> APIRouter:
         body = take_session(request, body) | body
         return await chat.answer(gateway.for_model(body.get("model")), body)
 
+    @api.post("/responses", openapi_extra=request_schema(Options, responses.Body))
+    async def create_response(request: Request) -> Response:
+        body = await gateway.json_object(request)
+        body = take_session(request, body) | body
+        return await responses.answer(gateway.for_model(body.get("model")), body)
+
     @api.get("/models")
     async def list_models() -> Response:
         cards = await _cards(gateway)
@@ -39,6 +45,16 @@ def routes(gateway: Gateway) -> APIRouter:
                 # Only the default model's policies are listed as models.
                 cards += (await _cards(other))[:1]
         return json_response({"object": "list", "data": cards})
+
+    @api.get("/models/{id:path}")
+    async def retrieve_model(id: str) -> Response:
+        cards = await _cards(gateway.for_model(id))
+        # The default policy is served before its first publish too, though it is not yet listed.
+        cards.append(cards[0] | {"id": DEFAULT_POLICY, "parent": cards[0]["id"]})
+        for card in cards:
+            if card["id"] == id:
+                return json_response(card)
+        raise UnknownVersion(f"there is no model or policy {id!r:.200}", "model")
 
     return api
 

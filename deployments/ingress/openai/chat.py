@@ -16,10 +16,12 @@ from deployments.ingress.common.call import SamplingCall
 from deployments.ingress.common.choices import Candidate, positions, prompt_logprobs
 from deployments.ingress.common.reply_plan import MessageParser, ToolCall, plan_reply
 from deployments.ingress.common.response_builder import ResponseBuilder
+from deployments.ingress.common.translation import Translation
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.openai.body import CommonBody
 from deployments.ingress.responses import Json
 from rollgraph.errors import InvalidRequest
+from rollgraph.protocol import wire
 from rollgraph.protocol.limits import MAX_MESSAGES
 from rollgraph.protocol.options import Options
 from rollgraph.types import Rollout
@@ -35,7 +37,9 @@ class Body(CommonBody):
     reasoning_content: bool | None = None
 
 
-async def answer(gateway: Gateway, fields: Json) -> Response:
+async def answer(
+    gateway: Gateway, fields: Json, translation: Translation | None = None
+) -> Response:
     served = await gateway.served()
     body, given = split(Body, fields)
     gather_template_variables(given, body.tool_format or gateway.settings.tool_format)
@@ -49,12 +53,21 @@ async def answer(gateway: Gateway, fields: Json) -> Response:
         parallel_tool_calls=body.parallel_tool_calls,
         reasoning_content=body.reasoning_content,
     )
-    head = body.head("chatcmpl", given.get("model", served.model.name))
+    prefix = translation.id_prefix if translation else "chatcmpl"
+    head = body.head(prefix, given.get("model", served.model.name))
     head["object"] = "chat.completion.chunk" if body.stream else "chat.completion"
     with plan.naming_errors():
         names = head["id"], body.request_id
         call = SamplingCall(gateway, [body.messages], plan.options, body, names=names)
-        return await _Builder(call, head, body, plan.parser).response()
+        return await _Builder(call, head, body, plan.parser).response(translation)
+
+
+async def count_tokens(gateway: Gateway, fields: Json) -> int:
+    """The length of the prompt that `answer` would sample from."""
+    body, given = split(Body, fields)
+    gather_template_variables(given, body.tool_format or gateway.settings.tool_format)
+    options = _options(body, given, (await gateway.served()).model.name)
+    return len(await gateway.call(wire.TOKENIZE, wire.TokenizeRequest(body.messages, options)))
 
 
 def _options(body: Body, given: Json, model: str) -> Options:

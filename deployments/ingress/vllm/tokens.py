@@ -1,4 +1,4 @@
-"""Tokens in, tokens out: /inference/v1/generate, /tokenize and /detokenize."""
+"""Tokens in, tokens out: /inference/v1/generate, and the routes of the tokenizer."""
 
 import uuid
 from typing import Annotated, Any, Literal
@@ -117,6 +117,12 @@ def routes(default: Gateway) -> APIRouter:
         body = parse(_Detokenize, fields)
         message = wire.DetokenizeRequest(body.tokens, Options(skip_special_tokens=False))
         return json_response({"prompt": await gateway.call(wire.DETOKENIZE, message)})
+
+    @api.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        served = await default.served()
+        info = {"eos_token": None, **served.model.special_tokens}
+        return json_response({**info, "chat_template": served.chat_template or None})
 
     return api
 

@@ -16,7 +16,7 @@ from deployments.router.fleet.pools import Pool
 from deployments.router.request import Caller, GenerateSpec, Request, ScoreSpec
 from deployments.router.sessions.history import History
 from deployments.settings import GraphSettings
-from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable
+from rollgraph.errors import InvalidRequest, PromptTooLong, RollgraphError, Unavailable
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import Options, Selection
 from rollgraph.types import Rollout
@@ -112,10 +112,8 @@ class Admission:
         if not prompt or not given.input:
             raise InvalidRequest("the prompt is empty", "prompt")
         if len(prompt) >= most:
-            raise InvalidRequest(
-                f"the prompt has {len(prompt)} tokens, which leaves none of max_model_len, {most}",
-                "messages" if isinstance(given.input[0], dict) else "prompt",
-            )
+            name = "messages" if isinstance(given.input[0], dict) else "prompt"
+            raise PromptTooLong.of(len(prompt), most, name)
         empty_routing = routing.empty(self.model) if options.routed_experts else None
         sampling = self._sampling(options, most - len(prompt))
         options, sampling, decoder = self._planner.plan(options, given.input, prompt, sampling)

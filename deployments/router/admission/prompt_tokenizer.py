@@ -7,7 +7,7 @@ from typing import Any
 from deployments.router.admission.chat_template import ChatTemplate
 from deployments.router.sessions.history import History
 from deployments.vocabulary import Vocabulary
-from rollgraph.errors import InvalidRequest
+from rollgraph.errors import InvalidRequest, PromptTooLong
 from rollgraph.protocol.limits import max_prompt_size
 from rollgraph.protocol.options import Options
 from rollgraph.protocol.wire import Input
@@ -64,7 +64,7 @@ class PromptTokenizer:
             text = first + "".join(map(str.__add__, images, rest))
         most = self._model.max_model_len
         if must_fit and len(text) > most * self._longest_token:  # not worth tokenizing
-            raise InvalidRequest(f"{name} is far longer than max_model_len, {most} tokens", name)
+            raise PromptTooLong.of(f"far over {most}", most, name)
         if history and (found := history.begun_by_text(text)):
             turn, size = found
             added = self._encoded(self.vocabulary.encode_piece, text[size:], name)
@@ -104,4 +104,4 @@ class PromptTokenizer:
     def _check_length(self, prompt: str | list[Any], name: str) -> None:
         if len(prompt) > (most := max_prompt_size(self._model.max_model_len)):
             unit = "characters" if isinstance(prompt, str) else "token ids"
-            raise InvalidRequest(f"{name} has {len(prompt)} {unit}, over the limit of {most}", name)
+            raise PromptTooLong(f"{name} has {len(prompt)} {unit}, over the limit of {most}", name)
