@@ -36,8 +36,9 @@ class TinygradBackend:
         self._salt, self._cached = "", list[int]()  # the tokens whose keys the model has
         self._stats = {"prompt_tokens": 0, "cached_tokens": 0, "computed_tokens": 0}
 
-    def load_adapter(self, version: VersionKey, adapter: Adapter) -> None:
-        raise ValueError("the tinygrad backend takes no adapters")
+    def load_adapter(self, version: VersionKey, adapter: Adapter) -> set[str]:
+        """It applies no module, so only an empty adapter passes the replica's check."""
+        return set()
 
     def unload_adapter(self, version: VersionKey) -> None:
         """It has none."""

@@ -9,6 +9,7 @@ from tinygrad import Tensor, TinyJit, UOp
 from tinygrad.helpers import DEV
 
 from deployments.backends.base import EngineSpec
+from deployments.backends.proof import Unproven
 from deployments.backends.tinygrad import Options
 from deployments.backends.tinygrad.private_api import Blocks
 from rollgraph.protocol.tensors import Array
@@ -31,6 +32,9 @@ class Model:
         os.environ["HALF"] = "0"  # or it rounds every weight to float16
         self._context = spec.model.max_model_len
         blocks = Blocks(gguf.file, self._context, options.dequantize)
+        if blocks.unused:
+            cause = f"tinygrad has no place for its tensor {min(blocks.unused)}"
+            raise Unproven(f"the tinygrad backend cannot serve {spec.model.name!r}: {cause}")
         self._start = UOp.variable("start", 0, self._context - 1)
         self._chunk_start = UOp.variable("chunk_start", 0, max(0, self._context - CHUNK))
         self._passes = {size: TinyJit(blocks.hidden_states) for size in (1, CHUNK)}

@@ -6,6 +6,7 @@ import numpy as np
 from tinygrad import Tensor, UOp
 from tinygrad.llm.gguf import gguf_load
 from tinygrad.llm.model import Transformer
+from tinygrad.nn.state import get_state_dict
 from transformers.integrations.gguf import read_gguf_metadata
 
 from rollgraph.protocol.tensors import Array
@@ -16,8 +17,11 @@ class Blocks:
 
     def __init__(self, file: Any, context: int, dequantize: bool) -> None:
         self._model: Any = Transformer.from_gguf(file, context, dequantize)[0]
-        if "rope_freqs.weight" in read_gguf_metadata(str(file))[1]:
+        # The file's tensors that the model has no place for. tinygrad drops them without a word.
+        self.unused = set(read_gguf_metadata(str(file))[1]) - get_state_dict(self._model).keys()
+        if "rope_freqs.weight" in self.unused:
             self._scale_rotation(gguf_load(file)[1]["rope_freqs.weight"].numpy(), context)
+            self.unused.remove("rope_freqs.weight")
 
     def hidden_states(self, tokens: Tensor, start: UOp) -> Tensor:
         x: Tensor = self._model.token_embd(tokens).float()
