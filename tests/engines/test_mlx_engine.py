@@ -27,7 +27,7 @@ CASES = [
     ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}}),
     ("mistral", {"sliding_window": 6}),
     ("qwen2", {"head_dim": 16}),
-    ("qwen3", {"rope_parameters": YARN}),
+    ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.3, "truncate": False}}),
 ]
 
 
@@ -45,12 +45,23 @@ def test_family_matches_transformers(tmp_path, family, changes):
 @pytest.mark.parametrize(
     ("family", "changes", "named"),
     [
-        ("gpt2", {}, "'gpt2'"),
+        ("opt", {}, "this opt model: .* no such model. Try backend: torch"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
-        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "use_sliding_window"),
+        (
+            "qwen2",
+            {
+                "use_sliding_window": True,
+                "max_window_layers": 1,
+                "sliding_window": 8,
+                "head_dim": 16,
+            },
+            "use_sliding_window",
+        ),
     ],
 )
-def test_other_models_are_refused_by_name(tmp_path, family, changes, named):
+def test_a_model_or_a_config_key_that_mlx_lm_lacks_is_refused_by_name(
+    tmp_path, family, changes, named
+):
     with pytest.raises(SetupError, match=named):
         Engine(models.build(tmp_path, family, **changes), "mlx")
 

@@ -158,8 +158,10 @@ def test_mlx_lms_caches_and_layers():
     need("mlx_lm")
     from mlx_lm.models.cache import BatchKVCache
 
-    from deployments.backends.mlx.private_api import FarCache
+    from deployments.backends.mlx.private_api import FarCache, model_classes
 
+    assert model_classes("mistral")[0].__module__ == "mlx_lm.models.llama"
+    assert model_classes("bert") is None
     ours = {name for name in vars(FarCache) if not name.startswith("_")}
     assert ours - set(dir(BatchKVCache)) == set()
     assert_mentions("mlx_lm", "models/llama.py", "layer.use_sliding", "layer(h, mask, cache=cache)")

@@ -27,16 +27,7 @@ class Options(Strict):
         return self.max_kv_size is not None
 
     def capabilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Capabilities:
-        return Capabilities(
-            watches_attention=False,
-            steers=False,
-            adapts_experts=False,
-            adapts_routers=False,
-            adapts_embeddings=False,
-            adapts_head=False,
-            adapts_towers=False,
-            takes_saved_rows=False,
-        )
+        return Capabilities(watches_attention=False, steers=False, adapts_towers=False)
 
     def engine(self) -> Callable[[EngineSpec], Backend]:
         """Imports the engine, which takes seconds."""

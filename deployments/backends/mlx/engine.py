@@ -8,28 +8,33 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx_lm.generate import BatchGenerator
-from mlx_lm.models.cache import LRUPromptCache
+from mlx_lm.models.cache import ArraysCache, LRUPromptCache
 
 from deployments.backends.base import (
     EngineSpec,
     Generation,
     Result,
     Sample,
+    SampleError,
     Scoring,
     Task,
     Token,
 )
 from deployments.backends.grammar import Grammars
-from deployments.backends.mlx import Options
-from deployments.backends.mlx.model import Lora, Model
+from deployments.backends.mlx import Options, twin
+from deployments.backends.mlx.adapters import Lora
+from deployments.backends.mlx.model import Model
 from deployments.backends.mlx.pipeline import FirstShard
+from deployments.backends.mlx.routing import CachedRouting, Routing
 from deployments.backends.mlx.sampler import Picks, Row, Sampler, normalized, tempered
 from weights.adapter import Adapter, VersionKey
 from weights.model.info import SetupError
 
 GB = 1 << 30
 BASE = VersionKey("", 0)
+NO_ROUTING = "the mlx backend cannot report the routed experts of this model. Try backend: torch"
 
 Chunks = Iterator[list[Result]]
 """A prefill or a scoring, which computes one chunk each time that it is advanced."""
@@ -50,23 +55,25 @@ class MlxBackend:
     """Owns the model, and a lane for each loaded version."""
 
     def __init__(self, spec: EngineSpec, options: Options) -> None:
+        spec.model.refuse_remote_model("mlx")
         if options.cache_limit_gb is not None:
             mx.set_cache_limit(int(options.cache_limit_gb * GB))
         if spec.model.vision and (spec.shards or spec.model.quantized):
             raise SetupError("the mlx backend does not run a vision model in shards, or quantized")
         self._spec, self._options = spec, options
-        self._model = (FirstShard if spec.shards else Model)(spec, options.max_kv_size)
-        self._sampler = Sampler()
+        self._findings = twin.prove(spec)
+        model_class = FirstShard if spec.shards else Model
+        self._model = model_class(spec, options.max_kv_size, self._findings.sites)
+        self._sampler = Sampler(lambda: self._model.routing)
         self.dtype = self._model.dtype
         self._grammars = Grammars(spec.model)
         self._lanes = {BASE: _Lane({})}
         self._stats = {"prompt_tokens": 0, "cached_tokens": 0, "computed_tokens": 0}
 
-    def load_adapter(self, version: VersionKey, adapter: Adapter) -> None:
-        adapter = {name.replace("text_model.", ""): layer for name, layer in adapter.items()}
-        if unknown := adapter.keys() - self._model.linears:
-            raise ValueError(f"the model has no linear layer {min(unknown)}")
-        self._lanes[version] = _Lane(self._model.convert(adapter))
+    def load_adapter(self, version: VersionKey, adapter: Adapter) -> set[str]:
+        lora = self._model.convert(adapter)
+        self._lanes[version] = _Lane(lora)
+        return adapter.keys() & self._model.applied(lora)
 
     def unload_adapter(self, version: VersionKey) -> None:
         del self._lanes[version]
@@ -83,6 +90,10 @@ class MlxBackend:
         lane = self._lanes[task.version if task.version.number else BASE]
         if isinstance(task, Scoring):
             lane.prefills.append(({task.id}, self._score(task)))
+            return
+        if task.sampling.routed_experts and not self._findings.reports_routing:
+            errors: list[Result] = [SampleError(id, NO_ROUTING) for id in task.ids]
+            lane.prefills += [({error.id}, iter([[error]])) for error in errors]
             return
         fresh = [sample for sample in task.samples if not sample.token_ids]
         for samples in filter(None, [fresh, *([s] for s in task.samples if s.token_ids)]):
@@ -143,22 +154,26 @@ class MlxBackend:
     ) -> Chunks:
         """Compute all but the last token once, then start each sample on a copy of that."""
         *known, last = task.prompt + samples[0].token_ids
-        cache, rest = lane.prompts.fetch_nearest_cache(task.salt, known) if known else (None, [])
-        cache, size = cache or self._model.new_cache(), self._options.prefill_step_size
+        found, rest = lane.prompts.fetch_nearest_cache(task.salt, known) if known else (None, [])
+        *cache, cached = found or [*self._model.new_cache(), CachedRouting([])]
+        routing: list[Routing] = cached.pieces
+        size = self._options.prefill_step_size
         self._stats["prompt_tokens"] += len(known) + 1
         self._stats["cached_tokens"] += len(known) - len(rest)
         for start in range(0, len(rest), size):
             chunk: list[int] = rest[start : start + size]
             self._model.chunk(task, chunk, len(known) - len(rest) + start, cache)
-            mx.eval([layer.state for layer in cache])
+            mx.eval([layer.state for layer in cache], self._model.routing)
+            if self._model.routing is not None:
+                routing.append(np.array(self._model.routing)[0])
             self._stats["computed_tokens"] += len(chunk)
             yield []
         if rest:
-            self._remember(lane, task.salt, known, cache)
+            self._remember(lane, task.salt, known, [*cache, CachedRouting(routing)])
         lane.generator = lane.generator or self._new_generator()
         for sample in samples:
             if sample.id in ids:
-                row = self._row(task, sample)
+                row = self._row(task, sample, routing)
                 [uid] = lane.generator.insert(
                     [[last]],
                     caches=[copy.deepcopy(cache)],
@@ -167,7 +182,7 @@ class MlxBackend:
                 )
                 lane.rows[uid] = row
 
-    def _row(self, task: Generation, sample: Sample) -> Row:
+    def _row(self, task: Generation, sample: Sample, routing: list[Routing]) -> Row:
         count, grammar = len(sample.token_ids), task.sampling.grammar
         return Row(
             id=sample.id,
@@ -177,6 +192,7 @@ class MlxBackend:
             prompt_length=len(task.prompt),
             drawn=count,
             delivered=count,
+            routing=list(routing),
             cursor=self._grammars.cursor(grammar) if grammar else None,
         )
 
@@ -216,8 +232,9 @@ class MlxBackend:
         for uid, (cache, tokens) in lane.generator.remove(uids, return_prompt_caches=True).items():
             row = lane.rows.pop(uid)
             if tokens:
-                mx.eval([layer.state for layer in cache])  # or it would hold the whole batch's
-                self._remember(lane, row.salt, tokens, cache)
+                _detach(cache)
+                routing = CachedRouting(row.cached_routing())
+                self._remember(lane, row.salt, tokens, [*cache, routing])
 
     def _remember(self, lane: _Lane, salt: str, tokens: list[int], cache: list[Any]) -> None:
         lane.prompts.insert_cache(salt, list(tokens), cache)
@@ -226,3 +243,13 @@ class MlxBackend:
         for other in [lane, *(o for o in reversed(list(self._lanes.values())) if o is not lane)]:
             other.prompts.trim_to(n_bytes=room)
             room -= other.prompts.nbytes
+
+
+def _detach(cache: list[Any]) -> None:
+    """Give a row's cache memory of its own, or it would hold the whole batch's."""
+    for layer in cache:
+        if isinstance(layer, ArraysCache):
+            layer.cache = [
+                state if state is None else mx.contiguous(state) for state in layer.cache
+            ]
+    mx.eval([layer.state for layer in cache])

@@ -1,6 +1,7 @@
-"""Stand-ins for a layer and its cache, with the methods that mlx-lm happens to call on its own.
+"""All that this backend uses of mlx-lm beyond its public interfaces.
 
-mlx-lm has no public way to run a model's later layers in other processes. See `pipeline.py`.
+Most of it is stand-ins for a layer and its cache, with the methods that mlx-lm happens to call on
+its own. It has no public way to run a model's later layers in other processes. See `pipeline.py`.
 """
 
 import copy
@@ -12,9 +13,19 @@ from typing import Any, Self
 
 import mlx.core as mx
 from mlx.nn.layers.base import Module
+from mlx_lm.utils import _get_classes
 
 Entry = tuple[str, int, tuple[Any, ...]]
 """Something that was done to a cache or an adapter: what, to which, and with what."""
+
+
+def model_classes(model_type: str) -> tuple[Any, Any] | None:
+    """mlx-lm's class for a model, and the one for its config."""
+    try:
+        classes: tuple[Any, Any] = _get_classes({"model_type": model_type})
+    except ValueError:
+        return None
+    return classes
 
 
 class Journal:

@@ -6,6 +6,7 @@ a step ahead, so everything here is lazy, and a row's result waits for its token
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -22,6 +23,7 @@ from deployments.backends.base import (
     Token,
 )
 from deployments.backends.grammar import Cursor
+from deployments.backends.mlx.routing import Routing
 from deployments.backends.noise import BLOCK, race_times
 
 
@@ -34,6 +36,7 @@ class Picks:
         self.possible: dict[int, mx.array] = {}  # of the rows that want a sampling mask
         # A row's logprob under temperature alone, and in its draw, if `token` gives another.
         self.tempered: dict[int, mx.array] = {}
+        self.routing: mx.array | None = None  # of the position that each row was drawn at
         if top := min(top, logprobs.shape[1]):
             ids = mx.argpartition(-logprobs, top - 1, -1)[:, :top]
             ids = mx.take_along_axis(ids, mx.argsort(-mx.take_along_axis(logprobs, ids, -1)), -1)
@@ -44,6 +47,13 @@ class Picks:
     @cached_property
     def _lists(self) -> list[Any]:
         return [array.tolist() for array in self.arrays]
+
+    @cached_property
+    def _routing(self) -> Routing:
+        return np.array(self.routing)
+
+    def routing_of(self, row: int) -> list[Routing]:
+        return [] if self.routing is None else [self._routing[row]]
 
     def token(self, row: int, id: int, token_id: int, top: int) -> Result:
         if not math.isfinite(logprob := self._lists[0][row]):
@@ -66,12 +76,15 @@ class Row:
     prompt_length: int
     drawn: int  # one ahead of `delivered`, at times
     delivered: int
+    routing: list[Routing]  # of the positions before the last token that was delivered
     cursor: Cursor | None = None
+    reported: int = 0  # pieces of `routing`
     picks: deque[tuple[Picks, int]] = field(default_factory=deque)
 
     def deliver(self, token_id: int) -> Result:
         picks, place = self.picks.popleft()
         self.delivered += 1
+        self.routing += picks.routing_of(place)
         result = picks.token(place, self.id, token_id, self.sampling.top_logprobs)
         if isinstance(result, Token):
             result.finish = self.sampling.finish(token_id, self.delivered)
@@ -82,13 +95,22 @@ class Row:
             if self.sampling.mask:
                 possible = np.flatnonzero(np.asarray(picks.possible[place])).tolist()
                 result.mask = possible if self.sampling.temperature else [token_id]
+            if self.sampling.routed_experts:
+                result.routed_experts = np.concatenate(self.routing[self.reported :])
+                self.reported = len(self.routing)
         elif self.cursor:
             result.message = self.cursor.error or result.message
         return result
 
+    def cached_routing(self) -> list[Routing]:
+        """Of every position in the row's cache, which is a step ahead of what was delivered."""
+        ahead = [piece for picks, place in self.picks for piece in picks.routing_of(place)]
+        return self.routing + ahead
+
 
 class Sampler:
-    def __init__(self) -> None:
+    def __init__(self, last_routing: Callable[[], mx.array | None]) -> None:
+        self._last_routing = last_routing
         self._batch: list[tuple[Row, mx.array]] = []
 
     def process(self, row: Row, context: mx.array, raw: mx.array) -> mx.array:
@@ -133,7 +155,8 @@ class Sampler:
         picks = Picks(logprobs, token_ids, max(row.sampling.top_logprobs for row in rows))
         picks.possible = possible
         picks.tempered = pairs
-        mx.async_eval(pairs)
+        picks.routing = self._last_routing()
+        mx.async_eval(pairs, picks.routing)
         for place, row in enumerate(rows):
             row.picks.append((picks, place))
             row.drawn += 1

@@ -5,23 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models import llama
 from mlx_vlm.models import idefics3
 from transformers import AutoConfig
 
 from rollgraph.protocol.tensors import Array
 from weights.model.info import SetupError
 from weights.names import is_in_tower
-
-
-class _Text(llama.Model):
-    def sanitize(self, weights: dict[str, mx.array]) -> Any:
-        own = {k.replace("text_model.", ""): v for k, v in weights.items() if not is_in_tower(k)}
-        return super().sanitize(own)  # type: ignore[no-untyped-call]
-
-
-def text_classes(config: dict[str, Any]) -> tuple[Any, Any]:
-    return _Text, llama.ModelArgs
 
 
 def encoder(folder: Path, dtype: mx.Dtype) -> Callable[[Array], mx.array]:
