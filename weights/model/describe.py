@@ -33,7 +33,9 @@ def describe(
     revision = None if Path(source).is_dir() else folder.name
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted)
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=trusted, mistral_format=False
+        )
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise SetupError(

@@ -49,7 +49,10 @@ class ChatTemplate:
         from transformers import AutoTokenizer  # slow, and only the router needs it
 
         self._chat: Any = AutoTokenizer.from_pretrained(
-            model.source, revision=model.revision, trust_remote_code=model.trust_remote_code
+            model.source,
+            revision=model.revision,
+            trust_remote_code=model.trust_remote_code,
+            mistral_format=False,  # mistral_common, if it is installed, would take over
         )
         self._wants_parts = processor is not None and processor.wants_parts
         self._defaults = defaults
