@@ -37,9 +37,10 @@ def from_model(model: Any) -> Export:
 def _as_peft(tensors: Mapping[str, Array], scales: Mapping[str, float]) -> Export:
     """mlx-lm adds scale * x @ a @ b; peft adds alpha / r * x @ A.T @ B.T."""
     renamed = {}
+    scales = {_text_name(module): scale for module, scale in scales.items()}
     ranks = {}
     for name, tensor in tensors.items():
-        module, _, part = name.rpartition(".")
+        module, _, part = _text_name(name).rpartition(".")
         if part not in ("lora_a", "lora_b") or tensor.ndim != 2:
             raise InvalidAdapter(f"{name} is not a LoRA matrix, and only those can be published")
         renamed[f"{module}.lora_{part[-1].upper()}.weight"] = tensor.T
@@ -58,6 +59,11 @@ def _as_peft(tensors: Mapping[str, Array], scales: Mapping[str, float]) -> Expor
         "alpha_pattern": {module: a for module, a in alphas.items() if a != alpha},
     }
     return config, pack(renamed)
+
+
+def _text_name(name: str) -> str:
+    """mlx-lm keeps a multimodal checkpoint's text model under a name that peft would not find."""
+    return name.removeprefix("language_model.")
 
 
 def _probe(model: Any) -> Probe:

@@ -1,5 +1,6 @@
 """Tiny random models of the families that people train, saved as their real checkpoints are."""
 
+import copy
 import json
 import random
 from pathlib import Path
@@ -189,6 +190,7 @@ VISION_TEMPLATES = {
     "qwen3_vl_moe": "qwen3_vl",
     "qwen2_5_vl": "qwen2_5_vl",
 }
+WITH_TEXT_CLASS = ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "mistral3")
 HYBRIDS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
 MIXTURES = ("qwen3_5_moe", "qwen3_next", "qwen3_moe", "gpt_oss", "glm4_moe", "deepseek_v3")
 
@@ -199,6 +201,16 @@ class Family(Model):
     def load(self, dtype=torch.float32):
         [name] = AutoConfig.from_pretrained(self.source).architectures
         return getattr(transformers, name).from_pretrained(self.source, dtype=dtype).eval()
+
+
+def as_text_model(whole):
+    """A copy of a multimodal model's decoder and head, in the text model's own class."""
+    config = copy.deepcopy(whole.config.get_text_config())
+    config.tie_word_embeddings = whole.config.tie_word_embeddings
+    text = transformers.AutoModelForCausalLM.from_config(config)
+    text.model.load_state_dict(whole.model.language_model.state_dict())
+    text.lm_head.load_state_dict(whole.lm_head.state_dict())
+    return text.eval()
 
 
 def build(folder, family, seed=0, **changes):

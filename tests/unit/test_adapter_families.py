@@ -1,13 +1,17 @@
 """Adapters of each family and kind of layer. Folded into the weights, they give peft's logits."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model_state_dict
 
 from rollgraph.export import adapters
 from rollgraph.protocol.tensors import unpack
-from tests.support.families import FAMILIES, MIXTURES, ids
-from tests.support.models import TOLERANCE
+from tests.support.engines import need
+from tests.support.families import FAMILIES, MIXTURES, WITH_TEXT_CLASS, as_text_model, ids
+from tests.support.models import TOLERANCE, Model
 from weights.adapter import ExpertsLora, SavedRows, from_buffer, to_buffer
 from weights.model.describe import describe
 from weights.names import is_in_tower, text_name
@@ -111,3 +115,32 @@ def test_routers(family, name, router, tmp_path):
 def test_embeddings_and_head(family, name, kind, tmp_path):
     trained = family(name).new_adapter(1, **{"target_modules": ["q_proj"]} | ROWS[kind])
     assert_served(family(name), trained, tmp_path)
+
+
+@pytest.mark.parametrize("name", WITH_TEXT_CLASS)
+@pytest.mark.parametrize("config", [{}, {"target_modules": r"model\.layers\.1\..*\.o(ut)?_proj"}])
+def test_an_adapter_that_was_made_on_the_text_model(family, name, config, tmp_path):
+    text = Model(family(name).source)
+    text.load = lambda: as_text_model(family(name).base)
+    assert_served(family(name), text.new_adapter(1, **config), tmp_path, text.load)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
+def test_mlx_lms_adapter_on_a_multimodal_checkpoint(family, name):
+    need("mlx_lm")
+    import mlx.core as mx
+    from mlx_lm.tuner import linear_to_lora_layers
+    from mlx_lm.utils import load_model
+
+    model = family(name)
+    trained, _ = load_model(Path(model.source), strict=False)
+    trained.freeze()
+    linear_to_lora_layers(trained, 2, {"rank": 4, "scale": 2.0, "dropout": 0.0})
+    layers = {key: layer for key, layer in trained.named_modules() if "lora_b" in layer}
+    for layer in layers.values():
+        layer.lora_b = mx.random.normal(layer.lora_b.shape)
+    adapter = from_buffer(stored(model, trained)[1])
+    assert layers and set(adapter) == set(map(text_name, layers))
+    for key, layer in layers.items():
+        assert np.array_equal(adapter[text_name(key)].b, np.array(layer.lora_b).T)
