@@ -4,18 +4,53 @@ tests/unit/test_weights_private_api.py fails when one of these moves. Each libra
 it is used, since some processes must not load it.
 """
 
+import re
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 
-def checkpoint_shapes(model: Any) -> tuple[dict[str, tuple[int, ...]], dict[str, str]]:
-    """The shapes that `save_pretrained` writes, and the tied tensors that it leaves out."""
-    from transformers.core_model_loading import revert_weight_conversion
+def tied_tensors(model: Any) -> dict[str, str]:
+    """Each tensor that `save_pretrained` leaves out, with the one that it equals."""
+    return dict(model.all_tied_weights_keys)
 
-    tied = dict(model.all_tied_weights_keys)
-    state = {name: tensor for name, tensor in model.state_dict().items() if name not in tied}
-    return {n: tuple(t.shape) for n, t in revert_weight_conversion(model, state).items()}, tied
+
+def unused_tensors(model: Any) -> list[str]:
+    """Patterns for the tensors of a checkpoint that `from_pretrained` passes over in silence."""
+    return list(model._keys_to_ignore_on_load_unexpected or ())
+
+
+def loading_rules(model: Any) -> Callable[[str], tuple[str, tuple[int, ...] | None]]:
+    """For a name in a checkpoint: the tensor that `from_pretrained` loads it into, and the part.
+
+    The part is () for all of it, or an expert and the place of this matrix among that expert's.
+    It is None if the values are converted in any other way.
+    """
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    stacking = [(loading.MergeModulelist, 0), (loading.Concatenate, 1)]
+    state = model.state_dict()
+
+    def load_as(name: str) -> tuple[str, tuple[int, ...] | None]:
+        loaded, pattern = loading.rename_source_key(
+            name, renamings, converters, model.base_model_prefix, state
+        )
+        if pattern is None:
+            return loaded, ()
+        rule = by_pattern[pattern]
+        steps = [(type(step), getattr(step, "dim", None)) for step in rule.operations]
+        expert = re.search(r"\.experts\.(\d+)\.", name)
+        if expert and steps in (stacking, stacking[:1]):
+            return loaded, (int(expert[1]), rule.source_patterns.index(pattern))
+        return loaded, None
+
+    return load_as
 
 
 def fuse_experts_lora(model: Any, config: Any, state: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """Reads full weights from whatever `publish` was given, and sends the tensors that are new.
 
-Only one tensor and one chunk are ever copied at a time.
+Only a few tensors and one chunk are ever copied at a time.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from rollgraph.export.values import check_whole, is_mlx_module, plain_config
 from rollgraph.protocol import folders, wire
 from rollgraph.protocol.folders import INDEX_FILE, WEIGHTS_FILE, Checked
 from rollgraph.protocol.tensors import Buffer, split
-from rollgraph.protocol.wire import Piece, TensorInfo
+from rollgraph.protocol.wire import Piece, Recipe, TensorInfo
 
 CHUNK_BYTES = 16 << 20
 MAX_ROUNDS = 4  # of uploads: a restart of the weights actor loses a round
@@ -39,25 +39,54 @@ _Stored = tuple[str, Iterable[int], Callable[[], Buffer]]  # its type, its shape
 class Checkpoint:
     """Owns the list of a model's tensors, and reads each one again when it is to be sent."""
 
-    def __init__(self, tensors: Mapping[str, _Stored], config: dict[str, Any] | None) -> None:
+    def __init__(
+        self,
+        tensors: Mapping[str, _Stored],
+        config: dict[str, Any] | None,
+        digests: Mapping[str, str] | None = None,
+    ) -> None:
+        """`digests` has those that are known already."""
         self.config = config
         self.manifest = []
+        self._tensors = tensors
         self._read = lru_cache(1)(lambda name: tensors[name][2]())
         for name, (stored_as, shape, _) in sorted(tensors.items()):
             dtype: Any = _DTYPES.get(stored_as, stored_as)
             if dtype not in _DTYPES.values():
                 raise InvalidAdapter(f"{name} has type {dtype}; weights have {', '.join(_DTYPES)}")
-            digest = hashlib.sha256(self._read(name).data).hexdigest()
+            digest = (digests or {}).get(name) or hashlib.sha256(self._read(name).data).hexdigest()
             self.manifest.append(TensorInfo(name, dtype, tuple(shape), digest))
 
     def gather(self, pieces: list[Piece]) -> Buffer:
         return np.concatenate([self._read(name)[start:end] for name, start, end in pieces])
+
+    def remade(self, recipes: list[Recipe]) -> "Checkpoint":
+        """The same weights, under other names and with their experts fused or apart."""
+        # The experts of a layer are cut from its two fused tensors in turns.
+        read = lru_cache(2)(lambda name: self._tensors[name][2]())
+
+        def join(pieces: list[Piece]) -> Buffer:
+            parts = [read(name)[start:end] for name, start, end in pieces]
+            return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+        own = {tensor.name: tensor for tensor in self.manifest}
+        tensors: dict[str, _Stored] = {}
+        digests = {}
+        for recipe in recipes:
+            source = own[recipe.pieces[0][0]]
+            tensors[recipe.name] = source.dtype, recipe.shape, partial(join, recipe.pieces)
+            if recipe.pieces == [(source.name, 0, source.size)]:
+                digests[recipe.name] = source.digest
+        return Checkpoint(tensors, self.config, digests)
 
     async def send(self, call: Callable[..., Awaitable[Any]], head: wire.NewVersionRequest) -> int:
         """Returns the version's number. `call` takes a route and its request."""
         offer = wire.OfferRequest(**vars(head), manifest=self.manifest, config=self.config)
         for _ in range(MAX_ROUNDS):
             reply: wire.OfferReply = await call(wire.OFFER, offer)
+            if reply.recipes:
+                remade = await asyncio.to_thread(self.remade, reply.recipes)
+                return await remade.send(call, head)
             while reply.version is None and not reply.missing:  # It is not this upload's turn yet.
                 reply = await call(wire.OFFER, offer)
             if reply.version is not None:

@@ -227,8 +227,18 @@ class OfferRequest(NewVersionRequest):
 
 
 @dataclass
+class Recipe:
+    """A tensor to store, as pieces of the tensors that were offered."""
+
+    name: str
+    shape: tuple[int, ...]
+    pieces: list[Piece]
+
+
+@dataclass
 class OfferReply:
     version: int | None = None
+    recipes: list[Recipe] = field(default_factory=list)  # The sender is to offer these instead.
     missing: list[str] = field(default_factory=list)
 
 

@@ -13,17 +13,28 @@ from transformers import AutoModelForCausalLM, MixtralConfig
 from weights import private_api
 
 
-def test_the_shapes_are_those_that_are_saved(tmp_path):
+def test_the_loading_rules_lead_from_the_saved_names_to_those_in_memory(tmp_path):
     # Its experts are fused in memory, and apart in a checkpoint.
     sizes = {"vocab_size": 16, "hidden_size": 8, "intermediate_size": 4, "num_local_experts": 2}
     heads = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
     config = MixtralConfig(**sizes, **heads, tie_word_embeddings=True)
     model = AutoModelForCausalLM.from_config(config)
-    shapes, tied = private_api.checkpoint_shapes(model)
+    load_as = private_api.loading_rules(model)
     model.save_pretrained(tmp_path)
     saved = load_file(tmp_path / "model.safetensors")
-    assert shapes == {name: tuple(tensor.shape) for name, tensor in saved.items()}
-    assert tied == {"lm_head.weight": "model.embed_tokens.weight"}
+    assert {load_as(name)[0] for name in saved} == model.state_dict().keys() - {"lm_head.weight"}
+    up = load_as("model.layers.0.block_sparse_moe.experts.1.w3.weight")
+    assert up == ("model.layers.0.mlp.experts.gate_up_proj", (1, 1))
+    assert private_api.tied_tensors(model) == {"lm_head.weight": "model.embed_tokens.weight"}
+
+
+def test_a_head_that_drafts_tokens_is_known_to_be_unused(family):
+    assert "^mtp.*" in private_api.unused_tensors(family("qwen3_next").base)
+
+
+def test_peft_adapts_nothing_without_targets(family):
+    model = family("qwen3_moe").new_adapter(1, target_modules=private_api.no_targets())
+    assert not any("lora_" in name for name in model.state_dict())
 
 
 def test_causal_models_are_known_by_their_type():

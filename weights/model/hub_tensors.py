@@ -14,9 +14,17 @@ from rollgraph.protocol.folders import INDEX_FILE, WEIGHTS_FILE, StoredTensor
 from rollgraph.protocol.tensors import Buffer
 from weights import private_api
 from weights.model.hub_files import is_there
+from weights.model.info import ModelInfo
 
 THREADS = 8
 TIMEOUT_S = 30
+
+
+def configured_tensors(model: ModelInfo) -> dict[str, StoredTensor]:
+    """Those of the graph's own checkpoint, wherever it is."""
+    if model.revision:
+        return HubModel(model.source, model.revision).tensors()
+    return folders.in_folder(Path(model.source))
 
 
 class HubModel:

@@ -1,6 +1,7 @@
 """What every part of the graph must agree on about the base model."""
 
 import contextlib
+import copy
 import hashlib
 import os
 from dataclasses import dataclass, field
@@ -119,7 +120,10 @@ class ModelInfo:
         import torch
 
         with torch.device("meta"):
-            return self.auto_class().from_config(config, trust_remote_code=self.trust_remote_code)
+            # Any other type would be torch's default for a moment, on an engine's thread too.
+            return self.auto_class().from_config(
+                copy.deepcopy(config), dtype=torch.float32, trust_remote_code=self.trust_remote_code
+            )
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):

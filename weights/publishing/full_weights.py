@@ -38,7 +38,11 @@ class FullWeightsPublisher:
             if made_before := self._publisher.check_request(request):
                 return wire.OfferReply(made_before)
             self._check_policy(request.policy)
-            manifest = await asyncio.to_thread(self._layout.check, request.manifest, request.config)
+            offered = request.manifest
+            recipes = await asyncio.to_thread(self._layout.recipes, offered, request.config)
+            if {recipe.name for recipe in recipes} != {tensor.name for tensor in offered}:
+                return wire.OfferReply(recipes=recipes)
+            manifest = await asyncio.to_thread(self._layout.complete, offered)
             changed = self._store.changed
             earlier = self._stored_folders()
             writer = await asyncio.to_thread(self._uploads.open, upload_id, manifest, earlier)
@@ -46,6 +50,7 @@ class FullWeightsPublisher:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(changed.wait(), TURN_WAIT_S)
                 return wire.OfferReply()
+            await asyncio.to_thread(self._layout.fill, writer)
             if missing := writer.missing:
                 return wire.OfferReply(missing=[tensor.name for tensor in missing])
             return wire.OfferReply(await self._complete(request, writer))

@@ -5,20 +5,18 @@ import functools
 import os
 import re
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from cachetools import LRUCache, cachedmethod
 from pydantic import TypeAdapter
 
 from rollgraph.errors import InvalidAdapter, RollgraphError, Unavailable, UnknownVersion
-from rollgraph.protocol import folders
 from rollgraph.protocol.folders import StoredTensor
 from rollgraph.protocol.probe import BASE_NAME, PROBE_KEY, Probe, Sample, plain_name, probe_stored
 from rollgraph.protocol.tensors import Array, Buffer
 from weights.adapter import base_key
 from weights.disk import with_retries
-from weights.model.hub_tensors import HubModel
+from weights.model.hub_tensors import HubModel, configured_tensors
 from weights.model.info import ModelInfo
 from weights.store.versions import VersionStore
 from weights.validate.likeness import BaseWeights
@@ -83,7 +81,7 @@ class Lineage:
                 owner = f"version {base_key(base)}" if base else repr(self._model.name)
                 raise InvalidAdapter(
                     f"{name} is not a LoRA matrix, nor an unchanged tensor of {owner}: "
-                    "only LoRA matrices can be published in an adapter"
+                    "to train the embeddings or the head, name them in modules_to_save"
                 )
 
     def _first_fit(self, probe: Probe, usual: int, named: int | None) -> int | None:
@@ -134,9 +132,7 @@ class Lineage:
     def _weights(self, base: int) -> BaseWeights:
         if base:
             return BaseWeights(self._stored_tensors(base))
-        if self._model.revision:
-            return BaseWeights(HubModel(self._model.source, self._model.revision).tensors())
-        return BaseWeights(with_retries(folders.in_folder, Path(self._model.source)))
+        return BaseWeights(with_retries(configured_tensors, self._model))
 
     def _stored_tensors(self, base: int) -> dict[str, StoredTensor]:
         manifest = self._store.read_manifest(base)
