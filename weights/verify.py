@@ -1,21 +1,27 @@
 """The weights actor's part of `verify`. Its yardsticks use no code of any backend."""
 
 import math
+import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rollgraph.errors import InvalidRequest
-from rollgraph.protocol.folders import in_folder
+from rollgraph.protocol.folders import in_file, in_folder, read_file
 from rollgraph.protocol.tensors import unpack
 from rollgraph.protocol.wire import Evidence
 from rollgraph.training.judge import EPSILON, judge, sketches
 from rollgraph.transport.runtime import Runtime
 from rollgraph.types import Verification
-from weights.adapter import VersionKey, base_key
+from weights.adapter import PEFT_PREFIX, VersionKey, base_key
 from weights.api import StoredFacts
 from weights.disk import as_unavailable
 from weights.model.info import ModelInfo
+from weights.names import has_text_names
+from weights.store.folder import WEIGHTS_FILE
 from weights.store.versions import VersionStore
+from weights.text_weights import loadable
 
 SAMPLED_TENSORS = 32
 SAMPLED_ROWS = 16
@@ -45,31 +51,47 @@ async def judge_stored(
             "model, and the quantized one or the GGUF a pool's; or pass `against`"
         )
     base = base_key(store.base_of(key))
-    if base.number:
-        model = replace(model, source=str(store.path(base)), revision=None)
+    weights = store.path(base) if base.number else None
     adapter = store.path(key) if key.number and key != base else None
-    return await runtime.run_apart(_judge_by_reference, model, adapter, evidence)
+    return await runtime.run_apart(_judge_by_reference, model, weights, adapter, evidence)
 
 
 def _judge_by_reference(
-    info: ModelInfo, adapter: Path | None, evidence: Evidence
+    info: ModelInfo, weights: Path | None, adapter: Path | None, evidence: Evidence
 ) -> list[Verification]:
     """The reference is transformers + peft in float32, on the CPU."""
     import torch
-    from peft import PeftModel
     from transformers.utils.logging import disable_progress_bar
 
     disable_progress_bar()
-    model = info.auto_class().from_pretrained(
-        info.source,
-        revision=info.revision,
-        trust_remote_code=info.trust_remote_code,
-        dtype=torch.float32,
-        use_safetensors=True,
-    )
-    if adapter:
-        model = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-    return judge(model, evidence)
+    with tempfile.TemporaryDirectory() as scratch:
+        if weights:
+            source = loadable(info, weights, Path(scratch) / "weights")
+            info = replace(info, source=str(source), revision=None)
+        model = info.auto_class().from_pretrained(
+            info.source,
+            revision=info.revision,
+            trust_remote_code=info.trust_remote_code,
+            dtype=torch.float32,
+            use_safetensors=True,
+        )
+        if adapter:
+            _put_on(model, adapter, info.multimodal)
+        # The reference has the stored adapter itself, so there are no values to compare.
+        return judge(model, replace(evidence, sketches=[]))
+
+
+def _put_on(model: Any, adapter: Path, multimodal: bool) -> None:
+    """An adapter is stored under the names of the class that it was made on."""
+    from peft import PeftModel
+
+    from weights.model.text_model import text_model
+
+    names = in_file(partial(read_file, adapter / WEIGHTS_FILE))
+    as_text = multimodal and has_text_names(name.removeprefix(PEFT_PREFIX) for name in names)
+    adapted = text_model(model) if as_text else model
+    PeftModel.from_pretrained(adapted, adapter, torch_device="cpu")
+    model.set_output_embeddings(adapted.get_output_embeddings())
 
 
 def _rounds_away(dtype: str | None, original: ModelInfo, trained: Path) -> bool:

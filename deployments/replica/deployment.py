@@ -147,7 +147,8 @@ class Replica(Endpoint):
         backend = await asyncio.wrap_future(engine_loop.backend)
         # Nothing says how close a copy with other weights files is.
         inexact = rounded or local.fingerprint != model.fingerprint
-        self._serve(engine_loop, WeightLoader(engine_loop, self._weight_files, shards), model)
+        loader = WeightLoader(engine_loop, self._weight_files, shards, model)
+        self._serve(engine_loop, loader, model)
         self._info = replace(
             self._info, dtype=backend.dtype, approximate=inexact, fingerprint=model.fingerprint
         )

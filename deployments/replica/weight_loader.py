@@ -9,18 +9,25 @@ from deployments.replica.engine_loop import EngineLoop
 from deployments.replica.shards import RayShards
 from deployments.replica.weight_files import WeightFiles
 from rollgraph.errors import RollgraphError
+from weights.model.info import ModelInfo
+from weights.text_weights import loadable
 
 
 class WeightLoader:
     """Owns the changes from one `WeightsState` to the next. It takes one command at a time."""
 
     def __init__(
-        self, engine_loop: EngineLoop, weight_files: WeightFiles, shards: RayShards | None
+        self,
+        engine_loop: EngineLoop,
+        weight_files: WeightFiles,
+        shards: RayShards | None,
+        model: ModelInfo,
     ) -> None:
         self._engine_loop = engine_loop
         self._engine = engine_loop.backend.result()
         self._weight_files = weight_files
         self._shards = shards
+        self._model = model
 
     @property
     def state(self) -> WeightsState:
@@ -47,6 +54,8 @@ class WeightLoader:
     async def _load(self, base: int) -> Ack:
         try:
             folder = await self._weight_files.fetch(base)
+            if folder:
+                folder = await asyncio.to_thread(loadable, self._model, folder, folder / "whole")
             if self._shards:
                 await self._shards.fetch(base)
         except (RollgraphError, OSError) as error:  # the engine has not been touched

@@ -50,13 +50,14 @@ def sketches(matrices: Iterable[Array]) -> list[str]:
 
     picked = [m.reshape(-1)[:: max(1, m.size // SKETCH_VALUES)].copy() for m in matrices]
     forms = picked, map(as_bfloat16, picked), map(as_float16, picked)
-    return [hashlib.sha256(b"".join(sorted(map(bytes, form)))).hexdigest() for form in forms]
+    # A tied matrix counts once, as a file has it twice and a model only once.
+    return [hashlib.sha256(b"".join(sorted({*map(bytes, form)}))).hexdigest() for form in forms]
 
 
 def _differs(model: Any, stored: list[str]) -> bool:
     """Either adapter may be the other one rounded to 16 bits."""
     tensors = unpack(adapters.export(model)[1])[0]
-    own = sketches(tensor for name, tensor in tensors.items() if ".lora_" in name)
+    own = sketches(tensors.values())
     return own[0] not in stored and stored[0] not in own
 
 
@@ -117,7 +118,7 @@ class _TorchReference:
             raise InvalidRequest(
                 "against: the model is sharded or has no values", "against"
             ) from None
-        self.has_adapter = hasattr(model, "peft_config")
+        self.has_adapter = any(hasattr(module, "adapter_layer_names") for module in model.modules())
         self.quantized = bool(getattr(model, "is_quantized", False))
         self._model = model
         self._epsilon = 0.0  # of the coarsest type that the model has been seen to compute in
@@ -167,11 +168,17 @@ class _TorchReference:
     @contextlib.contextmanager
     def _without_adapter(self) -> Iterator[None]:
         from peft.tuners.tuners_utils import BaseTunerLayer
+        from peft.utils import ModulesToSaveWrapper
 
         # peft's switch also resets which parameters are trained.
         trained = {parameter: parameter.requires_grad for parameter in self._model.parameters()}
-        layers = [one for one in self._model.modules() if isinstance(one, BaseTunerLayer)]
-        layers = [layer for layer in layers if not layer.disable_adapters and not layer.merged]
+        layers: list[Any] = [
+            module
+            for module in self._model.modules()
+            if isinstance(module, ModulesToSaveWrapper)
+            or (isinstance(module, BaseTunerLayer) and not module.merged)
+        ]
+        layers = [layer for layer in layers if not layer.disable_adapters]
         for layer in layers:
             layer.enable_adapters(False)
         try:
