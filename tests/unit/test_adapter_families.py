@@ -125,6 +125,17 @@ def test_an_adapter_that_was_made_on_the_text_model(family, name, config, tmp_pa
     assert_served(family(name), text.new_adapter(1, **config), tmp_path, text.load)
 
 
+def test_an_adapter_with_the_names_of_transformers_4(family):
+    model = family("gemma3")
+    trained = model.new_adapter(1, target_modules=["q_proj"])
+    older = {}
+    for name, tensor in get_peft_model_state_dict(trained).items():
+        name = name.replace(".model.language_model.", ".language_model.model.")
+        older[name.replace(".model.vision_tower.", ".vision_tower.vision_model.")] = tensor
+    _, buffer = stored(model, older, trained.peft_config["default"])
+    assert buffer.tobytes() == stored(model, trained)[1].tobytes()
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])
 def test_mlx_lms_adapter_on_a_multimodal_checkpoint(family, name):

@@ -41,7 +41,10 @@ def saved_name(name: str) -> str:
 
 def slot_key(name: str) -> str:
     """The same for every spelling of a tensor's name."""
-    return text_name(saved_name(name))
+    key = text_name(saved_name(name))
+    if is_in_tower(key):  # transformers 4 nested the towers in another way.
+        return key.removeprefix("model.").replace("vision_tower.vision_model.", "vision_tower.")
+    return key
 
 
 class Plan:
