@@ -65,17 +65,21 @@ class Checkpoint:
         # The experts of a layer are cut from its two fused tensors in turns.
         read = lru_cache(2)(lambda name: self._tensors[name][2]())
 
-        def join(pieces: list[Piece]) -> Buffer:
-            parts = [read(name)[start:end] for name, start, end in pieces]
-            return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        def make(recipe: Recipe) -> Buffer:
+            parts = [read(name)[start:end] for name, start, end in recipe.pieces]
+            data = parts[0] if len(parts) == 1 else np.concatenate(parts)
+            if recipe.transposed:
+                *outer, rows, columns = recipe.shape
+                return data.reshape(*outer, columns, rows, -1).swapaxes(-2, -3).flatten()
+            return data
 
         own = {tensor.name: tensor for tensor in self.manifest}
         tensors: dict[str, _Stored] = {}
         digests = {}
         for recipe in recipes:
             source = own[recipe.pieces[0][0]]
-            tensors[recipe.name] = source.dtype, recipe.shape, partial(join, recipe.pieces)
-            if recipe.pieces == [(source.name, 0, source.size)]:
+            tensors[recipe.name] = source.dtype, recipe.shape, partial(make, recipe)
+            if recipe.pieces == [(source.name, 0, source.size)] and not recipe.transposed:
                 digests[recipe.name] = source.digest
         return Checkpoint(tensors, self.config, digests)
 

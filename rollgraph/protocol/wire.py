@@ -233,6 +233,7 @@ class Recipe:
     name: str
     shape: tuple[int, ...]
     pieces: list[Piece]
+    transposed: bool = False  # In the pieces, the last two axes are the other way round.
 
 
 @dataclass

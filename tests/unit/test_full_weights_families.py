@@ -81,6 +81,16 @@ def test_experts_are_fused_where_the_checkpoint_has_them_fused(family, tmp_path)
     assert stored(layout_of(fused), tmp_path / "apart") == in_folder(tmp_path / "expected")
 
 
+def test_experts_are_transposed_where_the_checkpoint_has_them_so(tmp_path):
+    def as_released(tensors):
+        return {k: t.mT.contiguous() if ".experts." in k else t for k, t in tensors.items()}
+
+    model = families.build(tmp_path / "plain", "qwen3_vl_moe", moe_intermediate_size=16)
+    released = rewritten(model, tmp_path / "released", as_released)
+    for form in (released.source, *forms(released.base, tmp_path)):
+        assert stored(layout_of(released), form) == in_folder(released.source)
+
+
 def test_what_transformers_does_not_load_comes_from_the_checkpoint(family, tmp_path):
     draft = {"mtp.fc.weight": torch.ones(4, 4)}
     plain = family("qwen3_next")

@@ -40,7 +40,7 @@ class FullWeightsPublisher:
             self._check_policy(request.policy)
             offered = request.manifest
             recipes = await asyncio.to_thread(self._layout.recipes, offered, request.config)
-            if {recipe.name for recipe in recipes} != {tensor.name for tensor in offered}:
+            if {(r.name, r.shape) for r in recipes} != {(t.name, t.shape) for t in offered}:
                 return wire.OfferReply(recipes=recipes)
             manifest = await asyncio.to_thread(self._layout.complete, offered)
             changed = self._store.changed

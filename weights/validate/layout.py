@@ -160,11 +160,15 @@ class Layout:
         return recipes
 
     def _renamed(self, tensor: TensorInfo, name: str) -> Recipe:
-        if tensor.shape != self._shapes[name]:
-            raise InvalidAdapter(
-                f"{tensor.name} has shape {tensor.shape}, not {self._shapes[name]}"
-            )
-        return Recipe(name, tensor.shape, [(tensor.name, 0, tensor.size)])
+        shape = self._shapes[name]
+        # transformers transposes some checkpoints' experts as it loads them, as Qwen3-VL's.
+        is_loaded = tensor.shape == self._spelling.shapes.get(text_name(name)) != shape
+        transposed = (
+            is_loaded and len(shape) == 3 and tensor.shape == (shape[0], shape[2], shape[1])
+        )
+        if tensor.shape != shape and not transposed:
+            raise InvalidAdapter(f"{tensor.name} has shape {tensor.shape}, not {shape}")
+        return Recipe(name, shape, [(tensor.name, 0, tensor.size)], transposed)
 
     def _borrow(self, name: str) -> TensorInfo:
         if name not in self._borrowed:
