@@ -159,6 +159,20 @@ def test_a_peft_model_follows(targets):
     assert any(gradient.abs().max() > 0 for gradient in take_gradients(model).values())
 
 
+@pytest.mark.parametrize("name", families.MIXTURES)
+def test_an_adapter_on_all_layers_trains_under_checkpointing(family, name):
+    model = family(name).new_adapter(1).train()
+    routing = other_routing(model)
+    expected = gradients_under(model, routing)
+    model.activation_checkpointing_enable()
+    with replay_routing(model, routing):
+        assert torch.equal(own_routing(model, INPUT)[:, :, -1], routing[:, :, -1])
+        loss = loss_of(model)
+    loss.backward()
+    assert any(gradient.abs().max() > 0 for gradient in expected.values())
+    assert_close(take_gradients(model), expected)
+
+
 def test_the_hooks_go_with_the_graph():
     model = new_model("qwen3_moe")
     with replay_routing(model, other_routing(model)):
