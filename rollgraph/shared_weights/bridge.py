@@ -12,6 +12,7 @@ from typing import IO, Any
 
 from rollgraph import private_api
 from rollgraph.errors import Unavailable
+from rollgraph.protocol.model_class import auto_class, is_multimodal
 
 # The parts of torch's handle to a storage on a GPU, by Atropos's names.
 CUDA_FIELDS = (
@@ -41,7 +42,7 @@ def open_model(bridge_file: str, replica: str) -> Any:
     """A transformers model whose parameters are the replica's."""
     import torch
     from accelerate import init_empty_weights  # type: ignore[import-untyped]
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
     try:
         bridge = json.loads(Path(bridge_file).read_bytes())
@@ -60,10 +61,9 @@ def open_model(bridge_file: str, replica: str) -> Any:
         storage, dtype = storage_of(handle), getattr(torch, handle["dtype"].removeprefix("torch."))
         layout = handle["tensor_storage_offset"], handle["shape"], handle["stride"]
         state[name] = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
+    config = AutoConfig.for_model(**bridge["model_config"])
     with init_empty_weights(include_buffers=False):
-        model: Any = AutoModelForCausalLM.from_config(
-            AutoConfig.for_model(**bridge["model_config"])
-        )
+        model = auto_class(is_multimodal(config)).from_config(config)
     model.load_state_dict(state, assign=True)
     model.tie_weights()
     return model.to(storage.device).eval()

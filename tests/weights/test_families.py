@@ -7,6 +7,7 @@ from rollgraph import InvalidAdapter
 from rollgraph.protocol.wire import Recipe
 from tests.support import memory
 from tests.support.families import WITH_TEXT_CLASS, as_text_model, ids
+from tests.support.graphs import pool
 from tests.support.models import Model, assert_true_to
 from weights.validate.layout import Layout
 
@@ -68,6 +69,23 @@ def test_adapters_rollbacks_and_full_weights(family, name):
         assert [version.base for version in client.versions()[-2:]] == [full, 0]
         client.rollback(0)
         assert_true_to(model.base, client.generate([ids(9)], max_tokens=6)[0], unlike=on_top)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma3"])
+def test_a_step_on_shared_weights(family, name):
+    model, pools = family(name), [pool("cpu", shared_weights="announced")]
+    with memory.deploy(model=model.source, pools=pools) as graph:
+        graph.wait_for_replicas(1)
+        client, shared = graph.client, graph.client.attach()
+        with shared.step():
+            shared.model.load_state_dict(model.retrained(1).state_dict())
+        [group] = client.generate([ids(9)], max_tokens=6)
+        assert_true_to(model.retrained(1), group, unlike=model.base)
+        assert_true_to(shared.model, group)
+        client.rollback(0)
+        assert_true_to(
+            model.base, client.generate([ids(9)], max_tokens=6)[0], unlike=model.retrained(1)
+        )
 
 
 def test_full_weights_that_an_earlier_release_stored_as_the_text_model(family, monkeypatch):

@@ -7,15 +7,11 @@ from typing import Any
 
 from huggingface_hub.errors import GatedRepoError, OfflineModeIsEnabled
 from huggingface_hub.utils.tqdm import disable_progress_bars
-from transformers import (
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
-    AutoTokenizer,
-    GenerationConfig,
-)
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from rollgraph.protocol.experts import experts_of
 from rollgraph.protocol.folders import INDEX_FILE, WEIGHTS_FILE, shards
+from rollgraph.protocol.model_class import is_multimodal
 from weights import private_api
 from weights.model import gguf, hub_files, vision
 from weights.model.info import Gguf, ModelInfo, SetupError
@@ -43,7 +39,7 @@ def describe(
             ) from error
         raise SetupError(f"model {name!r} cannot be read: {_first_line(error)}") from error
     remote_model = trusted and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    multimodal = not remote_model and _is_multimodal(config)
+    multimodal = not remote_model and is_multimodal(config)
     if not (private_api.is_causal(config.model_type) or multimodal or remote_model):
         raise SetupError(f"model {name!r} is a {config.model_type}, not a causal language model")
     # transformers makes up an empty tokenizer when the files are missing.
@@ -72,12 +68,6 @@ def describe(
         vision=multimodal and vision.takes_images(config.model_type, folder),
         gguf=packed,
     )
-
-
-def _is_multimodal(config: Any) -> bool:
-    """Whether it is a causal text model inside a larger one."""
-    inside = config.get_text_config() is not config and not config.is_encoder_decoder
-    return inside and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 def _metadata_folder(name: str, source: str, revision: str | None, with_code: bool) -> Path:

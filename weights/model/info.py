@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from rollgraph.errors import UnknownVersion
 from rollgraph.protocol.experts import Experts
 from rollgraph.protocol.folders import INDEX_FILE, WEIGHTS_FILE, weights_files
+from rollgraph.protocol.model_class import auto_class
 
 
 class SetupError(Exception):
@@ -104,9 +105,7 @@ class ModelInfo:
 
     def auto_class(self) -> Any:
         """transformers' class for loading it."""
-        from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
-
-        return AutoModelForImageTextToText if self.multimodal else AutoModelForCausalLM
+        return auto_class(self.multimodal)
 
     def config(self) -> Any:
         from transformers import AutoConfig
