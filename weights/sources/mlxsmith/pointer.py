@@ -78,7 +78,7 @@ class Pointer:
         metadata = {"source": new.adapter_path, "pointer_version": new.version}
         request = PublishRequest(None, DEFAULT_POLICY, id, metadata, None, {})
         if not self._publisher.check_request(request):
-            empty = self._publisher.lora.empty_adapter
+            empty = self._publisher.lora.no_adapter
             read = partial(adapters.export, folder) if folder else empty
             with as_unavailable("nothing was stored"):
                 request.config, request.tensors = await asyncio.to_thread(read)
