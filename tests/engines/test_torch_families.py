@@ -7,12 +7,12 @@ import torch
 from transformers import Mxfp4Config
 
 from deployments.backends.base import Steering
-from deployments.backends.pytorch import attention, recurrent
+from deployments.backends.pytorch import bundle_attention, recurrent
 from deployments.backends.pytorch.batched import BatchedModel
 from deployments.backends.pytorch.general import GeneralModel, UncachedModel
-from tests.support import decoders, families, models
+from tests.support import decoders, families
 from tests.support.engines import Engine
-from tests.support.families import ids
+from tests.support.families import ids, unnamed
 from tests.support.models import TOLERANCE, assert_true_to, gap, logprobs
 from weights.model.info import SetupError
 
@@ -26,11 +26,6 @@ UNNAMED = [
     ("bloom", GeneralModel, {}),  # has an attention of its own
     ("mamba", GeneralModel, {"state_size": 8}),
 ]
-
-
-def unnamed(folder, family, **changes):
-    small = {"vocab_size": families.VOCABULARY, **changes}
-    return models.Model(models.build(folder, family, tokenizer=models.byte_tokenizer(), **small))
 
 
 def assert_serves(engine, model, adapter):
@@ -160,7 +155,7 @@ def test_a_hybrid_shares_its_prefill_and_reuses_its_prefixes(family, name):
 @pytest.mark.parametrize("gathered", [False, True])
 def test_a_hybrid_mixture_is_right_when_its_cache_is_crowded(family, monkeypatch, gathered):
     if gathered:  # as on CUDA and MPS
-        monkeypatch.setattr(attention, "reads_in_place", lambda cache: False)
+        monkeypatch.setattr(bundle_attention, "reads_in_place", lambda cache: False)
     model, rng = family("qwen3_next"), random.Random(0)
     engine = Engine(model.source, context=128, cache_gb=0.0004, max_batch_tokens=40)
     assert 1 < engine.backend._states < 6

@@ -9,6 +9,7 @@ import torch
 import transformers
 from transformers import AutoConfig
 
+from tests.support import models
 from tests.support.models import CONTEXT, EOS, Model, byte_tokenizer, chat_template
 
 VOCABULARY = 320
@@ -232,6 +233,12 @@ def build(folder, family, seed=0, **changes):
         _save_qwen_processors(Path(folder), family)
     tokenizer.save_pretrained(folder)
     return Family(str(folder))
+
+
+def unnamed(folder, family, **changes):
+    """A text model of a family that is not among `FAMILIES`."""
+    small = {"vocab_size": VOCABULARY, **changes}
+    return Model(models.build(folder, family, tokenizer=byte_tokenizer(), **small))
 
 
 def _save_qwen_processors(folder, family):

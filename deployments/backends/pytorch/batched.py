@@ -9,6 +9,7 @@ from torch import Tensor
 
 from deployments.backends.base import EngineSpec
 from deployments.backends.pytorch import Options, attention, device, quantized
+from deployments.backends.pytorch.bundle_attention import BundlePlan
 from deployments.backends.pytorch.cpu import library
 from deployments.backends.pytorch.cpu.layers import Layers, suits
 from deployments.backends.pytorch.cpu.linear import KernelProjection
@@ -22,8 +23,10 @@ from deployments.backends.pytorch.linear import (
 )
 from deployments.backends.pytorch.model import Model
 from deployments.backends.pytorch.recurrent import RecurrentLayers
+from deployments.backends.pytorch.scheduler import Chunk
 from deployments.backends.pytorch.step import Queries, Step
 from deployments.backends.pytorch.survey import survey
+from deployments.backends.pytorch.transfers import Arrays
 from deployments.backends.vision_cache import VisionEncoderCache
 from rollgraph.protocol.tensors import Array
 
@@ -56,6 +59,9 @@ class BatchedModel(Model):
                 self._cache.append(device.reserve((slots, *layer.slot), self.dtype, self.device))
             else:
                 self._cache.append(self._cache[layer.borrows])
+
+    def arrays(self, chunks: list[Chunk]) -> Arrays:
+        return self._recurrent.arrays(chunks)
 
     def release(self) -> None:
         super().release()
@@ -93,8 +99,11 @@ class BatchedModel(Model):
             self._fused = Layers(self._kernels, model, projections, self._layers)
         return projections
 
+    def _plan(self, step: Step) -> attention.Plan:
+        return BundlePlan(step, self._layers, self._cache)
+
     def _stock(self, step: Step) -> tuple[Tensor, Queries]:
-        plan = attention.Plan(step, self._layers, self._cache)
+        plan = self._plan(step)
         with attention.through(plan.attend), self._recurrent.running(step), self._steered(step):
             output = self._model(
                 input_ids=step.tokens[None],

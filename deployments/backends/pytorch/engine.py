@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,15 @@ from weights.adapter import Adapter, VersionKey
 PROBE_BATCH_TOKENS = 24  # fewer than the probe's prompt, so that it is prefilled in parts
 
 
+@dataclass
+class _Draws:
+    """The tokens that a step will sample. They are listed first, to be part of its one upload."""
+
+    each: list[Draw] = field(default_factory=list)
+    sequences: list[Sequence] = field(default_factory=list)
+    routed: dict[int, Slots] = field(default_factory=dict)  # by draw, whose routing goes with it
+
+
 class TorchBackend:
     """Owns a model and the scheduler of its cache. It raises if the two fail the probe."""
 
@@ -43,6 +52,7 @@ class TorchBackend:
         self.dtype = str(model.dtype).removeprefix("torch.")
         self._model = model
         self._sharing = spec.sharing
+        self._vocab_size = spec.model.vocab_size
         sizes = model.slot_bytes, model.state_bytes
         self._slots, self._states = device.cache_size(options, spec, *sizes, model.device)
         self._grammars = Grammars(spec.model)
@@ -111,11 +121,13 @@ class TorchBackend:
         self._draft(chunks)
         # The positions of each chunk whose logits are wanted.
         wanted = [range(max(c.start, c.sequence.first_needed), c.end) for c in chunks]
-        step = Step(chunks, wanted, self._model.device)
+        draws = self._draws(chunks, wanted)
+        arrays = self._model.arrays(chunks) | sampler.arrays(draws.each, self._vocab_size)
+        step = Step(chunks, wanted, arrays, self._model.device)
         logits, queries = self._model.forward(step)
         if queries:
             self._watch(step, queries)
-        results = self._score(chunks, wanted, logits) + self._sample(chunks, wanted, logits)
+        results = self._score(chunks, wanted, logits) + self._sample(draws, step, logits)
         if ended := {result.id for result in results if result.finish}:
             self.abort(ended)
         return results
@@ -165,8 +177,6 @@ class TorchBackend:
         for chunk, rows in zip(step.chunks, step.rows, strict=True):
             sequence = chunk.sequence
             if (first := sequence.first_watched) is not None and first < chunk.end:
-                if first >= chunk.start:
-                    self._attention[sequence] = Attention(len(sequence.tokens))
                 own = slice(rows.start + max(0, first - chunk.start), rows.stop)
                 keys = queries.keys[torch.from_numpy(sequence.slots)]
                 self._attention[sequence].add(queries, own, keys)
@@ -185,17 +195,16 @@ class TorchBackend:
             row += len(rows)
         return results
 
-    def _sample(self, chunks: list[Chunk], wanted: list[range], logits: Tensor) -> list[Result]:
-        sequences: list[Sequence] = []
-        draws = []
-        sources = []  # each draw's row of the logits: a group's first draws share one
-        routed: dict[int, Slots] = {}  # by draw, the slots whose routing goes with its token
+    def _draws(self, chunks: list[Chunk], wanted: list[range]) -> _Draws:
+        draws = _Draws()
         row = 0
         for chunk, rows in zip(chunks, wanted, strict=True):
             sequence = chunk.sequence
             task = sequence.task
+            if (watched := sequence.first_watched) is not None and watched >= chunk.start:
+                self._attention[sequence] = Attention(len(sequence.tokens))
             if rows and isinstance(task, Generation):
-                sequences.append(sequence)
+                draws.sequences.append(sequence)
                 seen = self._attention.get(sequence)
                 for sample, (offset, position) in product(sequence.samples, enumerate(rows)):
                     known = sequence.tokens[: position + 1] if sequence.drafted else sequence.tokens
@@ -203,19 +212,23 @@ class TorchBackend:
                     cursor = self._cursors.get(sample.id)
                     if task.sampling.routed_experts:
                         first = 0 if sampled == len(sample.token_ids) else position
-                        routed[len(draws)] = sequence.slots[first : position + 1]
-                    draws.append(Draw(sample, task.sampling, known, sampled, cursor, seen))
-                    sources.append(row + offset)
+                        draws.routed[len(draws.each)] = sequence.slots[first : position + 1]
+                    draws.each.append(
+                        Draw(sample, task.sampling, known, sampled, cursor, seen, row + offset)
+                    )
             row += len(rows)
-        if not draws:
+        return draws
+
+    def _sample(self, draws: _Draws, step: Step, logits: Tensor) -> list[Result]:
+        if not draws.each:
             return []
-        if sources != list(range(row)):
-            logits = logits[sources]
-        drawn = sampler.sample(logits, draws)
-        for index, slots in routed.items():
-            if isinstance(token := drawn[index], Token):
-                token.routed_experts = self._model.experts.routing(slots)
-        return self._advance(sequences, iter(drawn))
+        drawn = sampler.sample(logits, draws.each, step.uploaded)
+        if draws.routed:
+            routings = self._model.experts.routing(list(draws.routed.values()))
+            for index, routing in zip(draws.routed, routings, strict=True):
+                if isinstance(token := drawn[index], Token):
+                    token.routed_experts = routing
+        return self._advance(draws.sequences, iter(drawn))
 
     def _advance(self, sequences: list[Sequence], drawn: Iterator[Result]) -> list[Result]:
         """Give each sequence its new tokens, and return those that stand."""

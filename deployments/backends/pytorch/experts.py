@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from deployments.backends.base import Generation, Task
-from deployments.backends.pytorch import private_api
+from deployments.backends.pytorch import device, private_api
 from deployments.backends.pytorch.cache import Slots
 from deployments.backends.pytorch.linear import AdapterRuns
 from deployments.backends.pytorch.step import Step
+from deployments.backends.pytorch.transfers import upload_one
 from weights.names import is_in_tower, text_name
 
 
@@ -26,7 +27,7 @@ class Experts:
         self._count = 0  # of the experts in a layer
         self._slots = 0
         self._chosen: dict[int, Tensor] = {}  # in the current step, by layer
-        self._table: NDArray[np.unsignedinteger] | None = None
+        self._table: Tensor | None = None
 
     def attach(self, model: Any) -> dict[str, tuple[int, int, int]]:
         """Returns the weights that take an adapter, each with its experts, outputs and inputs."""
@@ -55,16 +56,19 @@ class Experts:
         """Keep the routing of the forward pass that has just run."""
         if not self._chosen:
             return
-        chosen = torch.stack(list(self._chosen.values()), 1).cpu().numpy()
+        nothing = torch.zeros_like(next(iter(self._chosen.values())))
+        chosen = torch.stack([self._chosen.get(layer, nothing) for layer in range(self._layers)], 1)
         if self._table is None:
-            kind = np.uint8 if self._count <= 256 else np.uint16
-            self._table = np.zeros((self._slots, self._layers, chosen.shape[2]), kind)
-        self._table[step.new_slots()[:, None], list(self._chosen)] = chosen
+            kind = torch.uint8 if self._count <= 256 else torch.int16
+            self._table = device.reserve((self._slots, *chosen.shape[1:]), kind, chosen.device)
+        self._table[step.new_slots] = chosen.to(self._table.dtype)
 
-    def routing(self, slots: Slots) -> NDArray[np.unsignedinteger]:
-        """[slots, layers, k]"""
+    def routing(self, runs: list[Slots]) -> list[NDArray[np.unsignedinteger]]:
+        """[slots, layers, k] for each run of slots."""
         assert self._table is not None
-        return self._table[slots]
+        slots = upload_one(np.concatenate(runs), np.int64, self._table.device)
+        joined = self._table[slots].cpu().numpy().view(f"u{self._table.itemsize}")
+        return np.split(joined, np.cumsum([len(run) for run in runs])[:-1])
 
     def _call(self, layer: int, name: str, module: Any, stock: Any, *args: Any, **more: Any) -> Any:
         hidden, chosen, shares = *args, *more.values()

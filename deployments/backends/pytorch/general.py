@@ -54,7 +54,7 @@ class GeneralModel(Model):
         return logits
 
     def _run(self, chunk: Chunk, wanted: range, **arguments: Any) -> tuple[Tensor, Any]:
-        step = Step([chunk], [wanted], self.device)
+        step = Step([chunk], [wanted], {}, self.device)
         with self.adapters.applied_to_all(chunk.sequence.task.version), self._steered(step):
             output = self._model(input_ids=step.tokens[None], logits_to_keep=step.keep, **arguments)
         self.experts.record(step)

@@ -17,8 +17,10 @@ from deployments.backends.pytorch.device import pick_device, pick_dtype
 from deployments.backends.pytorch.experts import Experts
 from deployments.backends.pytorch.linear import Projection
 from deployments.backends.pytorch.loading import Loader
+from deployments.backends.pytorch.scheduler import Chunk
 from deployments.backends.pytorch.sharing import SharedParameters
 from deployments.backends.pytorch.step import Queries, Step
+from deployments.backends.pytorch.transfers import Arrays
 
 
 class Model(ABC):
@@ -68,6 +70,10 @@ class Model(ABC):
     def refusal(self, task: Task) -> str | None:
         """Why it cannot run a task, for causes that only the loaded model shows."""
         return self.experts.refusal(task)
+
+    def arrays(self, chunks: list[Chunk]) -> Arrays:
+        """What `forward` will need on the device, to be uploaded with the step."""
+        return {}
 
     @abstractmethod
     def forward(self, step: Step) -> tuple[Tensor, Queries | None]:

@@ -16,8 +16,10 @@ from torch import Tensor
 from transformers.activations import ACT2FN
 
 from deployments.backends.pytorch import device, private_api
+from deployments.backends.pytorch.scheduler import Chunk
 from deployments.backends.pytorch.states import ZERO
 from deployments.backends.pytorch.step import Step
+from deployments.backends.pytorch.transfers import Arrays
 
 Forward = Callable[[int, Any, Tensor], Tensor]  # a layer's place, the layer, and its input
 
@@ -56,6 +58,9 @@ class RecurrentLayers:
     def release(self) -> None:
         self._states = []
 
+    def arrays(self, chunks: list[Chunk]) -> Arrays:
+        return _indices(chunks, self._states[0][0].shape[1]) if self._states else {}
+
     def running(self, step: Step) -> contextlib.AbstractContextManager[None]:
         return self._replaced(_Plan(step, self._states).forward if self._states else None)
 
@@ -77,37 +82,38 @@ class RecurrentLayers:
         return self._forward(index, layer, hidden_states)
 
 
+def _indices(chunks: list[Chunk], kept: int) -> Arrays:
+    """`kept` is how many inputs of the convolution a state has."""
+    counts = np.array([chunk.end - chunk.start for chunk in chunks])
+    first_rows = np.cumsum(counts) - counts
+    # The convolution reads a table of every chunk's kept inputs, and then the step's own.
+    taps, tails = [], []
+    for index, (first, count) in enumerate(zip(first_rows, counts, strict=True)):
+        old = np.arange(index * kept, (index + 1) * kept)
+        line = np.concatenate((old, np.arange(first, first + count) + len(chunks) * kept))
+        taps.append(np.lib.stride_tricks.sliding_window_view(line, kept + 1))
+        tails.append(line[-kept:])
+    states = np.array([(chunk.state_in, chunk.state_out) for chunk in chunks]).T
+    return {
+        "taps": np.concatenate(taps).T,
+        "tails": np.array(tails),
+        "states": states,
+        "states_in_order": states[:, np.argsort(counts > 1, kind="stable")],  # decoding first
+        "decoding": first_rows[counts == 1],
+    }
+
+
 class _Plan:
-    """One step's indices, worked out once for all layers."""
+    """One step's work, with the same indices for all layers."""
 
     def __init__(self, step: Step, states: list[tuple[Tensor, Tensor]]) -> None:
         self._states = states
-        kept, count = states[0][0].shape[1], len(step.chunks)
-        # The convolution reads a table of every chunk's kept inputs, and then the step's own.
-        taps, tails = [], []
-        for index, rows in enumerate(step.rows):
-            old = np.arange(index * kept, (index + 1) * kept)
-            line = np.concatenate((old, np.arange(rows.start, rows.stop) + count * kept))
-            taps.append(np.lib.stride_tricks.sliding_window_view(line, kept + 1))
-            tails.append(line[-kept:])
-        single = [rows.stop - rows.start == 1 for rows in step.rows]
-        order = np.argsort(np.logical_not(single), kind="stable")  # the decoding chunks first
-        read, write, first_rows = np.array(
-            [
-                (c.state_in, c.state_out, r.start)
-                for c, r in zip(step.chunks, step.rows, strict=True)
-            ]
-        ).T
-        self._prefills = [step.rows[index] for index in order[sum(single) :]]
-
-        def upload(array: Any) -> Tensor:
-            return torch.tensor(array, device=step.tokens.device)
-
-        self._taps = upload(np.concatenate(taps).T)
-        self._tails = upload(np.array(tails))
-        self._read, self._write = upload(read), upload(write)
-        self._read_in_order, self._write_in_order = upload(read[order]), upload(write[order])
-        self._decoding = upload(first_rows[order[: sum(single)]])
+        self._prefills = [rows for rows in step.rows if rows.stop - rows.start > 1]
+        self._taps = step.uploaded["taps"]
+        self._tails = step.uploaded["tails"]
+        self._read, self._write = step.uploaded["states"]
+        self._read_in_order, self._write_in_order = step.uploaded["states_in_order"]
+        self._decoding = step.uploaded["decoding"]
 
     def forward(self, index: int, layer: Any, hidden: Tensor) -> Tensor:
         """Every state is read before any is written: one chunk's source may be another's target."""

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from deployments.backends.base import (
 from deployments.backends.grammar import Cursor
 from deployments.backends.noise import BLOCK, race_times
 from deployments.backends.pytorch import entropy
+from deployments.backends.pytorch.transfers import Arrays, download, upload, upload_one
 
 LIKELY = 1024  # top_p looks among this many tokens before it sorts the whole vocabulary
 
@@ -34,79 +36,123 @@ class Draw:
     sampled: int  # how many of them are output
     cursor: Cursor | None = None
     attention: entropy.Attention | None = None
+    source: int = 0  # its row of the step's logits. A group's first draws share one.
 
 
-def sample(raw: Tensor, draws: list[Draw]) -> list[Result]:
-    """`raw` is [draws, vocabulary]."""
+def arrays(draws: list[Draw], vocab_size: int) -> Arrays:
+    """What `sample` needs on the device. Only the options beyond a temperature upload more."""
+    seeds, positions = [d.sample.seed for d in draws], [d.sampled for d in draws]
+    between, within = race_times(seeds, positions, vocab_size)
+    return {
+        "between": between,
+        "within": within,
+        "sources": np.array([draw.source for draw in draws], np.int64),
+        "divisors": np.array([draw.sampling.divisor for draw in draws], np.float32),
+    }
+
+
+def sample(raw: Tensor, draws: list[Draw], uploaded: dict[str, Tensor]) -> list[Result]:
+    """`raw` is the step's logits, and `uploaded` has the tensors of `arrays`."""
     params = [draw.sampling for draw in draws]
-    logits = raw.to(torch.float32, copy=True)
+    sources, divisors = uploaded["sources"], uploaded["divisors"][:, None]
+    logits = raw.index_select(0, sources).float()
     _constrain(logits, draws)
     _adjust(logits, draws)
-    choices = _choose_by_entropy(logits, draws)
-    for row, choice in choices.items():
-        params[row] = choice.sampling
-    temperatures = [p.divisor for p in params]
-    if any(t != 1 for t in temperatures):
-        logits /= logits.new_tensor(temperatures)[:, None]
+    if choices := _choose_by_entropy(logits, draws):
+        for row, choice in choices.items():
+            params[row] = choice.sampling
+        divisors = _column([p.divisor for p in params], logits)
+    if any(p.divisor != 1 for p in params):
+        logits /= divisors
     if rows := [row for row, p in enumerate(params) if p.truncates]:
-        logits[rows] = _truncate(logits[rows], [params[row] for row in rows])
+        at = _index(rows, logits)
+        logits[at] = _truncate(logits[at], [params[row] for row in rows])
     logprobs = logits.log_softmax(-1)
     for row in (row for row, choice in choices.items() if choice.keeps_likeliest):
         logprobs[row] = entropy.likeliest_of_draws(logprobs[row])
-    token_ids = _race(torch.exp(logprobs, out=logits), draws)
+    token_ids = _race(torch.exp(logprobs, out=logits), uploaded["between"], uploaded["within"])
     if rows := [row for row, p in enumerate(params) if not p.temperature]:
-        token_ids[rows] = logprobs[rows].argmax(-1)
+        at = _index(rows, logits)
+        token_ids[at] = logprobs[at].argmax(-1)
     drawn = logprobs.gather(1, token_ids[:, None])
-    drawable = drawn.isfinite()
-    masks = {row: logprobs[row].isfinite() for row, p in enumerate(params) if p.mask}
+    masks = _masks(logprobs, [row for row, p in enumerate(params) if p.mask and p.temperature])
+
+    def unshaped(at: slice | Tensor, by: Tensor) -> Tensor:
+        return raw.index_select(0, sources[at]).float().div_(by).log_softmax(-1)
+
     if rows := [row for row, p in enumerate(params) if p.logprobs_mode != "processed"]:
-        by = [temperatures[r] if params[r].logprobs_mode == "temperature" else 1.0 for r in rows]
-        other = (raw[rows].float() / logits.new_tensor(by)[:, None]).log_softmax(-1)
-        logprobs[rows] = other.masked_fill_(~drawable[rows], math.nan)
-    ids = [draw.sample.id for draw in draws]
-    results = _report(logprobs, token_ids, ids, [p.top_logprobs for p in params])
+        by = [params[r].divisor if params[r].logprobs_mode == "temperature" else 1 for r in rows]
+        at = _index(rows, logits)
+        other = unshaped(at, _column(by, logits))
+        logprobs[at] = other.masked_fill_(~drawn[at].isfinite(), math.nan)
+    tops = [p.top_logprobs for p in params]
+    measured = _measure(logprobs, token_ids, max(tops))
+    if reshaped := [row for row, p in enumerate(params) if row in choices or not p.is_tempered]:
+        at = _index(reshaped, logits)
+        tempered = unshaped(at, divisors[at]).gather(1, token_ids[at, None])
+        measured["tempered"] = torch.cat([tempered, drawn[at]], 1)
+    host = download(measured)
+    results = _report(host, [draw.sample.id for draw in draws], tops)
     for row, (result, draw) in enumerate(zip(results, draws, strict=True)):
         if isinstance(result, Token):
             result.finish = draw.sampling.finish(result.token_id, draw.sampled + 1)
-            result.temperature = temperatures[row]
+            result.temperature = params[row].divisor
             if row in choices:
                 result.forced = choices[row].forced
-            if row in masks:
-                greedy = not params[row].temperature
-                result.mask = [result.token_id] if greedy else masks[row].nonzero()[:, 0].tolist()
+            if params[row].mask:
+                result.mask = masks.get(row, [result.token_id])
         elif draw.cursor:
             result.message = draw.cursor.error or result.message
-    if rows := [row for row, p in enumerate(params) if row in choices or not p.is_tempered]:
-        scaled = raw[rows].float().div_(logits.new_tensor(temperatures)[rows, None])
-        tempered = scaled.log_softmax(-1).gather(1, token_ids[rows, None])
-        pairs = torch.cat([tempered, drawn[rows]], 1).tolist()
-        for row, (logprob, processed) in zip(rows, pairs, strict=True):
-            if isinstance(result := results[row], Token):
-                result.note_tempered(logprob, certain=processed == 0)
+    for row, (logprob, processed) in zip(reshaped, host.get("tempered", ()), strict=True):
+        if isinstance(result := results[row], Token):
+            result.note_tempered(logprob, certain=processed == 0)
     return results
 
 
 def score(raw: Tensor, token_ids: list[int], task: Scoring) -> list[Result]:
     divisor = max(task.temperature, COLDEST) if task.temperature else 1.0
     logprobs = (raw.float() / divisor).log_softmax(-1)
-    chosen, count = torch.tensor(token_ids, device=raw.device), len(token_ids)
-    return _report(logprobs, chosen, [task.id] * count, [task.top_logprobs] * count)
+    chosen, count = upload_one(token_ids, np.int64, raw.device), len(token_ids)
+    host = download(_measure(logprobs, chosen, task.top_logprobs))
+    return _report(host, [task.id] * count, [task.top_logprobs] * count)
 
 
-def _report(logprobs: Tensor, chosen: Tensor, ids: list[int], tops: list[int]) -> list[Result]:
+def _index(rows: list[int], logits: Tensor) -> slice | Tensor:
+    """Indexing by a list would make the host wait for the device. Mostly all rows are meant."""
+    return slice(None) if len(rows) == len(logits) else upload_one(rows, np.int64, logits.device)
+
+
+def _column(values: list[float], logits: Tensor) -> Tensor:
+    return upload_one(values, np.float32, logits.device)[:, None]
+
+
+def _masks(logprobs: Tensor, rows: list[int]) -> dict[int, list[int]]:
+    if not rows:
+        return {}
+    places, token_ids = logprobs[_index(rows, logprobs)].isfinite().nonzero().cpu().numpy().T
+    parts = np.split(token_ids, np.searchsorted(places, np.arange(1, len(rows))))
+    return {row: part.tolist() for row, part in zip(rows, parts, strict=True)}
+
+
+def _measure(logprobs: Tensor, chosen: Tensor, top: int) -> dict[str, Tensor]:
     picked = logprobs.gather(1, chosen[:, None])
-    values = picked[:, 0].tolist()
-    if most := min(max(tops), logprobs.shape[1]):
-        top_values, top_ids = (part.tolist() for part in logprobs.topk(most))
-        ranks = ((logprobs > picked).sum(-1) + 1).tolist()
+    measured = {"token_ids": chosen, "logprobs": picked[:, 0]}
+    if top:
+        measured["top_logprobs"], measured["top_ids"] = logprobs.topk(min(top, logprobs.shape[1]))
+        measured["ranks"] = (logprobs > picked).sum(-1) + 1
+    return measured
+
+
+def _report(host: dict[str, list[Any]], ids: list[int], tops: list[int]) -> list[Result]:
     results: list[Result] = []
-    for row, (id, token_id, value) in enumerate(zip(ids, chosen.tolist(), values, strict=True)):
+    for row, (id, top) in enumerate(zip(ids, tops, strict=True)):
+        token_id, value = host["token_ids"][row], host["logprobs"][row]
         if not math.isfinite(value):
             results.append(SampleError(id, NOT_FINITE))
-        elif tops[row]:
-            possible = [v for v in top_values[row][: tops[row]] if v > -math.inf]
-            likeliest = top_ids[row][: len(possible)]
-            results.append(Token(id, token_id, value, likeliest, possible, ranks[row]))
+        elif top:
+            possible = [v for v in host["top_logprobs"][row][:top] if v > -math.inf]
+            likeliest = host["top_ids"][row][: len(possible)]
+            results.append(Token(id, token_id, value, likeliest, possible, host["ranks"][row]))
         else:
             results.append(Token(id, token_id, value))
     return results
@@ -131,8 +177,9 @@ def _constrain(logits: Tensor, draws: list[Draw]) -> None:
         if draw.cursor
     }
     if rows := list(allowed):
-        banned = torch.from_numpy(~np.stack(list(allowed.values()))).to(logits.device)
-        logits[rows] = logits[rows].masked_fill_(banned, -math.inf)
+        banned = upload({"banned": ~np.stack(list(allowed.values()))}, logits.device)["banned"]
+        at = _index(rows, logits)
+        logits[at] = logits[at].masked_fill_(banned, -math.inf)
 
 
 def _adjust(logits: Tensor, draws: list[Draw]) -> None:
@@ -175,8 +222,8 @@ class _Cells:
         self._values += values.values()
 
     def on(self, logits: Tensor) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        rows, tokens = torch.tensor([self.rows, self._tokens], device=logits.device)
-        return (rows, tokens), logits.new_tensor(self._values)
+        rows, tokens = upload_one([self.rows, self._tokens], np.int64, logits.device)
+        return (rows, tokens), upload_one(self._values, np.float32, logits.device)
 
 
 def _truncate(logits: Tensor, params: list[SamplingParams]) -> Tensor:
@@ -185,12 +232,12 @@ def _truncate(logits: Tensor, params: list[SamplingParams]) -> Tensor:
     top_ks = [p.top_k if p.top_k < vocab else 0 for p in params]
     nucleus = any(p.top_p < 1 for p in params)
     top = logits.topk(min(vocab, max(*top_ks, LIKELY if nucleus else 1))).values
-    floor = top[:, :1] + logits.new_tensor([p.min_p for p in params]).log()[:, None]
-    k = torch.tensor(top_ks, device=logits.device)[:, None]
+    floor = top[:, :1] + _column([p.min_p for p in params], logits).log()
+    k = upload_one(top_ks, np.int64, logits.device)[:, None]
     floor = torch.where(k > 0, floor.maximum(top.gather(1, (k - 1).clamp_min(0))), floor)
     logits.masked_fill_(logits < floor, -math.inf)
     if nucleus:
-        top_p = logits.new_tensor([p.top_p for p in params])[:, None]
+        top_p = _column([p.top_p for p in params], logits)
         total = logits.logsumexp(-1, keepdim=True)
         floor, reached = _nucleus_floor(top, total, top_p)
         if (rows := (~reached & (top_p < 1))[:, 0]).any():
@@ -206,10 +253,8 @@ def _nucleus_floor(ordered: Tensor, total: Tensor, top_p: Tensor) -> tuple[Tenso
     return ordered.gather(1, short.clamp_max(ordered.shape[1] - 1)), short < ordered.shape[1]
 
 
-def _race(probs: Tensor, draws: list[Draw]) -> Tensor:
+def _race(probs: Tensor, between: Tensor, within: Tensor) -> Tensor:
     count, vocab = probs.shape
-    times = race_times([d.sample.seed for d in draws], [d.sampled for d in draws], vocab)
-    between, within = (torch.from_numpy(t).to(probs.device) for t in times)
     if vocab % BLOCK:
         probs = functional.pad(probs, (0, -vocab % BLOCK))
     blocks = probs.view(count, -1, BLOCK)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from deployments.backends.base import Generation
-from deployments.backends.pytorch.cache import Slots
 from deployments.backends.pytorch.scheduler import Chunk
+from deployments.backends.pytorch.transfers import Arrays, upload, upload_one
 from weights.adapter import VersionKey
 
 
@@ -24,8 +24,13 @@ class Queries(NamedTuple):
 
 
 class Step:
-    def __init__(self, chunks: list[Chunk], wanted: list[range], device: torch.device) -> None:
-        """`chunks` are sorted by version, and logits are kept for their `wanted` positions."""
+    def __init__(
+        self, chunks: list[Chunk], wanted: list[range], arrays: Arrays, device: torch.device
+    ) -> None:
+        """`chunks` are sorted by version, and logits are kept for their `wanted` positions.
+
+        `arrays` is what else the step needs on the device. It goes in the same copy.
+        """
         self.chunks = chunks
         self.wanted = wanted
         self.rows: list[slice] = []  # of each chunk
@@ -43,18 +48,20 @@ class Step:
                 self.rows.append(slice(chunk.start + shift, len(tokens)))
                 if isinstance(task, Generation) and (steering := task.steering):
                     rows = slice(max(chunk.start, steering.start) + shift, len(tokens))
-                    vector = torch.tensor(steering.vector, device=device)
+                    vector = upload_one(steering.vector, np.float32, device)
                     self.steering_vectors[steering.layer].append((rows, vector))
             self.runs.append(
                 (version, slice(first_token, len(tokens)), slice(first_kept, len(keep)))
             )
         self.kept = len(keep)
-        self.tokens, self.positions, self.keep = (
-            torch.tensor(values, device=device) for values in (tokens, positions, keep or [0])
-        )
-
-    def new_slots(self) -> Slots:
-        return np.concatenate([chunk.sequence.slots[chunk.start :] for chunk in self.chunks])
+        own = {
+            "tokens": np.array(tokens),
+            "positions": np.array(positions),
+            "keep": np.array(keep or [0]),
+            "new_slots": np.concatenate([chunk.sequence.slots[chunk.start :] for chunk in chunks]),
+        }
+        self.uploaded = upload(own | arrays, device)
+        self.tokens, self.positions, self.keep, self.new_slots = (self.uploaded[n] for n in own)
 
     def steer(self, layer: int, hidden: Tensor) -> None:
         """Add the steering vectors to a layer's output, which is [rows, width]."""

@@ -89,7 +89,7 @@ class Layers:
             cache.new_empty(rows, size) for size in (config.hidden_size, heads * width, inner)
         )
         plan = _Plan(step.chunks, step.positions, queries, cache)
-        slots = torch.from_numpy(step.new_slots())
+        slots = step.new_slots
         rotation = [tensor.data_ptr() for tensor in (cos, sin, slots, queries)]
         sizes = rows, heads, kv_heads, width, width**-0.5, epsilon
 
