@@ -71,7 +71,7 @@ def appended(head: NDArray[Any] | None, tail: NDArray[Any]) -> NDArray[Any]:
     head = tail[:0] if head is None else head
     shape = len(head) + len(tail), *head.shape[1:]
     size = head.nbytes + tail.size * head.itemsize
-    room = head.base
+    room: object = head.base
     # If more is used than `head` has, another array has grown from it already.
     if isinstance(room, _Room) and room.used == head.nbytes and size <= len(room):
         whole: NDArray[Any] = np.ndarray(shape, head.dtype, room)

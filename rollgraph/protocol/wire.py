@@ -68,7 +68,8 @@ class Failure:
         return cls(error.code(), str(error), error.param)
 
     def error(self) -> RollgraphError:
-        kinds = [*RollgraphError.__subclasses__(), PromptTooLong, Disconnected]
+        kinds = RollgraphError.__subclasses__()
+        kinds += PromptTooLong, Disconnected
         kind = next((k for k in kinds if k.code() == self.code), RollgraphError)
         return kind(self.message, self.param)
 

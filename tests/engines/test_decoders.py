@@ -17,7 +17,7 @@ from deployments.backends.pytorch import entropy, sampler
 from deployments.decoders.datasets import read_vectors
 from rollgraph import InvalidRequest, Prompt
 from tests.support import decoders, hub, memory, models
-from tests.support.engines import Engine, assert_ratio_is_1, sample_from
+from tests.support.engines import Engine, assert_ratio_is_1
 from tests.support.models import TOLERANCE, gap, ids
 
 QUESTION = [{"role": "user", "content": "What is 7 plus 5?"}]
@@ -124,7 +124,7 @@ def test_each_entropy_rule_draws_as_defined(rule, peak, spread, previous):
     draws = [
         sampler.Draw(Sample(0, i), sampling, [previous], 0, None, attention) for i in range(count)
     ]
-    tokens = sample_from(row, draws)
+    tokens = sampler.sample(row[None], draws)
     found, table = decoders.entropy_distribution(
         row.double(), attention.statistics(), previous, 5, k=4
     )

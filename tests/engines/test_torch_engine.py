@@ -12,7 +12,7 @@ from deployments.backends.base import Sample, SamplingParams, Steering
 from deployments.backends.pytorch import bundle_attention, bundles, device, sampler
 from deployments.backends.pytorch.batched import BatchedModel
 from tests.support import decoders, models
-from tests.support.engines import Engine, need, sample_from
+from tests.support.engines import Engine, need
 from tests.support.models import LLAMA3_ROPE, TOLERANCE, assert_true_to, gap, ids
 from weights.adapter import VersionKey
 from weights.model.info import SetupError
@@ -208,7 +208,7 @@ def test_draws_follow_the_distribution(options):
     row[[0, 1, 255, 256, 300, 511, 512, 699]] = torch.linspace(0, 2, 8)
     sampling = SamplingParams(max_tokens=10**6, **options)
     draws = [sampler.Draw(Sample(0, i % 100), sampling, [], i // 100) for i in range(count)]
-    seen = Counter(token.token_id for token in sample_from(row, draws))
+    seen = Counter(token.token_id for token in sampler.sample(row[None], draws))
     expected = models.distribution(row.double(), [], [], **options).exp() * count
     assert all(expected[token] > 1 for token in seen)
     chi_square = sum((seen[t] - e) ** 2 / e for t, e in enumerate(expected.tolist()) if e > 1)

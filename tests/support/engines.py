@@ -22,8 +22,6 @@ from deployments.backends.base import (
     SamplingParams,
     Scoring,
 )
-from deployments.backends.pytorch import sampler
-from deployments.backends.pytorch.transfers import upload
 from deployments.config import load
 from deployments.replica.outputs import OutputProcessor
 from deployments.router.admission.admission import Admission
@@ -260,12 +258,6 @@ class Pool:
             else:
                 self._stepper.add(work.task)
         return [sample.rollout for sample in request.samples]
-
-
-def sample_from(logits, draws):
-    """The torch sampler's tokens, all from one row of logits."""
-    uploaded = upload(sampler.arrays(draws, len(logits)), logits.device)
-    return sampler.sample(logits[None], draws, uploaded)
 
 
 def log_ratios(model, items):

@@ -161,7 +161,7 @@ def on_device(values: Array, like: Tensor) -> Tensor:
     This runs beside the engine. With a second team of threads in the process, OpenMP sleeps at
     every barrier instead of spinning, which halves the engine's speed for good.
     """
-    source = torch.from_numpy(np.require(values, requirements="CW"))
+    source = torch.from_numpy(np.require(values, requirements=["C", "W"]))
     result = torch.empty_like(source, dtype=like.dtype)
     for part, own in zip(*(t.view(-1).split(30_000) for t in (result, source)), strict=True):
         part.copy_(own)

@@ -178,4 +178,4 @@ def _decode(
     query, key = query[:, :, None] * query.shape[-1] ** -0.5, key[:, :, None]
     states.mul_(decay.exp()[..., None, None])
     correction = (value[:, :, None] - key @ states) * strength[..., None, None]
-    return (query @ states.addcmul_(key.mT, correction))[:, :, 0]
+    return torch.matmul(query, states.addcmul_(key.mT, correction))[:, :, 0]

@@ -51,8 +51,11 @@ def arrays(draws: list[Draw], vocab_size: int) -> Arrays:
     }
 
 
-def sample(raw: Tensor, draws: list[Draw], uploaded: dict[str, Tensor]) -> list[Result]:
-    """`raw` is the step's logits, and `uploaded` has the tensors of `arrays`."""
+def sample(
+    raw: Tensor, draws: list[Draw], uploaded: dict[str, Tensor] | None = None
+) -> list[Result]:
+    """`raw` is the step's logits. `uploaded` has their `arrays`, if those went with the step."""
+    uploaded = uploaded or upload(arrays(draws, raw.shape[1]), raw.device)
     params = [draw.sampling for draw in draws]
     sources, divisors = uploaded["sources"], uploaded["divisors"][:, None]
     logits = raw.index_select(0, sources).float()

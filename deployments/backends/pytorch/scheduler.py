@@ -130,13 +130,11 @@ class Scheduler:
         slots = self.cache.take(len(decoding))
         chunks = [self._extend(s, slots[i : i + 1]) for i, s in enumerate(decoding)]
         budget = self._max_batch_tokens
-        while budget and (sequence := prefilling.popleft() if prefilling else self._admit()):
-            count = min(
-                budget, sequence.pending, *(s - len(sequence.slots) for s in sequence.stops)
-            )
-            chunks.append(self._extend(sequence, self.cache.take(count)))
+        while budget and (first := prefilling.popleft() if prefilling else self._admit()):
+            count = min(budget, first.pending, *(stop - len(first.slots) for stop in first.stops))
+            chunks.append(self._extend(first, self.cache.take(count)))
             # Others may share these slots at once: a layer writes a step's keys before it reads.
-            self._remember(sequence)
+            self._remember(first)
             budget -= count
         return chunks
 

@@ -20,7 +20,7 @@ def block_sizes(lines: int, width: int, itemsize: int) -> dict[str, int]:
     return {"PADDED": padded, "KEYS": block, "LINES": FEW_LINES if lines <= FEW_LINES else block}
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def attend(
     query: tl.tensor,  # [rows, HEADS, WIDTH], and so is the output
     cache: tl.tensor,  # [slots, keys or values, KV_HEADS, WIDTH]
