@@ -14,7 +14,10 @@ from weights.config import WeightsConfig
 from weights.model import gguf
 from weights.model.info import SetupError
 
-ToolFormatName = Literal["auto", "qwen", "llama", "deepseek_v3", "deepseek_v31"]
+ToolFormatName = Literal[
+    "auto", "deepseek_v3", "deepseek_v31", "deepseek_v4", "deepseek_v41", "gemma4", "glm45",
+    "glm47", "gpt_oss", "lfm2", "llama", "mistral", "olmo3", "qwen", "qwen_tags",
+]  # fmt: skip
 
 # The keys of an entry of `models`: those that start from the graph's values, and those that do not.
 INHERITED = ("dtype", "logprobs_mode", "resume", "keep_versions", "allow_approximate", "images")
@@ -120,7 +123,7 @@ class GraphConfig(WeightsConfig):
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     tool_format: ToolFormatName = "auto"
-    reasoning_content: bool = False
+    reasoning_content: bool | Literal["auto"] = False
     logprobs_mode: LogprobsMode = "processed"
     return_sampling_mask: bool = False
     return_routed_experts: bool = False

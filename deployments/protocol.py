@@ -173,6 +173,14 @@ class Report:
     acks: dict[int, Ack] = field(default_factory=dict)  # by command id
 
 
+@dataclass(frozen=True)
+class ReplyStyle:
+    """How the model writes its replies, going by its chat template."""
+
+    tool_format: str | None  # None: a call that the template wrote could not be read back
+    thought: str | None  # None: the template has no markers for one
+
+
 class RouterApi(Protocol):
     """What replicas and the ingress call on the router. Clients' calls are in `wire`."""
 
@@ -182,7 +190,7 @@ class RouterApi(Protocol):
 
     async def report(self, report: Report, /) -> bool: ...
 
-    async def describe(self) -> tuple[ModelInfo, str]: ...
+    async def describe(self) -> tuple[ModelInfo, str, ReplyStyle]: ...
 
     async def max_rank(self) -> int | None: ...
 

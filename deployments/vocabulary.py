@@ -33,6 +33,7 @@ class Vocabulary:
         self._alphabet = _byte_alphabet() if "ByteLevel" in str(tokenizer.decoder) else None
         self._letter: int = tokenizer.token_to_id("a") or 0
         self.token_bytes = functools.cache(self._token_bytes)
+        self.split_at_markers = functools.lru_cache(maxsize=1024)(self._split_at_markers)
         self._anchor = "" if self.spell(self.encode("a")) == "a" else ANCHOR
         self._anchor_ids = self.encode(self._anchor)
 
@@ -44,6 +45,15 @@ class Vocabulary:
         """The id of a marker that is one token."""
         token_id: int | None = self.tokenizer.token_to_id(text)
         return token_id if token_id in self._added else None
+
+    def _split_at_markers(self, text: str) -> tuple[str | int, ...]:
+        """The text in pieces, with an id for each marker that is one token."""
+        contents = (token.content for token in self._added.values())
+        if not (markers := [one for one in contents if len(one.strip()) > 2 and one in text]):
+            return (text,) if text else ()
+        before, marker, after = text.partition(max(markers, key=len))
+        token_id: int = self.tokenizer.token_to_id(marker)
+        return (*self._split_at_markers(before), token_id, *self._split_at_markers(after))
 
     def piece(self, token_id: int) -> str:
         return self.tokenizer.id_to_token(token_id) or ""  # a model may pad its vocabulary

@@ -1,6 +1,7 @@
 """Constraints on the output, as llguidance's Lark grammars. Every backend follows the same one."""
 
 import json
+import re
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -20,6 +21,11 @@ _ESCAPES = {code: f"\\x{code:02x}" for code in range(128) if not chr(code).isaln
 
 def json_rule(schema: dict[str, Any]) -> str:
     return f"%json {json.dumps({'x-guidance': _LAYOUT, **schema})}"
+
+
+def unenforced(keyword: str) -> str:
+    hint = " (pydantic writes it for a set: use a list)" if keyword == "uniqueItems" else ""
+    return f"the schema's keyword {keyword} cannot be enforced{hint}"
 
 
 def rule(options: Options) -> str | None:
@@ -75,6 +81,8 @@ class Grammars:
             grammar, error = self._tried(given)
         except OSError as cause:
             raise Unavailable(f"{name} could not be checked: {cause}") from None
+        if keyword := re.search(r'Unimplemented keys: \["([^"]+)"', error):
+            error = unenforced(keyword[1])
         if error:
             raise InvalidRequest(f"{name}: {error}", name)
         return grammar

@@ -11,7 +11,7 @@ from starlette.requests import Request
 
 from deployments.ingress.auth import is_restricted
 from deployments.ingress.responses import Json
-from deployments.protocol import RouterApi
+from deployments.protocol import ReplyStyle, RouterApi
 from deployments.settings import GraphSettings
 from deployments.vocabulary import Vocabulary
 from rollgraph.errors import InvalidAdapter, InvalidRequest, UnknownVersion
@@ -32,6 +32,7 @@ Args = TypeVarTuple("Args")
 class ServedModel:
     model: ModelInfo
     chat_template: str
+    reply_style: ReplyStyle
     vocabulary: Vocabulary
 
 
@@ -79,9 +80,9 @@ class Gateway:
         """Raises the cause if the graph could not start."""
         async with self._describing:
             if self._served is None:
-                model, template = await retrying(self.router.describe)
+                model, template, style = await retrying(self.router.describe)
                 vocabulary = await asyncio.to_thread(Vocabulary.from_json, model.tokenizer_json)
-                self._served = ServedModel(model, template, vocabulary)
+                self._served = ServedModel(model, template, style, vocabulary)
         return self._served
 
     async def call(self, route: Route[Req, Rep], request: Req) -> Rep:

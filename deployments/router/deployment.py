@@ -10,7 +10,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
 from functools import partial
 from typing import Any, NoReturn
 
-from deployments.protocol import Commands, ReplicaInfo, Report
+from deployments.protocol import Commands, ReplicaInfo, ReplyStyle, Report
 from deployments.router.admission.admission import Admission
 from deployments.router.fleet.fleet import Fleet
 from deployments.router.fleet.pools import first_refusal
@@ -166,10 +166,10 @@ class Router(Streaming):
 
     # For the other deployments, and Serve.
 
-    async def describe(self) -> tuple[ModelInfo, str]:
-        """The model and its chat template."""
+    async def describe(self) -> tuple[ModelInfo, str, ReplyStyle]:
+        """The model, its chat template, and what that shows of its replies."""
         admission = (await self._ready()).admission
-        return admission.model, admission.prompts.template
+        return admission.model, admission.prompts.template, admission.prompts.reply_style
 
     async def max_rank(self) -> int | None:
         """Of an adapter that every pool can serve."""

@@ -11,7 +11,7 @@ import openai
 import pydantic
 import pytest
 
-from deployments.tool_formats import FORMATS
+from deployments.replies.formats import FORMATS
 from tests.support import memory, qwenlike
 from tests.support.models import TOLERANCE, gap, ids, logprobs
 
@@ -116,8 +116,8 @@ def test_a_constraint_leaves_the_thought_free(ask, qwenish):
     assert any(getattr(choice.message, "reasoning_content", None) for choice in choices)
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_a_required_call_is_made_in_the_models_own_format(ask, qwenish, format):
+@pytest.mark.parametrize("format", ["qwen", "llama", "deepseek_v3", "deepseek_v31"])
+def test_a_required_call_is_made_in_the_format_that_is_named(ask, qwenish, format):
     last = qwenish.tokenizer.convert_tokens_to_ids(FORMATS["deepseek_v3"].around[1])
     extra, end = {"tool_format": format}, {"2": 5, str(last): 10}
     for choice in ask(

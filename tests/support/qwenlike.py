@@ -2,7 +2,7 @@
 
 import json
 
-from deployments.tool_formats import FORMATS
+from deployments.replies.formats import FORMATS
 from tests.support import models
 
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]

@@ -2,9 +2,7 @@
 
 import pytest
 
-from deployments.ingress.common.parser import MessageParser
 from deployments.router.admission.chat_template import ChatTemplate
-from deployments.tool_formats import FORMATS, pick
 from rollgraph import InvalidRequest
 from rollgraph.protocol.options import Options
 from tests.support import models, sentencepiece
@@ -32,21 +30,6 @@ def template(tmp_path_factory):
 @pytest.mark.parametrize("name", ["gemma", "phi3", "llama3", "deepseekv3", "qwen3", "llama3_1"])
 def test_the_model_sees_the_tools_once(template, name):
     assert template(name).render(CHAT, Options(tools=TOOLS)).count("Sums 東.") == 1
-
-
-@pytest.mark.parametrize("name", ["gemma", "llama3"])
-def test_an_earlier_call_is_written_as_the_parser_reads_it(template, name):
-    call = {"function": {"name": "add", "arguments": '{"a": 1}'}}
-    chat = template(name)
-    text = chat.render([*CHAT, {"role": "assistant", "tool_calls": [call]}], Options())
-    assert pick("auto", chat.source).write([("add", '{"a": 1}')]) in text
-
-
-@pytest.mark.parametrize("format", FORMATS.values())
-def test_the_call_that_the_model_is_shown_is_one_that_we_read(format):
-    example = format.describe(TOOLS).partition("write:\n")[2]
-    said = example.replace("<name>", "add").replace("<a JSON object>", '{"a": 1}')
-    assert MessageParser(False, format.blocks, {}).feed(said, True).calls == [("add", {"a": 1})]
 
 
 def test_tools_that_cannot_be_shown_are_refused(template):

@@ -20,7 +20,7 @@ def routes(default: Gateway) -> APIRouter:
         fields = await default.json_object(request)
         body, extra = split(Body, take_session(request, fields) | fields)
         gateway = default.for_model(fields.get("model"))
-        return gateway, await chat_fields(gateway, body.for_chat(), extra)
+        return gateway, chat_fields(gateway, body.for_chat(), extra)
 
     @api.post("/messages", openapi_extra=request_schema(Options, Body))
     async def create_message(request: Request) -> Response:

@@ -7,9 +7,9 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, Field, WithJsonSchema
 from starlette.requests import Request
 
-from deployments import tool_formats
 from deployments.config import ToolFormatName
 from deployments.ingress.responses import Json
+from deployments.replies import formats
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.decoding import OWN_OPTIONS, DecoderOptions
 from rollgraph.protocol.limits import MAX_LABEL_SIZE, MAX_NAME_CHARS, check_size
@@ -107,7 +107,7 @@ def gather_template_variables(given: Json, tool_format: ToolFormatName) -> None:
     fields = [key for key in _TEMPLATE_FIELDS if key in given and key not in taken]
     given[name] = {key: given.pop(key) for key in fields} | variables
     if tool_format != "auto":
-        given[name][tool_formats.VARIABLE] = tool_format
+        given[name][formats.VARIABLE] = tool_format
 
 
 def to_options(given: Json, extras: VllmExtras, model: str) -> Options:

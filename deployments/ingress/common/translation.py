@@ -9,7 +9,6 @@ from typing import Any, ClassVar, Literal, NoReturn
 
 from starlette.responses import Response, StreamingResponse
 
-from deployments.ingress.common.parser import THINK_END
 from deployments.ingress.gateway import Gateway, without_nulls
 from deployments.ingress.responses import Json
 from rollgraph.errors import InvalidRequest, RollgraphError
@@ -22,7 +21,7 @@ _TRANSLATED = {"id", "object", "created", "model", "usage", "choices", "index", 
 _ONE_FOR_EACH_TOKEN = ("token_ids", "logprobs", "sampling_mask", "forced")
 
 
-async def chat_fields(gateway: Gateway, translated: Json, extra: Json) -> Json:
+def chat_fields(gateway: Gateway, translated: Json, extra: Json) -> Json:
     """A request for chat: what was `translated`, and the `extra` fields, which are our options."""
     translated = without_nulls(translated)
     if translated.get("stream"):  # so that the counts are known from the first chunk on
@@ -32,8 +31,7 @@ async def chat_fields(gateway: Gateway, translated: Json, extra: Json) -> Json:
     for key in extra.keys() & translated.keys():
         raise InvalidRequest(f"{key:.200}: another field of this request sets it already", key)
     # These APIs have a place for reasoning, so their clients do not expect it in the text.
-    reasons = THINK_END in (await gateway.served()).chat_template
-    return ({"reasoning_content": True} if reasons else {}) | extra | translated
+    return {"reasoning_content": gateway.settings.reasoning_content or "auto"} | extra | translated
 
 
 def unsupported(place: str, what: Any, supported: str) -> NoReturn:

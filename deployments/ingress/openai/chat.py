@@ -4,7 +4,7 @@ import json
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 from starlette.responses import Response
@@ -34,7 +34,7 @@ class Body(CommonBody):
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     tool_format: ToolFormatName | None = None
-    reasoning_content: bool | None = None
+    reasoning_content: bool | Literal["auto"] | None = None
 
 
 async def answer(

@@ -9,15 +9,16 @@ from typing import Any
 import jinja2
 import jinja2.meta
 
-from deployments import tool_formats
+from deployments.protocol import ReplyStyle
+from deployments.replies import formats, thoughts
+from deployments.router.admission import call_style
+from deployments.router.admission.call_style import CallStyle, Message
 from deployments.router.admission.private_api import template_environment
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.limits import MAX_MESSAGES_SIZE, check_size
 from rollgraph.protocol.options import Options, did_you_mean
 from weights.model.info import ModelInfo, SetupError
 from weights.model.vision import Processor
-
-Message = dict[str, Any]
 
 IMAGE = {"type": "image"}  # in a message, once its image has been taken out
 # These are arguments of `apply_chat_template` itself. One of them would run a caller's Jinja.
@@ -29,7 +30,7 @@ _NOT_VARIABLES = frozenset(
 # Any template takes these. transformers reads the first two, and we read the third. Clients send
 # the last two to every model, and one that does not reason has nothing to do for them.
 _ALWAYS_TAKEN = frozenset(
-    {"add_generation_prompt", "continue_final_message", tool_formats.VARIABLE}
+    {"add_generation_prompt", "continue_final_message", formats.VARIABLE}
     | {"enable_thinking", "reasoning_effort"}
 )
 _KWARGS = "chat_template_kwargs"
@@ -71,6 +72,9 @@ class ChatTemplate:
             self._check_keys(defaults)
         except InvalidRequest as error:
             raise SetupError(str(error)) from None
+        thought = thoughts.name_in(self.source)
+        self._style = self._find_style(thoughts.THOUGHTS[thought or "think"])
+        self.reply_style = ReplyStyle(self._style.format, thought)
 
     @property
     def source(self) -> str:
@@ -88,18 +92,36 @@ class ChatTemplate:
         variables = self._defaults | given
         variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
         try:
-            return self._render(messages, options.tools, variables)
+            return self._render(messages, options.tools, variables, self._style)
         except InvalidRequest:
             raise
         except Exception as error:
             raise InvalidRequest(f"the chat template refused them: {error}", "messages") from None
 
+    def _find_style(self, thought: thoughts.Thought) -> CallStyle:
+        def render(messages: list[Message], style: CallStyle, prompts: bool) -> str:
+            variables = self._defaults | {"add_generation_prompt": prompts}
+            return self._render(messages, call_style.TOOLS, variables, style)
+
+        try:
+            template = self._chat.get_chat_template(tools=call_style.TOOLS)
+            shows_tools = "tools" in _variables(template)
+        except (ValueError, jinja2.TemplateError):  # it is missing or broken, as each chat is told
+            return CallStyle("qwen")
+        return call_style.find_style(render, template, shows_tools, thought)
+
     def _render(
-        self, given: list[Any], tools: list[dict[str, Any]] | None, variables: dict[str, Any]
+        self,
+        given: list[Any],
+        tools: list[dict[str, Any]] | None,
+        variables: dict[str, Any],
+        style: CallStyle,
     ) -> str:
         template = self._chat.get_chat_template(tools=tools)
-        format = tool_formats.pick(variables.pop(tool_formats.VARIABLE, "auto"), self.source)
+        asked = variables.pop(formats.VARIABLE, "auto")
+        format = formats.choose(asked, style.format or "qwen")
         messages = [_plain_message(index, message) for index, message in enumerate(given)]
+        messages = style.adapt(messages, format)
         description = ""
         if tools and "tools" not in _variables(template):
             # Not in a system message of its own: some templates have no such role.
@@ -108,9 +130,11 @@ class ChatTemplate:
         for message in messages:
             if message["role"] == "developer" and "developer" not in template:
                 message["role"] = "system"
-            if "tool_calls" in message and "tool_calls" not in template:  # it would drop them
-                calls = format.write([_name_and_arguments(call) for call in message["tool_calls"]])
-                message["content"] = "\n".join(filter(None, [message["content"], calls]))
+            if "reasoning_content" in message and "reasoning_content" not in template:
+                # gpt-oss and LFM2 have this name for it. gpt-oss refuses it in a full message.
+                is_full = message["content"] and "tool_calls" in message
+                if not (is_full and style.format == "gpt_oss"):
+                    message.setdefault("thinking", message["reasoning_content"])
             if self._wants_parts and isinstance(message["content"], str):
                 message["content"] = [{"type": "text", "text": message["content"]}]
         text = self._chat.apply_chat_template(messages, tools=tools, tokenize=False, **variables)
@@ -183,13 +207,6 @@ def _with_preface(message: Message, preface: str) -> Message:
     if isinstance(content, str):
         return {**message, "content": f"{preface}\n\n{content}"}
     return {**message, "content": [{"type": "text", "text": f"{preface}\n\n"}, *content]}
-
-
-def _name_and_arguments(call: Any) -> tuple[str, str]:
-    match call:
-        case {"function": {"name": str(name), "arguments": arguments}}:
-            return name, json.dumps(arguments, ensure_ascii=False)
-    raise InvalidRequest("each of tool_calls needs a function's name and arguments", "messages")
 
 
 def _plain_call(call: Any) -> Any:

@@ -24,6 +24,7 @@ class PromptTokenizer:
         self.vocabulary = Vocabulary.from_json(model.tokenizer_json)
         self.processor = vision.processor(model) if model.vision else None
         self._template = ChatTemplate(model, self.processor, template, defaults)
+        self.reply_style = self._template.reply_style
         self._longest_token = max(map(len, self.vocabulary.tokenizer.get_vocab()))
 
     @property

@@ -16,7 +16,7 @@ __all__ = ["Body", "answer"]
 async def answer(gateway: Gateway, fields: Json) -> Response:
     refuse_stored_state(fields)
     body, extra = split(Body, fields)
-    translated = await chat_fields(gateway, body.for_chat(), extra)
+    translated = chat_fields(gateway, body.for_chat(), extra)
     reply = Reply(body, fields, (await gateway.served()).vocabulary)
     with renaming(NAMES):
         return await chat.answer(gateway, translated, reply)
