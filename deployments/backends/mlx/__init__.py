@@ -18,6 +18,7 @@ class Options(Strict):
     devices: ClassVar[int] = 1
 
     max_kv_size: int | None = Field(None, ge=2)
+    cache_gb: float | None = Field(None, gt=0)
     cache_limit_gb: float | None = Field(None, ge=0)
     prompt_cache_gb: float = Field(1, ge=0)
     prefill_step_size: int = Field(512, ge=1)

@@ -1,8 +1,6 @@
 """Continuous batching on mlx-lm. A batch has one adapter, so each version has a batch."""
 
 import copy
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 from mlx_lm.generate import BatchGenerator
-from mlx_lm.models.cache import ArraysCache, LRUPromptCache
+from mlx_lm.models.cache import ArraysCache
 
 from deployments.backends.base import (
     EngineSpec,
@@ -24,31 +22,17 @@ from deployments.backends.base import (
 )
 from deployments.backends.grammar import Grammars
 from deployments.backends.mlx import Options, twin
-from deployments.backends.mlx.adapters import Lora
+from deployments.backends.mlx.budget import GB, default_budget
 from deployments.backends.mlx.model import Model
 from deployments.backends.mlx.pipeline import FirstShard
 from deployments.backends.mlx.routing import CachedRouting, Routing
 from deployments.backends.mlx.sampler import Picks, Row, Sampler, normalized, tempered
+from deployments.backends.mlx.scheduler import Chunks, Job, Lane, Scheduler
 from weights.adapter import Adapter, VersionKey
 from weights.model.info import SetupError
 
-GB = 1 << 30
 BASE = VersionKey("", 0)
 NO_ROUTING = "the mlx backend cannot report the routed experts of this model. Try backend: torch"
-
-Chunks = Iterator[list[Result]]
-"""A prefill or a scoring, which computes one chunk each time that it is advanced."""
-
-
-@dataclass
-class _Lane:
-    """All that belongs to one version."""
-
-    lora: Lora
-    prompts: Any = field(default_factory=lambda: LRUPromptCache(max_size=256))
-    generator: Any = None
-    rows: dict[int, Row] = field(default_factory=dict)  # by the generator's uid
-    prefills: list[tuple[set[int], Chunks]] = field(default_factory=list)  # with the ids they serve
 
 
 class MlxBackend:
@@ -67,12 +51,16 @@ class MlxBackend:
         self._sampler = Sampler(lambda: self._model.routing)
         self.dtype = self._model.dtype
         self._grammars = Grammars(spec.model)
-        self._lanes = {BASE: _Lane({})}
-        self._stats = {"prompt_tokens": 0, "cached_tokens": 0, "computed_tokens": 0}
+        self._lanes = {BASE: Lane({})}
+        budget = int(options.cache_gb * GB) if options.cache_gb else default_budget()
+        self._scheduler = Scheduler(self._model.cache_size, budget, spec.max_sequences)
+        self._refused: dict[int, Result] = {}  # by id, until the next step
+        counters = "prompt_tokens", "cached_tokens", "computed_tokens", "preemptions"
+        self._stats = dict.fromkeys(counters, 0)
 
     def load_adapter(self, version: VersionKey, adapter: Adapter) -> set[str]:
         lora = self._model.convert(adapter)
-        self._lanes[version] = _Lane(lora)
+        self._lanes[version] = Lane(lora)
         return adapter.keys() & self._model.applied(lora)
 
     def unload_adapter(self, version: VersionKey) -> None:
@@ -83,42 +71,36 @@ class MlxBackend:
         self._model.load(folder)
 
     def sleep(self) -> None:
-        self._lanes |= {version: _Lane(lane.lora) for version, lane in self._lanes.items()}
+        self._lanes |= {version: Lane(lane.lora) for version, lane in self._lanes.items()}
         self._model.release()
 
     def add(self, task: Task) -> None:
-        lane = self._lanes[task.version if task.version.number else BASE]
-        if isinstance(task, Scoring):
-            lane.prefills.append(({task.id}, self._score(task)))
-            return
-        if task.sampling.routed_experts and not self._findings.reports_routing:
-            errors: list[Result] = [SampleError(id, NO_ROUTING) for id in task.ids]
-            lane.prefills += [({error.id}, iter([[error]])) for error in errors]
-            return
-        fresh = [sample for sample in task.samples if not sample.token_ids]
-        for samples in filter(None, [fresh, *([s] for s in task.samples if s.token_ids)]):
-            ids = {sample.id for sample in samples}
-            lane.prefills.append((ids, self._prefill(lane, task, samples, ids)))
+        wants_routing = isinstance(task, Generation) and task.sampling.routed_experts
+        if wants_routing and not self._findings.reports_routing:
+            self._refused |= {id: SampleError(id, NO_ROUTING) for id in task.ids}
+        else:
+            self._scheduler.add(self._lanes[task.version if task.version.number else BASE], task)
 
     def abort(self, ids: set[int]) -> None:
-        for lane in list(self._lanes.values()):
-            for wanted, _ in lane.prefills:
-                wanted -= ids
-            lane.prefills = [prefill for prefill in lane.prefills if prefill[0]]
+        lanes = list(self._lanes.values())
+        self._refused = {id: error for id, error in self._refused.items() if id not in ids}
+        self._scheduler.abort(lanes, ids)
+        for lane in lanes:
             self._retire(lane, [uid for uid, row in lane.rows.items() if row.id in ids])
 
     def step(self) -> list[Result]:
         """Every version gets a turn: one chunk of prefill, and a token for each of its rows."""
-        results: list[Result] = []
-        for lane in list(self._lanes.values()):
+        results = list(self._refused.values())
+        self._refused.clear()
+        lanes = list(self._lanes.values())
+        self._scheduler.admit(lanes)
+        for lane in lanes:
             self._model.use(lane.lora)
-            results += self._advance_prefill(lane)
+            results += self._advance_job(lane)
             if lane.rows:
-                responses = lane.generator.next()[1]
-                tokens = {r.uid: lane.rows[r.uid].deliver(r.token) for r in responses}
-                results += tokens.values()
-                self._stats["computed_tokens"] += len(tokens)
-                self._retire(lane, [uid for uid, token in tokens.items() if token.finish])
+                self._make_room(lanes)
+            if lane.rows:
+                results += self._decode(lane)
         return results
 
     def reset_prefix_cache(self) -> bool:
@@ -136,24 +118,41 @@ class MlxBackend:
     def close(self) -> None:
         self._lanes.clear()
 
-    def _advance_prefill(self, lane: _Lane) -> list[Result]:
-        while lane.prefills:
-            wanted, chunks = lane.prefills[0]
-            running = sum(len(other.rows) for other in list(self._lanes.values()))
-            if running and running + len(wanted) > self._spec.max_sequences:
-                break
-            if (results := next(chunks, None)) is not None:
-                if results and (results[-1].finish):
-                    del lane.prefills[0]
+    def _advance_job(self, lane: Lane) -> list[Result]:
+        while lane.jobs:
+            job = lane.jobs[0]
+            if job.chunks is None:
+                task = job.task
+                if isinstance(task, Scoring):
+                    job.chunks = self._score(task)
+                else:
+                    job.chunks = self._prefill(job, task)
+            if (results := next(job.chunks, None)) is not None:
+                if results and results[-1].finish:
+                    lane.jobs.popleft()
                 return results
-            del lane.prefills[0]
+            lane.jobs.popleft()
         return []
 
-    def _prefill(
-        self, lane: _Lane, task: Generation, samples: list[Sample], ids: set[int]
-    ) -> Chunks:
+    def _make_room(self, lanes: list[Lane]) -> None:
+        while found := self._scheduler.overflow(lanes):
+            lane, uid = found
+            self._scheduler.put_back(lane, lane.rows[uid])
+            self._retire(lane, [uid])
+            self._stats["preemptions"] += 1
+
+    def _decode(self, lane: Lane) -> list[Result]:
+        responses = lane.generator.next()[1]
+        tokens = {r.uid: lane.rows[r.uid].deliver(r.token) for r in responses}
+        lane.span += 1
+        self._stats["computed_tokens"] += len(tokens)
+        self._retire(lane, [uid for uid, token in tokens.items() if token.finish])
+        return list(tokens.values())
+
+    def _prefill(self, job: Job, task: Generation) -> Chunks:
         """Compute all but the last token once, then start each sample on a copy of that."""
-        *known, last = task.prompt + samples[0].token_ids
+        lane = job.lane
+        *known, last = task.prompt + task.samples[0].token_ids
         found, rest = lane.prompts.fetch_nearest_cache(task.salt, known) if known else (None, [])
         *cache, cached = found or [*self._model.new_cache(), CachedRouting([])]
         routing: list[Routing] = cached.pieces
@@ -171,9 +170,10 @@ class MlxBackend:
         if rest:
             self._remember(lane, task.salt, known, [*cache, CachedRouting(routing)])
         lane.generator = lane.generator or self._new_generator()
-        for sample in samples:
-            if sample.id in ids:
-                row = self._row(task, sample, routing)
+        lane.span = max(lane.span, job.length)
+        for sample in task.samples:
+            if sample.id in job.ids:
+                row = self._row(job, task, sample, routing)
                 [uid] = lane.generator.insert(
                     [[last]],
                     caches=[copy.deepcopy(cache)],
@@ -182,16 +182,16 @@ class MlxBackend:
                 )
                 lane.rows[uid] = row
 
-    def _row(self, task: Generation, sample: Sample, routing: list[Routing]) -> Row:
-        count, grammar = len(sample.token_ids), task.sampling.grammar
+    def _row(self, job: Job, task: Generation, sample: Sample, routing: list[Routing]) -> Row:
+        grammar = task.sampling.grammar
         return Row(
             id=sample.id,
             seed=sample.seed,
-            sampling=task.sampling,
-            salt=task.salt,
-            prompt_length=len(task.prompt),
-            drawn=count,
-            delivered=count,
+            task=task,
+            arrival=job.arrival,
+            token_ids=list(sample.token_ids),
+            drawn=len(sample.token_ids),
+            covered=job.covered,
             routing=list(routing),
             cursor=self._grammars.cursor(grammar) if grammar else None,
         )
@@ -225,7 +225,7 @@ class MlxBackend:
             stream=mx.default_stream(mx.default_device()),
         )
 
-    def _retire(self, lane: _Lane, uids: list[int]) -> None:
+    def _retire(self, lane: Lane, uids: list[int]) -> None:
         """Take rows out of the batch, and keep their caches for a next turn."""
         if not uids:
             return
@@ -234,9 +234,11 @@ class MlxBackend:
             if tokens:
                 _detach(cache)
                 routing = CachedRouting(row.cached_routing())
-                self._remember(lane, row.salt, tokens, [*cache, routing])
+                self._remember(lane, row.task.salt, tokens, [*cache, routing])
+        if not lane.rows:
+            lane.span = 0
 
-    def _remember(self, lane: _Lane, salt: str, tokens: list[int], cache: list[Any]) -> None:
+    def _remember(self, lane: Lane, salt: str, tokens: list[int], cache: list[Any]) -> None:
         lane.prompts.insert_cache(salt, list(tokens), cache)
         # The version in use has first claim on the budget, and then the newest.
         room = int(self._options.prompt_cache_gb * GB)

@@ -13,6 +13,7 @@ from transformers import AutoConfig
 from deployments.backends.base import EngineSpec, Task, require
 from deployments.backends.mlx import adapters
 from deployments.backends.mlx.adapters import Lora
+from deployments.backends.mlx.budget import CacheSize
 from deployments.backends.mlx.checkpoint import open_model
 from deployments.backends.mlx.config import window_of_all_layers
 from deployments.backends.mlx.corrections import correct, substitutes
@@ -55,7 +56,7 @@ class Model:
         adapters.make_adaptable(self._model, self._sites, self._switch)
         self._recorder.watch(self._model)  # afterwards, since it changes the experts' paths
         correct(self._model, self._config, getattr(mx, self.dtype))
-        self._called = self._trace()
+        self._called, self.cache_size = self._trace()
         self._select(self._model)
         mx.eval(self._model.state)  # only now are the files read
         self._load_encoder(source)
@@ -105,6 +106,10 @@ class Model:
         self._switch.lora = lora
 
     def new_cache(self) -> list[Any]:
+        return self._own_cache()
+
+    def _own_cache(self) -> list[Any]:
+        """For the layers that are in this process."""
         cache: list[Any] = make_prompt_cache(self._model)
         if not (window := self._window):
             return cache
@@ -115,12 +120,12 @@ class Model:
             for layer in cache
         ]
 
-    def _trace(self) -> set[Site]:
-        """The sites that a forward pass calls. MLX is lazy, so this computes nothing."""
+    def _trace(self) -> tuple[set[Site], CacheSize]:
+        """The sites that a pass calls, and its cache's size. Being lazy, it computes nothing."""
         self._switch.called = set()
-        self._model(mx.array([[0, 0]]), cache=make_prompt_cache(self._model))
+        self._model(mx.array([[0, 0]]), cache=(cache := self._own_cache()))
         self._recorder.take(1)
-        return set(self._switch.called)
+        return set(self._switch.called), CacheSize(cache)
 
     def _load_encoder(self, folder: Path) -> None:
         """Of a vision model, mlx-vlm runs the encoder, and mlx-lm the text as usual."""

@@ -17,6 +17,7 @@ import numpy as np
 from deployments.backends.base import (
     COLDEST,
     NOT_FINITE,
+    Generation,
     Result,
     SampleError,
     SamplingParams,
@@ -71,23 +72,31 @@ class Row:
 
     id: int
     seed: int
-    sampling: SamplingParams
-    salt: str
-    prompt_length: int
-    drawn: int  # one ahead of `delivered`, at times
-    delivered: int
+    task: Generation
+    arrival: int  # The latest is the first to wait, when memory is short.
+    token_ids: list[int]  # those that were delivered
+    drawn: int  # one more than were delivered, at times
     routing: list[Routing]  # of the positions before the last token that was delivered
+    covered: int  # the positions whose routing was reported, before any wait too
     cursor: Cursor | None = None
     reported: int = 0  # pieces of `routing`
     picks: deque[tuple[Picks, int]] = field(default_factory=deque)
 
+    @property
+    def sampling(self) -> SamplingParams:
+        return self.task.sampling
+
+    @property
+    def length(self) -> int:
+        return len(self.task.prompt) + len(self.token_ids)
+
     def deliver(self, token_id: int) -> Result:
         picks, place = self.picks.popleft()
-        self.delivered += 1
+        self.token_ids.append(token_id)
         self.routing += picks.routing_of(place)
         result = picks.token(place, self.id, token_id, self.sampling.top_logprobs)
         if isinstance(result, Token):
-            result.finish = self.sampling.finish(token_id, self.delivered)
+            result.finish = self.sampling.finish(token_id, len(self.token_ids))
             result.temperature = self.sampling.divisor
             if place in picks.tempered:
                 logprob, processed = np.asarray(picks.tempered[place]).tolist()
@@ -96,7 +105,9 @@ class Row:
                 possible = np.flatnonzero(np.asarray(picks.possible[place])).tolist()
                 result.mask = possible if self.sampling.temperature else [token_id]
             if self.sampling.routed_experts:
-                result.routed_experts = np.concatenate(self.routing[self.reported :])
+                new = self.length - 1 - self.covered
+                result.routed_experts = np.concatenate(self.routing[self.reported :])[-new:]
+                self.covered += new
                 self.reported = len(self.routing)
         elif self.cursor:
             result.message = self.cursor.error or result.message
@@ -118,7 +129,7 @@ class Sampler:
         self._batch.append((row, raw))
         p, logits = row.sampling, raw
         if row.cursor:  # this waits for the last token, so such a row cannot run ahead
-            output = np.asarray(context[row.prompt_length :]).tolist()
+            output = np.asarray(context[len(row.task.prompt) :]).tolist()
             allowed: Any = row.cursor.allowed(output)
             logits = mx.where(mx.array(allowed), logits, -math.inf)
         bias = p.logit_bias
@@ -130,7 +141,7 @@ class Sampler:
             penalized = mx.where(logits > 0, logits / penalty, logits * penalty)
             logits = mx.where(_counts(context, raw) > 0, penalized, logits)
         if p.counts_output and row.drawn:
-            counts = _counts(context[row.prompt_length :], raw)
+            counts = _counts(context[len(row.task.prompt) :], raw)
             logits = logits - p.frequency_penalty * counts - p.presence_penalty * (counts > 0)
         logits = tempered(logits, p.temperature)
         return _truncate(logits, p) if p.truncates else logits
