@@ -47,6 +47,7 @@ def test_family_matches_transformers(tmp_path, family, changes):
     [
         ("opt", {}, "this opt model: .* no such model. Try backend: torch"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
+        ("gemma2", {"sliding_window": 500}, "sliding_window"),  # which a short probe would miss
         (
             "qwen2",
             {
@@ -63,7 +64,7 @@ def test_a_model_or_a_config_key_that_mlx_lm_lacks_is_refused_by_name(
     tmp_path, family, changes, named
 ):
     with pytest.raises(SetupError, match=named):
-        Engine(models.build(tmp_path, family, **changes), "mlx")
+        Engine(models.build(tmp_path, family, vocab_size=320, **changes), "mlx")
 
 
 def test_a_prompt_cache_is_shared_by_a_group_and_reused_by_the_next_turn(tiny):

@@ -48,11 +48,18 @@ def test_family_matches_transformers(tmp_path, family, changes):
     assert_true_to(model.base, group)
 
 
+def test_a_file_with_a_tensor_that_tinygrad_would_drop_is_refused(tmp_path):
+    source = models.build(tmp_path, "llama", mlp_bias=True)
+    with pytest.raises(SetupError, match=r"no place for its tensor blk\.0\.ffn_down\.bias"):
+        Engine(models.as_gguf(source, tmp_path / "m.gguf"), "tinygrad")
+
+
 def test_a_quantized_file_is_approximate_and_close(tiny, tmp_path):
     engine = Engine(
         models.as_gguf(tiny.source, tmp_path / "q.gguf", "Q8_0"), "tinygrad", dequantize=False
     )
-    [rollout] = engine.add(ids(20)).rollouts
+    assert engine.backend.load_adapter(("default", 1), {}) == set()
+    [rollout] = engine.add(ids(20), version=1).rollouts
     engine.run()
     assert engine.info.quantized
     assert (

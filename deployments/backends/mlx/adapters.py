@@ -12,7 +12,7 @@ from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchLinear
 
 from deployments.backends.mlx.layers import Wrapper, replace_layers
 from deployments.backends.mlx.sites import Site, Sites, outputs_of
-from weights.adapter import Layer, SavedRows
+from weights.adapter import ExpertsLora, Layer, SavedRows
 
 
 class LowRank(NamedTuple):
@@ -47,7 +47,8 @@ class Switch:
 
 def convert(layer: Layer, site: Site, text: Any, dtype: mx.Dtype) -> LowRank | Rows:
     """A copy of the part of `layer` that belongs at `site`. `text` is the model's config."""
-    if site.part == "head":
+    # On the CPU, MLX multiplies by experts' matrices only in float32.
+    if site.part == "head" or (isinstance(layer, ExpertsLora) and mx.default_device() == mx.cpu):
         dtype = mx.float32
     if isinstance(layer, SavedRows):
         return Rows(
@@ -135,8 +136,9 @@ class _Experts(_Adapted):
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> Any:
         y = self.inner(x, indices, sorted_indices=sorted_indices)
         if lora := self.switch.at(self.site):
-            low = mx.gather_mm(x, lora.down, rhs_indices=indices, sorted_indices=sorted_indices)
-            y += mx.gather_mm(low, lora.up, rhs_indices=indices, sorted_indices=sorted_indices)
+            for matrices in lora:
+                x = mx.gather_mm(x, matrices, rhs_indices=indices, sorted_indices=sorted_indices)
+            return y + x.astype(y.dtype)
         return y
 
 

@@ -29,7 +29,7 @@ _LIMITS = {
     r".*softcapping": 0.5,  # so that small logits reach it
 }
 # These count positions. A short sequence must reach them, if a real one can.
-_POSITIONS = ("sliding_window", "attention_chunk_size", "floor_scale")
+POSITIONS = ("sliding_window", "attention_chunk_size", "floor_scale")
 _LEFT_OUT = ("quantization", "quantization_config", "auto_map", "dtype")
 
 
@@ -42,8 +42,9 @@ def build(info: ModelInfo) -> Any:
         keys[text] = _shrunk(keys[text], whole.get_text_config(), info.max_model_len)
     else:
         keys = _shrunk(keys, whole, info.max_model_len)
-    # The other kinds of attention leave out softcapping.
-    model = info.without_weights(type(whole).from_dict(keys, attn_implementation="eager"))
+    # The faster kinds leave out softcapping, and need widths that are multiples of four.
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = info.without_weights(type(whole).from_dict(keys, **plain))
     for name, _ in list(model.named_modules()):
         parent, _, child = name.rpartition(".")
         if is_in_tower(name) and not is_in_tower(parent):
@@ -67,7 +68,7 @@ def _shrunk(keys: dict[str, Any], text: Any, context: int) -> dict[str, Any]:
         limits = (limit for pattern, limit in _LIMITS.items() if re.fullmatch(pattern, key))
         if isinstance(value, int | float):
             small[key] = min([value, *limits])
-        if key in _POSITIONS and value and value < context:
+        if key in POSITIONS and value and value < context:
             small[key] = min(value, WINDOW)
     if keys.get("topk_group"):
         small["topk_group"] = 1 if keys["topk_group"] < keys["n_group"] else small["n_group"]
@@ -105,3 +106,7 @@ def _randomize(model: Any) -> None:
         elif tensor.is_floating_point():  # Zeros and ones would hide a tensor that is dropped.
             tensor += 0.1 * torch.randn_like(tensor)
     model.get_input_embeddings().weight.normal_(0, 0.03)  # small, so that a norm's epsilon counts
+    for module in model.modules():
+        # Gemma 4 leaves its scores unscaled. So sharp an attention would amplify rounding.
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_proj"):
+            getattr(module, "q_norm", module.q_proj).weight *= module.head_dim**-0.5

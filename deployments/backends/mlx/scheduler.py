@@ -18,9 +18,8 @@ from deployments.backends.mlx.adapters import Lora
 from deployments.backends.mlx.budget import CacheSize
 from deployments.backends.mlx.sampler import Row
 
-HEADROOM = (
-    256  # Work starts only if all rows can grow by these tokens, or it would soon stop again.
-)
+# Work starts only if every row can then grow by this many tokens, or it would soon stop again.
+HEADROOM = 256
 
 Chunks = Iterator[list[Result]]
 """A prefill or a scoring, which computes one chunk each time that it is advanced."""

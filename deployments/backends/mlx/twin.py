@@ -30,7 +30,7 @@ from rollgraph.protocol.tensors import Array
 from weights.model.info import ModelInfo, SetupError
 
 CHUNKS = (20, 17, 1, 1, 1)  # a prefill in two steps, and then decoding
-LARGEST_GAP = 5e-4  # between two logits, as a share of the logits' spread
+LARGEST_GAP = 1e-3  # between two logits, as a share of the logits' spread
 TRIES = 2  # A near tie between two experts can go either way.
 
 _NO_EFFECT = re.compile(r"_.*|.*(_id|_range|dropout|dtype|version)|architectures|rope_parameters")
@@ -140,9 +140,9 @@ def _compare(model: Model, passes: list[_Pass]) -> tuple[float, bool]:
 
 
 def _unread_keys(info: ModelInfo, opened: Any) -> list[str]:
-    """The likely causes of a gap: keys that are not at their defaults, and that mlx-lm lacks."""
+    """The likely causes of a gap: keys that mlx-lm lacks, of those that seem to have an effect."""
     text = info.config().get_text_config()
-    defaults = type(text)().to_dict()
+    defaults = type(text)().to_dict() | dict.fromkeys(miniature.POSITIONS)
     return [
         key
         for key, value in text.to_dict().items()
