@@ -2,19 +2,23 @@
 
 import io
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
 
 from rollgraph.types import ImageSpan
+
+if TYPE_CHECKING:  # A text model runs without Pillow.
+    from PIL.Image import Image
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")  # some others would run outside programs
 
 
-def decode(data: bytes, max_megapixels: float | None = None) -> tuple[Image.Image, str]:
+def decode(data: bytes, max_megapixels: float | None = None) -> tuple["Image", str]:
     """Upright and in RGB, as transformers' `load_image` has it, and its media type."""
+    from PIL import Image, ImageOps
+
     try:
         with Image.open(io.BytesIO(data), formats=FORMATS) as file:
             if not max_megapixels or file.width * file.height <= max_megapixels * 1e6:

@@ -6,8 +6,8 @@ import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
-import httpx
 from pydantic_core import PydanticSerializationError
 
 from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable
@@ -22,6 +22,9 @@ from rollgraph.protocol.wire import (
     UploadRequest,
 )
 
+if TYPE_CHECKING:  # An engine's process imports this package, and may not have httpx.
+    import httpx
+
 API_KEY, ADMIN_KEY = "ROLLGRAPH_API_KEY", "ROLLGRAPH_ADMIN_KEY"  # environment variables
 ERROR_LINE = b'{"error"'
 UPLOAD_CHUNK_BYTES = 1 << 20
@@ -33,6 +36,8 @@ class HttpTransport:
     """Posts to `/rpc/<method>`. A stream is JSON lines, and a blank line marks its end."""
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
+        import httpx
+
         self.url: str | None = url.rstrip("/").removesuffix("/v1")
         self._query: dict[str, str] = {}
         connect = partial(
@@ -76,7 +81,9 @@ class HttpTransport:
         await self._http.get().aclose()
 
     @contextlib.asynccontextmanager
-    async def _post(self, route: Route[Req, Rep], request: Req) -> AsyncIterator[httpx.Response]:
+    async def _post(self, route: Route[Req, Rep], request: Req) -> AsyncIterator["httpx.Response"]:
+        import httpx
+
         content: bytes | AsyncIterator[bytes]
         if isinstance(request, PublishRequest | UploadRequest):
             head = _dump(route, replace(request, tensors=None))
@@ -114,7 +121,7 @@ async def _upload(head: bytes, tensors: memoryview) -> AsyncIterator[bytes]:
         yield bytes(tensors[start : start + UPLOAD_CHUNK_BYTES])
 
 
-async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
+async def _lines(response: "httpx.Response") -> AsyncIterator[bytes]:
     # httpx's own line reader also splits at U+2028 and its like, which sampled text may hold.
     parts: list[bytes] = []
     async for chunk in response.aiter_bytes():
@@ -125,7 +132,7 @@ async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
         parts.append(rest)
 
 
-def _error(body: bytes, response: httpx.Response) -> RollgraphError:
+def _error(body: bytes, response: "httpx.Response") -> RollgraphError:
     try:
         error = json.loads(body)["error"]
         return Failure(error["code"], error["message"], error["param"]).error()

@@ -4,12 +4,13 @@ import itertools
 import json
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
-
-from PIL import Image
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from rollgraph.protocol.images import pillow_class
 from weights.model.info import ModelInfo, SetupError
+
+if TYPE_CHECKING:  # A text model runs without Pillow.
+    from PIL.Image import Image
 
 
 class Spelling(NamedTuple):
@@ -48,7 +49,7 @@ class Processor(ABC):
         return dict(json.loads(self._images.to_json_string()))
 
     @abstractmethod
-    def spell(self, image: Image.Image) -> Spelling:
+    def spell(self, image: "Image") -> Spelling:
         """Raises ValueError for an image that the model cannot take."""
 
     @abstractmethod
@@ -71,7 +72,7 @@ class TileProcessor(Processor):
         commit: dict[str, Any] = {"revision": model.revision}
         self._whole = Idefics3Processor.from_pretrained(model.source, backend="pil", **commit)
 
-    def spell(self, image: Image.Image) -> Spelling:
+    def spell(self, image: "Image") -> Spelling:
         tiles = self._images([[image]], return_tensors="np", return_row_col_info=True)
         return Spelling(self._whole.replace_image_token(tiles, 0))
 
@@ -94,7 +95,7 @@ class GridProcessor(Processor):
         size.shortest_edge = min(size.shortest_edge, size.longest_edge)  # Both count pixels.
         self._cell: int = self._images.patch_size * self._images.merge_size
 
-    def spell(self, image: Image.Image) -> Spelling:
+    def spell(self, image: "Image") -> Spelling:
         rows, columns = (side // self._cell for side in self._size(image))
         text = f"<|vision_start|>{'<|image_pad|>' * rows * columns}<|vision_end|>"
         return Spelling(text, (rows, columns))
@@ -104,12 +105,12 @@ class GridProcessor(Processor):
             return False
         return (self._start_token_id, self.token_id) in itertools.pairwise(token_ids)
 
-    def resized(self, image: Image.Image) -> Image.Image:
+    def resized(self, image: "Image") -> "Image":
         """At the size that the model sees, for an engine that would not resize it on Pillow."""
         height, width = self._size(image)
         return image.resize((width, height), self._images.resample)
 
-    def _size(self, image: Image.Image) -> tuple[int, int]:
+    def _size(self, image: "Image") -> tuple[int, int]:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         if not self._images.do_resize:

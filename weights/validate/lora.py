@@ -3,14 +3,13 @@
 import contextlib
 import json
 import re
-import threading
 import warnings
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
-from cachetools import LRUCache, cachedmethod
 from peft import LoraConfig
 
 from rollgraph.errors import InvalidAdapter
@@ -52,8 +51,7 @@ class LoraChecker:
     def __init__(self, model: ModelInfo) -> None:
         self._model = model
         self._config = model.config()
-        self._answers = LRUCache[Any, Plan](16)
-        self._answers_lock = threading.Lock()
+        self._plan = lru_cache(16)(self._make_plan)
 
     def check(
         self, config: Mapping[str, Any], tensors: Mapping[str, Array]
@@ -105,8 +103,7 @@ class LoraChecker:
             return (False,)
         return (True, False) if has_text_names(map(saved_name, names)) else (False, True)
 
-    @cachedmethod(lambda self: self._answers, lock=lambda self: self._answers_lock)
-    def _plan(self, config_json: str, as_text: bool) -> Plan:
+    def _make_plan(self, config_json: str, as_text: bool) -> Plan:
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
             try:
                 config = LoraConfig(**json.loads(config_json), init_lora_weights=False)

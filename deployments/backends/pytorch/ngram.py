@@ -5,10 +5,8 @@ drawn from its true logits with its own noise, and a guess only says which logit
 So drafts change neither the distribution, nor a seeded rollout, nor a logprob.
 """
 
-import contextlib
+from collections import OrderedDict
 from collections.abc import Iterable
-
-from cachetools import LRUCache
 
 from deployments.backends.base import Generation, Task
 from deployments.backends.pytorch.scheduler import Sequence
@@ -23,7 +21,8 @@ class NgramProposer:
     """Owns recent rollouts. Their tokens are characters, so that `str.rfind` does the search."""
 
     def __init__(self) -> None:
-        self._ended: LRUCache[int, list[str]] = LRUCache(MAX_TOKENS, _size)  # by prompt
+        self._ended: OrderedDict[int, list[str]] = OrderedDict()  # by prompt, the oldest first
+        self._tokens = 0  # in those
         self._live: dict[Sequence, tuple[int, str]] = {}
 
     def remember(self, sequence: Sequence) -> None:
@@ -31,8 +30,11 @@ class NgramProposer:
         if isinstance(task := sequence.task, Generation):
             key = _key(task)
             text = _text(sequence.tokens[max(0, len(task.prompt) - MATCHES[0][0]) :])
-            with contextlib.suppress(ValueError):  # one prompt's rollouts alone are over the limit
-                self._ended[key] = [*self._ended.get(key, ()), text][-ROLLOUTS_PER_PROMPT:]
+            earlier = self._ended.pop(key, [])
+            self._ended[key] = [*earlier, text][-ROLLOUTS_PER_PROMPT:]
+            self._tokens += _size(self._ended[key]) - _size(earlier)
+            while self._tokens > MAX_TOKENS:
+                self._tokens -= _size(self._ended.popitem(last=False)[1])
 
     def guess(self, sequences: list[Sequence]) -> list[list[int]]:
         """For each, what followed its last tokens in itself, a sibling or an earlier rollout."""
