@@ -52,7 +52,8 @@ class Vocabulary:
         if not (markers := [one for one in contents if len(one.strip()) > 2 and one in text]):
             return (text,) if text else ()
         before, marker, after = text.partition(max(markers, key=len))
-        token_id: int = self.tokenizer.token_to_id(marker)
+        token_id = self.added_id(marker)
+        assert token_id is not None
         return (*self._split_at_markers(before), token_id, *self._split_at_markers(after))
 
     def piece(self, token_id: int) -> str:

@@ -9,6 +9,7 @@ class Thought:
 
     opening: str
     closing: str
+    in_prompt: bool = True  # whether a template may open or close a thought for the model
     after: str = ""  # what the model writes between a thought and whatever comes next
     answer: str = ""  # what it writes before an answer that is not a call
     frames: str | None = None  # a pattern for the markers in an answer that are not its text
@@ -20,13 +21,14 @@ THOUGHTS = {
     "gpt_oss": Thought(
         "<|channel|>analysis<|message|>",
         "<|end|>",
+        in_prompt=False,
         after="<|start|>assistant",
         answer="<|channel|>final<|message|>",
         frames=r"<\|start\|>assistant|<\|end\|>|<\|return\|>"
         r"|<\|channel\|>(?:final|commentary)(?: ?<\|constrain\|> ?\w+| \w+)?<\|message\|>",
     ),
     "gemma4": Thought("<|channel>thought\n", "<channel|>"),
-    "mistral": Thought("[THINK]", "[/THINK]"),
+    "mistral": Thought("[THINK]", "[/THINK]", in_prompt=False),
     "think": THINK,
 }
 

@@ -103,6 +103,8 @@ Render = Callable[[list[Message], CallStyle, bool], str]
 
 def find_style(render: Render, template: str, shows_tools: bool, thought: Thought) -> CallStyle:
     probe = _Probe(render, thought)
+    if not probe.renders:  # it may need variables that only requests give, so leave chats as sent
+        return CallStyle()
     style = probe.own_style()
     if style is None:
         # It writes no calls. If it shows no tools either, we describe them, in a common format.
@@ -129,6 +131,7 @@ class _Probe:
         self._render, self._thought = render, thought
         self._prompt = self.text(CallStyle(), [], True)
         answered = self.text(CallStyle(), [{"role": "assistant", "content": _ANSWER}], False)
+        self.renders = bool(answered)
         self._end_of_turn = answered.partition(_ANSWER)[2]
 
     def text(self, style: CallStyle, messages: list[Message], prompts: bool) -> str:
