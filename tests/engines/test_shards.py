@@ -96,7 +96,9 @@ def test_five_layers_over_two_and_three_shards_match_the_whole_model(tmp_path, f
         )
 
 
-def test_shards_that_cannot_be_are_refused(tiny):
+def test_shards_that_cannot_be_are_refused(tiny, family):
+    with pytest.raises(SetupError, match="other logits when they run apart"):
+        Engine(family("olmo3").source, "mlx", shards=Here(2))  # Only some layers have a window.
     with pytest.raises(SetupError, match="shards is 3, and the model has 2 layers"):
         Engine(tiny.source, "mlx", shards=Here(3))
     with pytest.raises(SetupError, match="shards needs backend: mlx"):

@@ -48,7 +48,7 @@ def outputs_of(part: Part, matrix: Array, text: Any) -> Array:
 def find_sites(reference: Any, model: Any) -> Sites:
     """For transformers' model and mlx-lm's, which have the same random weights in float32."""
     text = reference.config.get_text_config()
-    paths = {
+    paths: dict[bytes, str] = {
         _digest(np.asarray(module["weight"])): path
         for path, module in model.named_modules()
         if "weight" in module
