@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from rollgraph.cli import generate, serve, weights
-from rollgraph.cli.common import reporting
+from rollgraph.cli.common import AsJson, reporting
 
 app = typer.Typer(
     help="Rollouts for reinforcement learning on language models.",
@@ -36,6 +36,21 @@ def worker(
     os.execv(sys.executable, [sys.executable, "-P", "-m", "graphs.worker", *arguments])
 
 
+def check(
+    backend: Annotated[
+        list[str] | None,
+        typer.Option(help="torch, vllm, mlx or tinygrad.", show_default="all that are installed"),
+    ] = None,
+    small: Annotated[bool, typer.Option("--small", help="Fewer and smaller models.")] = False,
+    timeout: Annotated[int, typer.Option(min=1, help="Seconds for each engine.")] = 600,
+    as_json: AsJson = False,
+) -> None:
+    """Check the engines on this machine, with random models and no network."""
+    flags = [f"--backend={name}" for name in backend or ()]
+    flags += [f"--timeout={timeout}", *["--small"] * small, *["--json"] * as_json]
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "graphs.check", *flags])
+
+
 _COMMANDS: tuple[Callable[..., None], ...] = (
     serve.serve,
     generate.generate,
@@ -45,6 +60,7 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     weights.status,
     weights.verify,
     worker,
+    check,
 )
 for command in _COMMANDS:
     app.command()(reporting(command))

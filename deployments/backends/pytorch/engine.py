@@ -48,6 +48,9 @@ class _Draws:
 class TorchBackend:
     """Owns a model and the scheduler of its cache. It raises if the two fail the probe."""
 
+    manner = ""  # the path that `start` chose, in words
+    fallback_cause = ""  # why a faster path failed, if one did
+
     def __init__(self, model: Model, spec: EngineSpec, options: Options) -> None:
         self.dtype = str(model.dtype).removeprefix("torch.")
         self._model = model

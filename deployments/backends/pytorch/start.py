@@ -34,6 +34,7 @@ def start(spec: EngineSpec, options: Options) -> TorchBackend:
         else:
             if cause:
                 logger.warning("the model runs %s, which is slow, because: %s", manner, cause)
+            engine.manner, engine.fallback_cause = manner, cause
             return engine
         device.return_freed_memory()
     raise proof.refusal("torch", spec.model, cause)
