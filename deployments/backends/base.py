@@ -1,7 +1,9 @@
 """The protocol of a backend: tokens in, tokens out."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
@@ -18,6 +20,7 @@ Sharing = Literal["announced", "unannounced"]
 """Whether a trainer that changes an engine's weights in place says when."""
 
 COLDEST = 1e-30  # at any lower temperature, the logits overflow float32
+NO_ENCODER = "this pool's checkpoint takes only text: it lacks an image processor, or an encoder"
 NOT_FINITE = "the model's logits are NaN or infinite"
 
 
@@ -137,11 +140,17 @@ class ImageInput:
     data: bytes = field(repr=False)
     start: int
     token_ids: list[int] = field(repr=False)
+    processor: dict[str, Any] = field(repr=False)  # as in `ImageLayout`, so alike on every pool
     grid: tuple[int, int] | None = None  # as in `ImageSpan`
 
-    @property
+    @cached_property
     def span(self) -> ImageSpan:
         return ImageSpan(self.start, self.start + len(self.token_ids), self.grid)
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Images of one size have the same tokens, so a cache must tell them apart by this."""
+        return hashlib.sha256(self.data).digest()
 
 
 @dataclass(frozen=True)
@@ -161,7 +170,8 @@ class Generation:
     prompt: list[int]
     sampling: SamplingParams
     samples: list[Sample]
-    # Only tasks with equal salts share cached prefixes, so it must cover the images and steering.
+    # Only tasks with equal salts share cached prefixes, so it must cover steering.
+    # The engine itself keeps apart the prefixes that have different images.
     salt: str = ""
     image_inputs: tuple[ImageInput, ...] = ()
     steering: Steering | None = None

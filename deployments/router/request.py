@@ -37,10 +37,9 @@ class _Spec:
         return hash((self.options.policy, *self.prompt))
 
     @cached_property
-    def salt(self) -> str:
-        """Keeps apart the caches of equal ids that stand for different images."""
-        digests = [hashlib.sha256(image.data).hexdigest() for image in self.image_inputs]
-        return repr([self.options.cache_salt, *digests]) if digests else self.options.cache_salt
+    def lineage(self) -> tuple[object, ...]:
+        """What prompts with a cached start in common have alike. A later turn may add images."""
+        return self.options.cache_salt, *(image.digest for image in self.image_inputs[:1])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -167,12 +166,13 @@ class Request:
         images = spec.image_inputs
         # To an engine, the full weights that it has are version 0.
         version = base_key(0) if self.version == base_key(self.base) else self.version
+        salt = spec.options.cache_salt
         if isinstance(spec, ScoreSpec):
             [(id, sample)] = attempts.items()
             start = spec.start + len(sample.rollout.token_ids)
             temperature = spec.options.temperature
             top = spec.options.top_logprobs
-            task = Scoring(version, spec.prompt, id, start, temperature, top, spec.salt, images)
+            task = Scoring(version, spec.prompt, id, start, temperature, top, salt, images)
             return Assignment(task, base=self.base)
         rollouts = {id: sample.rollout for id, sample in attempts.items()}
         samples = [
@@ -182,7 +182,7 @@ class Request:
         # Every backend must keep to the seeds, so that a rollout which starts again is the same.
         sampling = replace(spec.sampling, seeded=True)
         return Assignment(
-            task=Generation(version, spec.prompt, sampling, samples, spec.salt, images),
+            task=Generation(version, spec.prompt, sampling, samples, salt, images),
             rules=TextRules(spec.options.stop, spec.options.skip_special_tokens),
             sent_chars={id: len(rollout.text) for id, rollout in rollouts.items() if rollout.text},
             stream=self.caller.stream,

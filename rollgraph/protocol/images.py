@@ -1,7 +1,7 @@
 """An image's pixels and positions. The engines and the trainer must compute both in one way."""
 
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -47,22 +47,24 @@ def pixels(settings: Mapping[str, Any], data: bytes) -> dict[str, NDArray[Any]]:
     return {name: arrays[name] for name in ("pixel_values", "image_grid_thw") if name in arrays}
 
 
-def rotary_positions(spans: Iterable[ImageSpan], start: int, end: int) -> NDArray[np.int64]:
+def rotary_positions(spans: Sequence[ImageSpan], start: int, end: int) -> NDArray[np.int64]:
     """The time, row and column of a sequence's tokens from `start` to `end`, as [3, tokens].
 
     This is Qwen's M-RoPE. Text counts up in all three. An image's tokens share one time and count
     along its grid, and the text after it goes on from the largest number so far.
     """
-    places = np.arange(start, end)
-    positions = np.tile(places, (3, 1))
-    saved = 0  # how far the count is behind the number of tokens
+    passed = sum(_saving(span) for span in spans if span.end <= start)
+    positions = np.tile(np.arange(start, end) - passed, (3, 1))
     for span in spans:
-        if span.grid is None or span.start >= end:
-            continue
-        inside = (span.start <= places) & (places < span.end)
-        rows, columns = np.divmod(places[inside] - span.start, span.grid[1])
-        positions[:, inside] = span.start - saved + np.stack([0 * rows, rows, columns])
-        saved += span.end - span.start - max(span.grid)
-        after = places >= span.end
-        positions[:, after] = places[after] - saved
+        if span.grid and start < span.end and span.start < end:
+            cells = np.arange(max(start, span.start), min(end, span.end)) - span.start
+            rows, columns = np.divmod(cells, span.grid[1])
+            inside = slice(max(0, span.start - start), span.end - start)
+            positions[:, inside] += np.stack([0 * cells, rows, columns]) - cells
+            positions[:, inside.stop :] -= _saving(span)
     return positions
+
+
+def _saving(span: ImageSpan) -> int:
+    """How many fewer positions an image takes than it has tokens."""
+    return span.end - span.start - max(span.grid) if span.grid else 0

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText, Idefics3Proces
 from deployments.backends import BACKENDS
 from deployments.backends.base import EngineSpec
 from deployments.backends.vllm.arguments import engine_arguments
-from rollgraph import InvalidAdapter, InvalidRequest
+from rollgraph import InvalidRequest
 from tests.support import memory
 from tests.support.docs import block
 from tests.support.engines import SMALL_VLLM, Engine, Pool, assert_ratio_is_1, need
@@ -49,7 +49,8 @@ def test_tiles_of_several_images_under_an_adapter(small, backend, options):
     need(*["mlx_vlm"] * (backend == "mlx"))
     pool, reference = Pool(Engine(small, backend, context=512, **options)), Reference(small)
     with contextlib.closing(pool.backend):
-        version = pool.load(adapted := reference.adapted())
+        targets = ["all-linear"] if pool.capabilities.adapts_towers else []
+        version = pool.load(adapted := reference.adapted(*targets))
         for first in (RED, BLUE):
             files = [first, drawing("green", (20, 300), "JPEG")]
             messages = chat(*map(data_url, files))
@@ -138,14 +139,16 @@ def test_the_chat_route_fetches_from_an_allowed_host(seeing, site, trained):
     assert plain.choices[0].finish_reason in ("stop", "length")
 
 
-def test_the_docs_example(seeing, tmp_path, monkeypatch):
+def test_the_docs_examples(seeing, trained, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "photo.png").write_bytes(RED)
     exec(block("photo.png"), given := {"client": seeing.client})
     assert given["group"].options["images"] == [data_url(RED)]
+    exec(block("batch.forward(vision_model)"), given | {"vision_model": trained.base}, found := {})
+    assert found["ratio"].sub(1).abs().max() < TOLERANCE
 
 
-def test_bad_images_are_refused_by_name(seeing, site, small):
+def test_bad_images_are_refused_by_name(seeing, site):
     here, site.asked[:] = f"127.0.0.1:{site.server_port}", []
     for urls, named in [
         ([f"http://localhost:{site.server_port}/red"], "not in the setting images.hosts"),
@@ -162,5 +165,3 @@ def test_bad_images_are_refused_by_name(seeing, site, small):
     assert site.asked == ["/moved", "/large"]
     with pytest.raises(InvalidRequest, match="<image> 0 times, for 1 images"):
         seeing.client.generate(["Look."], images=[data_url(RED)])
-    with pytest.raises(InvalidAdapter, match="vision encoder"):
-        seeing.client.publish(Reference(small).adapted(["q_proj"]))

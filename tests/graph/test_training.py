@@ -27,6 +27,7 @@ OWN_TESTS = (
     "client.attach()",
     "SmolLM2-360M",
     "photo.png",
+    "vision_model",
     "full_model",
     "replay_routing",
 )

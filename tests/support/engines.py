@@ -103,13 +103,8 @@ class Engine:
         """Returns a group, which `run` fills."""
         samples = [Sample(next(self._ids), stream + i, list(so_far)) for i in range(n)]
         sampling = SamplingParams(**{"max_tokens": 8, **sampling})
-        salt = (
-            str(hash(tuple(image_input.data for image_input in image_inputs)))
-            if image_inputs
-            else ""
-        )
         key = VersionKey("default", version)
-        self.backend.add(Generation(key, prompt, sampling, samples, salt, image_inputs, steering))
+        self.backend.add(Generation(key, prompt, sampling, samples, "", image_inputs, steering))
         rollouts = [self._rollouts[sample.id] for sample in samples]
         return Group(
             index=0,
@@ -278,5 +273,6 @@ def interrupted(group, count):
     group = copy.deepcopy(group)
     for rollout in group.rollouts:
         del rollout.token_ids[count:], rollout.logprobs[count:]
+        rollout.logprob_offsets = rollout.logprob_offsets and rollout.logprob_offsets[:count]
         rollout.finish_reason, rollout.stop_reason, rollout.weight_versions = "abort", None, []
     return group

@@ -6,7 +6,8 @@ import io
 import torch
 from peft import LoraConfig, get_peft_model
 from PIL import Image, ImageDraw
-from transformers import AutoModelForImageTextToText, Idefics3Processor
+from transformers import AutoModelForImageTextToText, AutoProcessor, Idefics3Processor
+from transformers.models.qwen2_vl import Qwen2VLImageProcessorPil
 
 from tests.support.models import TOLERANCE, gap
 
@@ -63,3 +64,33 @@ class Reference:
         logits = self.base(torch.tensor([prompt + output]), mm_encoder_outputs=seen).logits
         table = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
         assert gap(got, table[range(len(output)), output].tolist()) < TOLERANCE
+
+
+class GridReference:
+    """For Qwen. Its tokens, pixels and positions all come from transformers, and none from us."""
+
+    def __init__(self, source, **options):
+        self.processor = AutoProcessor.from_pretrained(source)
+        self.processor.image_processor = Qwen2VLImageProcessorPil.from_pretrained(source, **options)
+
+    def inputs(self, files, text):
+        images = [Image.open(io.BytesIO(file)).convert("RGB") for file in files]
+        return self.processor(images=images, text=[text], return_tensors="pt")
+
+    def prompt(self, files):
+        messages = chat(*"x" * len(files))
+        text = self.processor.tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False
+        )
+        return self.inputs(files, text)["input_ids"][0].tolist()
+
+    @torch.no_grad()
+    def logprobs(self, model, files, prompt, output):
+        seen = self.processor.image_processor(
+            [Image.open(io.BytesIO(file)).convert("RGB") for file in files], return_tensors="pt"
+        )
+        tokens = torch.tensor([prompt + output])
+        kinds = (tokens == self.processor.image_token_id).long()
+        logits = model(input_ids=tokens, mm_token_type_ids=kinds, **seen).logits
+        table = logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+        return table[range(len(output)), output].tolist()

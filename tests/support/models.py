@@ -16,6 +16,8 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from rollgraph import Rollout
+from weights.adapter import PEFT_PREFIX
+from weights.names import is_in_tower
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOLERANCE = 1e-3
@@ -198,13 +200,15 @@ class Model:
             parameter.data += 0.02 * torch.randn_like(parameter)
         return model
 
-    def new_adapter(self, seed, std=0.05, **config):
+    def new_adapter(self, seed, std=0.05, towers=False, **config):
+        """Without `towers`, it is as training on text leaves it: LoRA in a tower is still zero."""
         torch.manual_seed(seed)
         config = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", **config}
         model = get_peft_model(self.load(), LoraConfig(**config)).eval()
         for name, parameter in model.named_parameters():
             if "lora_B" in name or "lora_embedding_A" in name:
                 parameter.data.normal_(0, std)
+                parameter.data *= towers or not is_in_tower(name.removeprefix(PEFT_PREFIX))
             elif ".modules_to_save." in name or ".trainable_tokens_delta." in name:
                 parameter.data += std * torch.randn_like(parameter)
         return model

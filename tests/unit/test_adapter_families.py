@@ -90,7 +90,7 @@ def assert_served(model, trained, folder, load=None):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_all_linear(family, name, tmp_path):
     model = family(name)
-    adapter = assert_served(model, model.new_adapter(1), tmp_path)
+    adapter = assert_served(model, model.new_adapter(1, towers=True), tmp_path)
     takes_images = describe(model.source, model.source, None, None).vision
     assert any(map(is_in_tower, adapter)) == takes_images
 

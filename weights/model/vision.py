@@ -105,11 +105,6 @@ class GridProcessor(Processor):
             return False
         return (self._start_token_id, self.token_id) in itertools.pairwise(token_ids)
 
-    def resized(self, image: "Image") -> "Image":
-        """At the size that the model sees, for an engine that would not resize it on Pillow."""
-        height, width = self._size(image)
-        return image.resize((width, height), self._images.resample)
-
     def _size(self, image: "Image") -> tuple[int, int]:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
@@ -126,6 +121,11 @@ class GridProcessor(Processor):
 
 FAMILIES: dict[str, type[Processor]] = {
     "idefics3": TileProcessor,
+    "qwen2_5_vl": GridProcessor,
+    "qwen3_vl": GridProcessor,
+    "qwen3_vl_moe": GridProcessor,
+    "qwen3_5": GridProcessor,
+    "qwen3_5_moe": GridProcessor,
 }
 
 

@@ -1,6 +1,7 @@
 """Continuous batching on mlx-lm. A batch has one adapter, so each version has a batch."""
 
 import copy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,13 +24,13 @@ from deployments.backends.base import (
 from deployments.backends.grammar import Grammars
 from deployments.backends.mlx import Options, twin
 from deployments.backends.mlx.budget import GB, default_budget
+from deployments.backends.mlx.images import image_refusal, salted
 from deployments.backends.mlx.model import Model
 from deployments.backends.mlx.pipeline import FirstShard
 from deployments.backends.mlx.routing import CachedRouting, Routing
 from deployments.backends.mlx.sampler import Picks, Row, Sampler, normalized, tempered
 from deployments.backends.mlx.scheduler import Chunks, Job, Lane, Scheduler
 from weights.adapter import Adapter, VersionKey
-from weights.model.info import SetupError
 
 BASE = VersionKey("", 0)
 NO_ROUTING = "the mlx backend cannot report the routed experts of this model. Try backend: torch"
@@ -42,8 +43,9 @@ class MlxBackend:
         spec.model.refuse_remote_model("mlx")
         if options.cache_limit_gb is not None:
             mx.set_cache_limit(int(options.cache_limit_gb * GB))
-        if spec.model.vision and (spec.shards or spec.model.quantized):
-            raise SetupError("the mlx backend does not run a vision model in shards, or quantized")
+        self._no_images = image_refusal(spec)
+        if self._no_images:
+            spec = replace(spec, model=replace(spec.model, vision=False))
         self._spec, self._options = spec, options
         self._findings = twin.prove(spec)
         model_class = FirstShard if spec.shards else Model
@@ -78,8 +80,11 @@ class MlxBackend:
         wants_routing = isinstance(task, Generation) and task.sampling.routed_experts
         if wants_routing and not self._findings.reports_routing:
             self._refused |= {id: SampleError(id, NO_ROUTING) for id in task.ids}
+        elif task.image_inputs and self._no_images:
+            self._refused |= {id: SampleError(id, self._no_images) for id in task.ids}
         else:
-            self._scheduler.add(self._lanes[task.version if task.version.number else BASE], task)
+            lane = self._lanes[task.version if task.version.number else BASE]
+            self._scheduler.add(lane, salted(task))
 
     def abort(self, ids: set[int]) -> None:
         lanes = list(self._lanes.values())

@@ -10,17 +10,17 @@ from mlx.utils import tree_map_with_path
 from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 from transformers import AutoConfig
 
-from deployments.backends.base import EngineSpec, Task, require
+from deployments.backends.base import EngineSpec, Task
 from deployments.backends.mlx import adapters
 from deployments.backends.mlx.adapters import Lora
 from deployments.backends.mlx.budget import CacheSize
 from deployments.backends.mlx.checkpoint import open_model
 from deployments.backends.mlx.config import window_of_all_layers
 from deployments.backends.mlx.corrections import correct, substitutes
+from deployments.backends.mlx.images import Images
 from deployments.backends.mlx.routing import Recorder
 from deployments.backends.mlx.sites import Site, Sites
 from deployments.backends.proof import refusal
-from deployments.backends.vision_cache import VisionEncoderCache
 from weights.adapter import Adapter
 
 
@@ -32,7 +32,7 @@ class Model:
         if spec.dtype == "auto":
             self.dtype = "bfloat16" if mx.metal.is_available() else "float32"
         os.environ.setdefault("MLX_ENABLE_TF32", "0")  # float32 must mean float32
-        self.vision_cache: VisionEncoderCache[mx.array] | None = None
+        self._images: Images | None = None
         self.routing: mx.array | None = None  # of the last call: [rows, positions, layers, k]
         self._info = spec.model
         self._original = spec.model.folder()
@@ -59,23 +59,22 @@ class Model:
         self._called, self.cache_size = self._trace()
         self._select(self._model)
         mx.eval(self._model.state)  # only now are the files read
-        self._load_encoder(source)
+        if self._info.vision:
+            dtype = getattr(mx, self.dtype)
+            self._images = Images(self._info, self._config, self._model, source, dtype)
 
     def release(self) -> None:
-        self._model = self.vision_cache = self.routing = None
+        self._model = self._images = self.routing = None
         self.use({})
         gc.collect()
         mx.clear_cache()
 
     def chunk(self, task: Task, tokens: list[int], start: int, cache: list[Any]) -> mx.array:
         """The logits of one sequence's `tokens`, which are at `start` and may stand for images."""
-        if not (self.vision_cache and task.image_inputs):
+        if not (self._images and task.image_inputs):
             return self(mx.array([tokens]), cache)[0]
-        embedded = self._model.model.embed_tokens(mx.array(tokens))
-        end = start + len(tokens)
-        for places, values in self.vision_cache.within(task.image_inputs, start, end):
-            embedded[mx.array(places)] = values.astype(embedded.dtype)
-        return self(mx.array([tokens]), cache, input_embeddings=embedded[None])[0]
+        with self._images.placed(task, tokens, start) as embedded:
+            return self(mx.array([tokens]), cache, input_embeddings=embedded)[0]
 
     def __call__(self, tokens: mx.array, cache: list[Any], **inputs: mx.array) -> mx.array:
         for token_id, read_as in self._substitutes.items():
@@ -126,17 +125,6 @@ class Model:
         self._model(mx.array([[0, 0]]), cache=(cache := self._own_cache()))
         self._recorder.take(1)
         return set(self._switch.called), CacheSize(cache)
-
-    def _load_encoder(self, folder: Path) -> None:
-        """Of a vision model, mlx-vlm runs the encoder, and mlx-lm the text as usual."""
-        if not self._info.vision:
-            return
-        require("mlx_vlm", extra="mlx-vision")
-        from deployments.backends.mlx import vision
-
-        self.vision_cache = VisionEncoderCache(
-            self._info, vision.encoder(folder, getattr(mx, self.dtype))
-        )
 
     def _select(self, model: Any) -> None:
         """A shard drops the parts that are not its own."""

@@ -30,6 +30,7 @@ class Adapters:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.runs = AdapterRuns()
         self._loaded: dict[VersionKey, Lora] = {}
+        self._towers: dict[VersionKey, object] = {}
         self._like = torch.empty(0, dtype=dtype, device=device)
         self._projections: list[Projection] = []
         self._shapes: dict[str, tuple[int, ...]] = {}  # of the other weights: outputs, then inputs
@@ -42,7 +43,7 @@ class Adapters:
         self._shapes = dict(experts)
         taken = {name for projection in projections for name in projection.widths}
         for name, module in model.named_modules():
-            if name in taken or is_in_tower(name):
+            if name in taken or (is_in_tower(name) and not is_linear(module)):
                 continue
             name = text_name(name)
             if isinstance(module, nn.Embedding):
@@ -71,10 +72,15 @@ class Adapters:
                 lora[name] = prepared
                 applied.add(name)
         self._loaded[version] = lora
+        self._towers[version] = object() if any(map(is_in_tower, lora)) else None
         return applied
 
     def unload(self, version: VersionKey) -> None:
-        del self._loaded[version]
+        del self._loaded[version], self._towers[version]
+
+    def tower(self, version: VersionKey) -> object:
+        """Stands for a version's change to the encoder of images. It is None if there is none."""
+        return self._towers.get(version)
 
     @contextlib.contextmanager
     def applied(self, runs: list[tuple[VersionKey, slice, slice]]) -> Iterator[None]:

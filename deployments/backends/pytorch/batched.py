@@ -1,7 +1,7 @@
 """The fast path: one forward pass for a whole step, with our attention and our recurrent layers."""
 
+import contextlib
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from deployments.backends.pytorch.bundle_attention import BundlePlan
 from deployments.backends.pytorch.cpu import library
 from deployments.backends.pytorch.cpu.layers import Layers, suits
 from deployments.backends.pytorch.cpu.linear import KernelProjection
+from deployments.backends.pytorch.images import Images, position_ids
 from deployments.backends.pytorch.linear import (
     AdapterRuns,
     Float32Head,
@@ -27,8 +28,6 @@ from deployments.backends.pytorch.scheduler import Chunk
 from deployments.backends.pytorch.step import Queries, Step
 from deployments.backends.pytorch.survey import survey
 from deployments.backends.pytorch.transfers import Arrays
-from deployments.backends.vision_cache import VisionEncoderCache
-from rollgraph.protocol.tensors import Array
 
 
 class BatchedModel(Model):
@@ -44,7 +43,6 @@ class BatchedModel(Model):
         self._cache: list[Tensor] = []  # for each of those
         self._recurrent = RecurrentLayers()
         self._fused: Layers | None = None
-        self._vision_cache: VisionEncoderCache[Tensor] | None = None
         self.load(None)
         own = [layer for layer in self._layers if layer.borrows is None]
         self.slot_bytes = sum(math.prod(layer.slot) for layer in own) * self.dtype.itemsize
@@ -68,14 +66,12 @@ class BatchedModel(Model):
         self._cache = []
         self._recurrent.release()
         if not self.shared:
-            self._fused = self._vision_cache = None
+            self._fused = self.images = None
 
     def forward(self, step: Step) -> tuple[Tensor, Queries]:
         embeddings = self._model.get_input_embeddings()
-        with (
-            self.adapters.applied(step.runs),
-            embeddings.register_forward_hook(partial(self._place_images, step)),
-        ):
+        images = self.images.placed(step) if self.images else contextlib.nullcontext()
+        with images, self.adapters.applied(step.runs):
             if self._fused:
                 logits, queries = self._fused(step, embeddings(step.tokens[None])[0], self._cache)
             else:
@@ -93,7 +89,7 @@ class BatchedModel(Model):
             self._layers = survey(model, self._recurrent, self._info.max_model_len)
         self._stock_attention = attention.switch(model, attention.NAME)
         if self._info.vision:
-            self._vision_cache = VisionEncoderCache(self._info, partial(_encode_tiles, model))
+            self.images = Images(self._info, model, self.adapters)
         projections = replace_linears(model, self.adapters.runs, self._projection)
         if self._kernels and suits(self._kernels, model.config.get_text_config(), self._layers):
             self._fused = Layers(self._kernels, model, projections, self._layers)
@@ -107,18 +103,11 @@ class BatchedModel(Model):
         with attention.through(plan.attend), self._recurrent.running(step), self._steered(step):
             output = self._model(
                 input_ids=step.tokens[None],
-                position_ids=step.positions[None],
+                position_ids=position_ids(step),
                 logits_to_keep=step.keep,
                 use_cache=False,
             )
         return output.logits[0], plan.last
-
-    def _place_images(self, step: Step, _module: Any, _inputs: Any, embedded: Tensor) -> None:
-        if vision_cache := self._vision_cache:
-            for chunk, rows in zip(step.chunks, step.rows, strict=True):
-                image_inputs = chunk.sequence.task.image_inputs
-                for places, values in vision_cache.within(image_inputs, chunk.start, chunk.end):
-                    embedded[0, rows][places] = values
 
     def _projection(self, layers: dict[str, Any], runs: AdapterRuns, is_head: bool) -> Projection:
         if not all(map(is_plain, layers.values())):
@@ -133,9 +122,3 @@ class BatchedModel(Model):
         if kernels and self.dtype == torch.float32:
             return KernelProjection(kernels, layers, runs, is_head)
         return Projection(layers, runs, is_head, pack)
-
-
-def _encode_tiles(model: Any, tiles: Array) -> Tensor:
-    """One at a time, which bounds the memory."""
-    pixels = torch.from_numpy(tiles).to(model.device).split(1)
-    return torch.cat([model.get_image_features(one[None]).pooler_output[0] for one in pixels])

@@ -105,10 +105,19 @@ def owner(task: Task) -> bytes:
     return ascii((task.version.number and task.version, task.salt)).encode()
 
 
+def contents(task: Task, tokens: list[int]) -> "array[int]":
+    """`tokens`, with each image's digest in the place of its first token."""
+    values = array("q", tokens)
+    for image in task.image_inputs:
+        if image.start < len(values):
+            values[image.start] = int.from_bytes(image.digest[:8], signed=True)
+    return values
+
+
 def _block_names(task: Task, tokens: list[int]) -> list[bytes]:
     """A name for each full block, hashed from the version, the salt and the tokens to its end."""
     running = hashlib.sha256(owner(task))
-    data = memoryview(array("i", tokens))
+    data = memoryview(contents(task, tokens))
     names = []
     for end in range(BLOCK, len(tokens) + 1, BLOCK):
         running.update(data[end - BLOCK : end])

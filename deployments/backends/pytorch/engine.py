@@ -137,6 +137,8 @@ class TorchBackend:
 
     def reset_prefix_cache(self) -> bool:
         self._scheduler.cache.forget_all()
+        if self._model.images:  # A trainer may change the encoder in place.
+            self._model.images.forget()
         return True
 
     def check(self) -> None:

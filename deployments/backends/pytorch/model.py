@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from deployments.backends.base import EngineSpec, Task
+from deployments.backends.base import NO_ENCODER, EngineSpec, Task
 from deployments.backends.pytorch import Options
 from deployments.backends.pytorch.adapters import Adapters
 from deployments.backends.pytorch.device import pick_device, pick_dtype
 from deployments.backends.pytorch.experts import Experts
+from deployments.backends.pytorch.images import Images
 from deployments.backends.pytorch.linear import Projection
 from deployments.backends.pytorch.loading import Loader
 from deployments.backends.pytorch.scheduler import Chunk
@@ -35,6 +36,7 @@ class Model(ABC):
         self.dtype = pick_dtype(spec.dtype, self.device)
         self.adapters = Adapters(self.device, self.dtype)
         self.experts = Experts(self.adapters.runs, spec.model.layers)
+        self.images: Images | None = None
         self.shared: SharedParameters | None = None
         self._info = spec.model
         self._options = options
@@ -69,6 +71,8 @@ class Model(ABC):
 
     def refusal(self, task: Task) -> str | None:
         """Why it cannot run a task, for causes that only the loaded model shows."""
+        if task.image_inputs and not self._info.vision:
+            return NO_ENCODER
         return self.experts.refusal(task)
 
     def arrays(self, chunks: list[Chunk]) -> Arrays:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from deployments.backends.base import Generation, Sample, Scoring, Task
-from deployments.backends.pytorch.cache import BLOCK, NO_SLOTS, SlotCache, Slots, owner
+from deployments.backends.pytorch.cache import BLOCK, NO_SLOTS, SlotCache, Slots, contents, owner
 from deployments.backends.pytorch.states import ZERO, StateCache
 
 # A snapshot is taken this far before a prompt's end. The next turn may spell that end differently:
@@ -200,7 +200,8 @@ class Scheduler:
         return any(
             known < stop <= end
             and owner(other.task) == owner(sequence.task)
-            and other.tokens[:stop] == sequence.tokens[:stop]
+            and contents(other.task, other.tokens[:stop])
+            == contents(sequence.task, sequence.tokens[:stop])
             for other in self.running
             for stop in other.stops
         )

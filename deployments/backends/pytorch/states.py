@@ -4,11 +4,10 @@ A state sums up all of a sequence so far, and cannot be cut back. So a hybrid mo
 prefix only where a *snapshot* was taken: a state, with the slots of the tokens that led to it.
 """
 
-from array import array
 from collections import OrderedDict
 
 from deployments.backends.base import Task
-from deployments.backends.pytorch.cache import NO_SLOTS, SlotCache, Slots, owner
+from deployments.backends.pytorch.cache import NO_SLOTS, SlotCache, Slots, contents, owner
 
 ZERO = 0  # the row of the state before any token. It is never written.
 
@@ -64,4 +63,4 @@ class StateCache:
 
 
 def _name(task: Task, tokens: list[int]) -> bytes:
-    return owner(task) + array("i", tokens).tobytes()
+    return owner(task) + contents(task, tokens).tobytes()

@@ -109,7 +109,9 @@ class Images:
                 raise InvalidRequest(f"{name}: the tokens of images[{index}] are not there", name)
             frame, grid = processor.frame, image.spelling.grid
             inside = own[frame : len(own) - frame]
-            image_inputs.append(ImageInput(image.data, start + frame, inside, grid))
+            image_inputs.append(
+                ImageInput(image.data, start + frame, inside, self._processor_settings, grid)
+            )
             rest += ids[end:start]
             end = start + len(own)
         if processor.has_image(rest + ids[end:]):

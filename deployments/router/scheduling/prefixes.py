@@ -46,7 +46,7 @@ class PrefixIndex:
 
 def _names(request: Request, tokens: list[int]) -> Iterator[int]:
     """The hashes of the prefixes of `tokens`. Their lengths grow apart, so that there are few."""
-    name = hash((request.version, request.spec.salt))
+    name = hash((request.version, request.spec.lineage))
     start, end = 0, 16
     while end <= len(tokens):
         yield (name := hash((name, *tokens[start:end])))
