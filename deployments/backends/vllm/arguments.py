@@ -6,14 +6,13 @@ from typing import Any
 from deployments.backends.base import EngineSpec
 from deployments.backends.capabilities import PROJECTIONS
 from deployments.backends.vllm import Options
+from deployments.backends.vllm.images import image_arguments
 from weights.model.info import SetupError
 
 
 def engine_arguments(spec: EngineSpec, options: Options) -> dict[str, Any]:
     spec.model.refuse_gguf("vllm")
     capabilities = options.capabilities(spec.logprobs_mode, spec.gpus)
-    # With torchvision, which vLLM installs, the processor would give other pixels than Pillow's.
-    image_options = {**spec.model.image_options, "backend": "pil"}
     arguments: dict[str, Any] = {
         "model": str(spec.model.folder()),  # by name, it needs a listing that mirrors may lack
         "trust_remote_code": spec.model.trust_remote_code,
@@ -35,7 +34,7 @@ def engine_arguments(spec: EngineSpec, options: Options) -> dict[str, Any]:
         # Its workers are children of the replica, on the devices that Ray gave it.
         "distributed_executor_backend": "uni" if options.devices == 1 else "mp",
         **(_for_gpu(spec) if spec.gpus else _for_cpu(spec)),
-        **({"mm_processor_kwargs": image_options} if spec.model.vision else {}),
+        **(image_arguments(spec) if spec.model.vision else {}),
         **options.model_dump(),
         "max_lora_rank": capabilities.max_rank,
         "worker_extension_cls": "deployments.backends.vllm.private_api.Extension",

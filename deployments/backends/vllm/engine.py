@@ -27,7 +27,6 @@ from deployments.backends.base import (
     NOT_FINITE,
     EngineSpec,
     Generation,
-    ImageInput,
     Result,
     Sample,
     SampleError,
@@ -39,8 +38,8 @@ from deployments.backends.base import (
 from deployments.backends.vllm import Options
 from deployments.backends.vllm.arguments import cpu_environment, engine_arguments
 from deployments.backends.vllm.folders import AdapterFolders
+from deployments.backends.vllm.images import ImagePrompts
 from deployments.backends.vllm.private_api import TEMPERED, logger_into
-from rollgraph.protocol.images import decode
 from rollgraph.protocol.options import UnknownKey
 from weights.adapter import Adapter, LoraLayer, VersionKey
 from weights.model.info import SetupError
@@ -69,7 +68,7 @@ class VllmBackend:
         self._cleanups: set[asyncio.Task[None]] = set()
         self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self._max_logprobs = options.max_logprobs
-        self._image_token_id = getattr(self._llm.model_config.hf_config, "image_token_id", -1)
+        self._images = ImagePrompts(spec.model)
         self._model, self._asleep = spec.model, False
         self._folder: Path | None = None
         # On the CPU, a request with no adapter silently gets that of another in its batch.
@@ -88,6 +87,7 @@ class VllmBackend:
         if folder != self._folder:  # it forgets the adapters, and reads each again when it is used
             where = {"weights_path": str(folder or self._model.folder())}
             self._wait(self._llm.collective_rpc("reload_weights", kwargs=where))
+        self._wait(self._llm.reset_encoder_cache())
         if not self.reset_prefix_cache():
             raise RuntimeError("vLLM kept the prefixes of the earlier weights")
         self._folder, self._asleep = folder, False
@@ -258,14 +258,8 @@ class VllmBackend:
     ) -> AsyncGenerator[Any, None]:
         """Closing this aborts the request."""
         plain = hashlib.sha256(ascii(task.salt).encode()).hexdigest() if task.salt else None
-        given: dict[str, Any] = {"prompt_token_ids": prompt, "cache_salt": plain}
-        if task.image_inputs:
-            given |= await asyncio.to_thread(
-                _with_images, prompt, task.image_inputs, self._image_token_id
-            )
-        [rendered] = await self._llm.renderer.render_cmpl_async([given])
-        if task.image_inputs and rendered["prompt_token_ids"] != prompt:
-            raise RuntimeError("it lays the images out in other tokens than the prompt's")
+        given = {"prompt_token_ids": prompt, "cache_salt": plain}
+        rendered = await self._images.render(self._llm.renderer, given, task.image_inputs)
         outputs = self._llm.generate(rendered, params, str(id), lora_request=lora)
         async with contextlib.aclosing(outputs):
             output = await anext(outputs)
@@ -304,17 +298,6 @@ def _zero_adapter(config: Any) -> Adapter:
     b = np.zeros((text.hidden_size, 1), np.float32)
     decoder = "model" if text is config.hf_config else "model.text_model"
     return {f"{decoder}.layers.0.self_attn.o_proj": LoraLayer(a, b, 1.0)}
-
-
-def _with_images(
-    prompt: list[int], image_inputs: tuple[ImageInput, ...], token_id: int
-) -> dict[str, Any]:
-    """vLLM wants one token for each image, and expands it itself."""
-    short = list(prompt)
-    for image_input in reversed(image_inputs):
-        short[image_input.start : image_input.start + len(image_input.token_ids)] = [token_id]
-    images = [decode(image_input.data)[0] for image_input in image_inputs]
-    return {"prompt_token_ids": short, "multi_modal_data": {"image": images}}
 
 
 def _seed(seed: int, offset: int) -> int:
