@@ -50,7 +50,10 @@ def error_body(error: RollgraphError) -> Json:
 
 def anthropic_error_body(error: RollgraphError, status: int) -> Json:
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    body: Json = {"type": kind, "message": str(error)}
+    if error.param == "thread":  # on this code, the client's tool runner goes on without one
+        body["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": body}
 
 
 def error_response(error: RollgraphError, status: int, path: str) -> Response:

@@ -9,6 +9,7 @@ from deployments.ingress.common.translation import chat_fields, renaming
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.openai import chat
 from deployments.ingress.responses import Json, json_response
+from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.options import Options
 
 
@@ -18,6 +19,9 @@ def routes(default: Gateway) -> APIRouter:
     async def read(request: Request) -> tuple[Gateway, Json]:
         """The model's gateway, and the request as one for chat."""
         fields = await default.json_object(request)
+        if "thread" in fields:
+            reason = "the server stores no message: send the whole conversation in messages"
+            raise InvalidRequest(f"thread is not supported, since {reason}", "thread")
         body, extra = split(Body, take_session(request, fields) | fields)
         gateway = default.for_model(fields.get("model"))
         return gateway, chat_fields(gateway, body.for_chat(), extra)
