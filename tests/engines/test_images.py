@@ -4,6 +4,7 @@ import contextlib
 import http.server
 import threading
 
+import anthropic
 import openai
 import pytest
 import torch
@@ -137,6 +138,27 @@ def test_the_chat_route_fetches_from_an_allowed_host(seeing, site, trained):
     trained.assert_true([RED], reply.prompt_token_ids, choice.token_ids, logprobs)
     plain = completions.create(messages=[{"role": "user", "content": "Hi"}], **options)
     assert plain.choices[0].finish_reason in ("stop", "length")
+
+
+def test_images_over_the_responses_api_and_anthropics(seeing, site, trained):
+    question = "Which colour is it?"
+    extra = {"return_token_ids": True, "logprobs": True, "max_tokens": 2}
+    options = {"model": "default", "extra_body": extra}
+    parts = [{"type": "input_image", "image_url": data_url(RED)}]
+    said = [{"role": "user", "content": [*parts, {"type": "input_text", "text": question}]}]
+    with openai.OpenAI(base_url=f"{seeing.url}/v1", api_key="none") as api:
+        replies = [api.responses.create(input=said, **options)]
+    with anthropic.Anthropic(base_url=seeing.url, api_key="none") as api:
+        for source in (
+            {"type": "base64", "media_type": "image/png", "data": data_url(RED).partition(",")[2]},
+            {"type": "url", "url": f"http://127.0.0.1:{site.server_port}/red"},
+        ):
+            blocks = [{"type": "image", "source": source}, {"type": "text", "text": question}]
+            said = [{"role": "user", "content": blocks}]
+            replies.append(api.messages.create(messages=said, max_tokens=2, **options))
+    for reply in replies:
+        logprobs = [entry["logprob"] for entry in reply.logprobs]
+        trained.assert_true([RED], reply.prompt_token_ids, reply.token_ids, logprobs)
 
 
 def test_the_docs_examples(seeing, trained, tmp_path, monkeypatch):
