@@ -3,6 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.14.1
 TORCHVISION ?= torchvision==0.29.1
 PYTEST = .venv-test/bin/pytest -n 2
+SITE = import site; print(site.getsitepackages()[0])
 
 export RAY_USAGE_STATS_ENABLED ?= 0
 # With this set, hundreds of processes would each compile everything that they import.
@@ -24,8 +25,9 @@ test: .venv-test/.installed
 	$(PYTEST) --ignore tests/protocols -m 'not extended'
 
 # What `test` leaves out: the other engines, the real clients and the slow tests.
-test-extended: .venv-test/.extended
+test-extended: .venv-clients/.installed
 	$(PYTEST) -m extended
+	.venv-clients/bin/python -m pytest tests/protocols/own_env
 
 test-all: test test-extended
 
@@ -56,5 +58,12 @@ lint: .venv-test/.extended
 		vllm=$$(PATH="$(CURDIR)/.venv-test/bin:$$PATH" scripts/build-vllm-cpu.sh); \
 	fi; \
 	.venv-test/bin/pip install --quiet --no-compile '$(TORCH)' '$(TORCHVISION)' $${vllm:+"$$vllm"} --editable '.[dev,mlx-vision,quantized,tinygrad]'
-	.venv-test/bin/pip install --quiet --no-compile --no-deps verifiers==0.4.0
+	touch $@
+
+# verifiers needs an older mcp than vLLM allows, and lm-eval an older dateutil than the others get.
+# This environment holds only what differs, and finds the rest in the tests' own.
+.venv-clients/.installed: .venv-test/.extended
+	$(PYTHON) -m venv .venv-clients
+	.venv-test/bin/python -c '$(SITE)' > "$$(.venv-clients/bin/python -c '$(SITE)')/tests.pth"
+	.venv-clients/bin/pip install --quiet --no-compile --no-warn-conflicts verifiers==0.4.0 'lm-eval[api]==0.4.13'
 	touch $@

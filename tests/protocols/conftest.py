@@ -1,11 +1,14 @@
 import os
+import socket
 from pathlib import Path
 
 import httpx
 import pytest
 
-from tests.support import qwenlike
+from tests.support import agent_model, memory, qwenlike
 from tests.support.graphs import pool
+
+collect_ignore = ["own_env"]  # unless the command names it
 
 
 @pytest.fixture(scope="package")
@@ -52,3 +55,42 @@ def saved(qwenish, root, policy):
         return str(folder)
 
     return save
+
+
+@pytest.fixture(scope="package")
+def agent(tmp_path_factory):
+    return agent_model.build(tmp_path_factory.mktemp("agent"))
+
+
+@pytest.fixture(scope="module")
+def agent_graph(agent):
+    with memory.deploy(model=agent.source) as graph:
+        graph.wait_for_replicas(1)
+        yield graph
+
+
+@pytest.fixture
+def contacted(monkeypatch):
+    """The ports to which this process connects. Any other host than this one is refused."""
+    ports, strays = set(), []
+    connect, look_up = socket.socket.connect, socket.getaddrinfo
+
+    def check(host):
+        if host not in ("127.0.0.1", b"127.0.0.1"):
+            strays.append(host)
+            raise OSError(f"a test may not contact {host!r}")
+
+    def connecting(self, address):
+        if self.family != socket.AF_UNIX:
+            check(address[0])
+            ports.add(address[1])
+        return connect(self, address)
+
+    def looking_up(host, *args, **kwargs):
+        check(host)
+        return look_up(host, *args, **kwargs)
+
+    monkeypatch.setattr(socket.socket, "connect", connecting)
+    monkeypatch.setattr(socket, "getaddrinfo", looking_up)
+    yield ports
+    assert not strays

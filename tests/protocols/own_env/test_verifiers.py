@@ -1,10 +1,21 @@
 """verifiers' own training client and trace, over several turns."""
 
 import asyncio
+import sys
 
 import pytest
+from renderers.configs import Qwen3RendererConfig
+from verifiers.v1 import Agent, AgentConfig, SamplingConfig, SubprocessConfig, TaskData, UserMessage
+from verifiers.v1.clients.train import TrainClient
+from verifiers.v1.configs.client import TrainClientConfig
+from verifiers.v1.dialects import ChatDialect
+from verifiers.v1.graph import prepare_turn
+from verifiers.v1.runtimes.subprocess import SubprocessRuntime
+from verifiers.v1.trace import AgentInfo, Trace, TraceTask
 
+from tests.protocols.own_env.weather_task import WeatherTask, WeatherTaskConfig
 from tests.support import families, memory, models
+from tests.support.agent_model import QUESTION, RESULTS, assert_whole_episode
 from tests.support.routing import routing_of, same_experts
 
 MARKERS = ["tool_call", "tool_response", "think"]
@@ -18,14 +29,6 @@ def with_qwens_markers(model):
 
 async def converse(url, model, turns):
     """The one branch of the conversation's trace."""
-    from renderers.configs import Qwen3RendererConfig
-    from verifiers.v1 import AgentConfig, SamplingConfig, TaskData, UserMessage
-    from verifiers.v1.clients.train import TrainClient
-    from verifiers.v1.configs.client import TrainClientConfig
-    from verifiers.v1.dialects import ChatDialect
-    from verifiers.v1.graph import prepare_turn
-    from verifiers.v1.trace import AgentInfo, Trace, TraceTask
-
     renderer = Qwen3RendererConfig(thinking_retention="all")  # so that turns extend each other
     config = TrainClientConfig(base_url=f"{url}/v1", api_key_var="NO_KEY", renderer=renderer)
     client = TrainClient(config)
@@ -61,3 +64,33 @@ def test_a_trace_has_the_routing_of_a_mixture_and_none_of_a_dense_model(kind, tm
         assert same_experts(branch.routed_experts[:-1], routing_of(model.base, branch.token_ids))
     else:
         assert branch.token_ids and branch.routed_experts is None
+
+
+def test_an_episode_with_tools_is_one_trajectory_on_both_sides(
+    agent_graph, agent, contacted, monkeypatch, tmp_path
+):
+    async def in_this_environment(runtime, script, *_, **__):
+        """verifiers would download uv, and then the libraries of its harness's program."""
+        (file := tmp_path / "program.py").write_text(script)
+        return [sys.executable, str(file)]
+
+    monkeypatch.setattr(SubprocessRuntime, "prepare_uv_script", in_this_environment)
+    url, renderer = f"{agent_graph.url}/v1", Qwen3RendererConfig()
+    # As prime-rl sets them for training.
+    extra = {"top_k": -1, "min_p": 0.0, "return_token_ids": True, "cache_salt": "0"}
+    config = AgentConfig(
+        model=agent.source,
+        client=TrainClientConfig(base_url=url, api_key_var="NO_KEY", renderer=renderer),
+        sampling=SamplingConfig(temperature=1.0, top_p=1.0, logprobs=True, extra_body=extra),
+        harness={"id": "null"},
+        runtime=SubprocessConfig(),  # the default is a sandbox in the cloud
+    )
+    task = WeatherTask(TaskData(prompt=QUESTION), WeatherTaskConfig(tools={"results": RESULTS}))
+    trace = asyncio.run(Agent(config).run(task))
+    assert (trace.errors, trace.reward) == ([], 1.0)
+
+    [branch] = trace.branches
+    assert_whole_episode(agent, branch.token_ids, branch.sampled_mask, branch.logprobs)
+    [episode] = agent_graph.client.trajectory(trace.id)
+    assert (episode.token_ids, episode.mask) == (branch.token_ids, branch.sampled_mask)
+    assert episode.logprobs == branch.logprobs

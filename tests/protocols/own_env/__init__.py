@@ -1,0 +1,1 @@
+"""Clients that need older libraries than the other tests have. They run in `.venv-clients`."""
