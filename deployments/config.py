@@ -16,7 +16,7 @@ from weights.model.info import SetupError
 
 ToolFormatName = Literal[
     "auto", "deepseek_v3", "deepseek_v31", "deepseek_v4", "deepseek_v41", "gemma4", "glm45",
-    "glm47", "gpt_oss", "lfm2", "llama", "mistral", "olmo3", "qwen", "qwen_tags",
+    "glm47", "gpt_oss", "lfm2", "llama", "mistral", "mistral_list", "olmo3", "qwen", "qwen_tags",
 ]  # fmt: skip
 
 # The keys of an entry of `models`: those that start from the graph's values, and those that do not.

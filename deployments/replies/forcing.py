@@ -113,7 +113,10 @@ class Grammar:
         call, more = self.rule(" | ".join(calls)), ""
         if several and format.between is not None:
             more = f"({self.literal(format.between)} {call})*"
-        return f"{self.literal(format.around[0])} {call} {more} {self.literal(format.around[1])}"
+        opening = self.literal(format.around[0])
+        if format.other_opening:
+            opening = f"({opening} | {self.literal(format.other_opening)})"
+        return f"{opening} {call} {more} {self.literal(format.around[1])}"
 
     def _arguments(self, members: Members | None, schema: Json) -> str:
         if members is None:

@@ -71,6 +71,7 @@ class ToolFormat:
     members: Members | None = None
     lead: str = ""  # white space that the model may write first
     sampled_call: str | None = None  # how the model writes a call, if its template differs
+    other_opening: str | None = None  # that some models write, in place of `around[0]`
     names: str = "(?s).+"  # a pattern for the names of tools and parameters that it can spell
 
     def write(self, calls: Iterable[ToolCall]) -> str:
@@ -247,6 +248,14 @@ FORMATS: dict[str, ToolFormat] = {
         ),
         "[TOOL_CALLS]NAME[ARGS]ARGUMENTS",
         between="",
+    ),
+    "mistral_list": ToolFormat(
+        "[TOOL_CALLS]",
+        (Block(r"\[TOOL_CALLS\]", None, readers.listed_objects),),
+        '{"name": "NAME", "arguments": ARGUMENTS}',
+        between=", ",
+        around=("[TOOL_CALLS][", "]"),
+        other_opening="[TOOL_CALLS] [",  # with a sentencepiece tokenizer
     ),
     "olmo3": ToolFormat(
         "<function_calls>",

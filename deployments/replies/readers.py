@@ -65,11 +65,21 @@ def objects(text: str, schemas: Schemas) -> list[ToolCall]:
     calls = []
     while text := text.lstrip(" \t\r\n;"):
         found, end = _JSON.raw_decode(text)
-        if not isinstance(found, dict):
-            raise ValueError("not a call")
-        calls.append(_call(found.get("name"), found.get("arguments", found.get("parameters"))))
+        calls.append(_object_call(found))
         text = text[end:]
     return calls
+
+
+def listed_objects(text: str, schemas: Schemas) -> list[ToolCall]:
+    if not isinstance(found := _JSON.decode(text), list):
+        raise ValueError("not a list of calls")
+    return list(map(_object_call, found))
+
+
+def _object_call(found: Any) -> ToolCall:
+    if not isinstance(found, dict):
+        raise ValueError("not a call")
+    return _call(found.get("name"), found.get("arguments", found.get("parameters")))
 
 
 def known_objects(text: str, schemas: Schemas) -> list[ToolCall]:

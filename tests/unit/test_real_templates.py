@@ -106,3 +106,14 @@ def test_gpt_oss_keeps_its_reasoning_and_refuses_calls_that_it_would_drop(templa
 def test_a_template_with_tools_of_its_own_is_not_taken_for_qwens(template, calls):
     jinja = f"{{{{ tools }}}}{{% for m in messages %}}{{{{ m.content }}}}{calls}{{% endfor %}}"
     assert template(jinja).reply_style.tool_format is None
+
+
+def test_mistrals_older_templates_get_ids_that_they_take(template):
+    chat = template(
+        "{{ tools }}{% for m in messages %}{{ m.content }}{{ m.tool_call_id }}"
+        "{% for c in m.tool_calls %}{{ raise_exception('id') if c.id | length != 9 }}"
+        "[TOOL_CALLS] [{{ dict(c.function, id=c.id) | tojson }}]{% endfor %}</s>{% endfor %}"
+    )
+    assert chat.reply_style.tool_format == "mistral_list"
+    text = chat.render([ASK, asking(), RESULT], WITH_TOOLS)
+    assert f'"id": "{text.partition("RESULT")[2][:9]}"' in text

@@ -1,7 +1,9 @@
 """Finds how a chat template takes tool calls, by rendering one and reading it back."""
 
 import contextlib
+import hashlib
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,6 +31,8 @@ class CallStyle:
         adapted: list[Message] = []
         after_result = False
         for message in messages:
+            if self.format == "mistral_list":
+                message = _with_short_ids(message)
             is_result = self.results_as_user and message["role"] == "tool"
             if is_result:
                 content = _joined("<tool_response>", message["content"], "</tool_response>")
@@ -60,6 +64,19 @@ def _joined(*contents: Any) -> Any:
         return "\n".join(filter(None, contents))
     lists = [[{"type": "text", "text": one}] if isinstance(one, str) else one for one in contents]
     return [part for parts in lists for part in parts]
+
+
+def _with_short_ids(message: Message) -> Message:
+    """Mistral's older templates refuse an id unless it is nine letters and digits."""
+
+    def short(id: object) -> str:
+        is_short = re.fullmatch("[A-Za-z0-9]{9}", text := str(id))
+        return text if is_short else hashlib.sha256(text.encode()).hexdigest()[:9]
+
+    if message["role"] == "tool":
+        return message | {"tool_call_id": short(message.get("tool_call_id"))}
+    calls = [call | {"id": short(call.get("id"))} for call in message.get("tool_calls", ())]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _name_and_arguments(call: Any, format: ToolFormat) -> ToolCall:
@@ -94,7 +111,7 @@ TOOLS = [
         "function": {"name": _CALL.name, "description": "Forecasts", "parameters": _SCHEMA},
     }
 ]
-_ID = "abcdefghi"  # Mistral's templates want nine letters
+_ID = "abcdefghi"  # of a length that every template takes
 _QUESTION, _ANSWER, _RESULT = "probe_question", "probe_answer", "probe_result"
 
 Render = Callable[[list[Message], CallStyle, bool], str]
