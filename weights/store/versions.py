@@ -146,8 +146,9 @@ class VersionStore:
             raise UnknownVersion(f"there is no policy {policy!r} (there are: {known})", "policy")
 
     def find(self, policy: str, number: int | None, run: str | None = None) -> VersionKey:
-        """A version that is stored and undamaged."""
-        self.check_policy(policy)
+        """A version that is stored and undamaged. Version 0 is there before a first publish."""
+        if number != 0:
+            self.check_policy(policy)
         versions = self.versions(policy)
         if number is None:
             number = self._runs.choose(policy, versions, run)
