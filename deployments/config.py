@@ -141,6 +141,7 @@ class GraphConfig(WeightsConfig):
     max_queued: int = Field(524_288, ge=1)
     max_sessions: int = Field(65_536, ge=1)
     max_session_tokens: int = Field(100_000_000, ge=1)
+    keep_reasoning: bool = False
     session_ttl_s: float = Field(3600, gt=0)
     pools: Sequence[PoolConfig] = Field([PoolConfig()], min_length=1)
     models: list[str | dict[str, Any]] = Field(default_factory=list)

@@ -78,7 +78,7 @@ class Worker:
             raise InvalidRequest(f"{min(unknown)}: only {', '.join(OPTIONS)} apply here")
         options, most = parse(Options, DEFAULTS | given), self._model.max_model_len
         turn = [{"role": "user", "content": text}] if self._prompts.template else text
-        prompt, _ = self._prompts.encode(turn, options, must_fit=True)
+        prompt = self._prompts.encode(turn, options, must_fit=True)
         if not 0 < len(prompt) < most:
             raise InvalidRequest(f"the prompt has {len(prompt)} tokens, not 1 to {most - 1}")
         sampling = SamplingParams(

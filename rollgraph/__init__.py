@@ -20,7 +20,17 @@ from rollgraph.errors import (
 from rollgraph.shared_weights.trainer import AsyncSharedWeights, SharedWeights
 from rollgraph.training.batch import Batch, to_tensors
 from rollgraph.training.replay import replay_routing
-from rollgraph.types import Group, Prompt, Rollout, Score, Span, Trajectory, Verification, Version
+from rollgraph.types import (
+    Group,
+    Prompt,
+    Rollout,
+    Score,
+    Span,
+    Trajectory,
+    Turn,
+    Verification,
+    Version,
+)
 
 __all__ = [
     "AsyncClient",
@@ -41,6 +51,7 @@ __all__ = [
     "SharedWeights",
     "Span",
     "Trajectory",
+    "Turn",
     "Unauthorized",
     "Unavailable",
     "UnknownSession",

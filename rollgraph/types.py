@@ -10,6 +10,10 @@ FinishReason = Literal["stop", "length", "abort", "deadline", "error"]
 LogprobsMode = Literal["processed", "temperature", "raw"]
 Verdict = Literal["ok", "adapter_missing", "wrong_base", "wrong_weights", "rounded_away", "error"]
 PauseMode = Literal["abort", "wait", "keep"]
+TurnStatus = Literal["began", "continued", "retried", "forked"]
+ForkReason = Literal[
+    "branch", "edited", "reasoning_dropped", "tools_changed", "policy_changed", "template"
+]
 
 PromptInput = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Raw text (no template is applied), token ids, or chat messages."""
@@ -40,6 +44,22 @@ class Span:
     start: int
     end: int
     replica: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """A reply's place in its session. `token_ids[start:end]` of its trajectories are the reply.
+
+    `parent` is the id of the last reply that its prompt sent back. `reason` says why it forked.
+    """
+
+    id: str
+    parent: str | None
+    status: TurnStatus
+    reason: ForkReason | None
+    start: int
+    end: int
+    finish_reason: FinishReason | None
 
 
 @dataclass(frozen=True)
@@ -96,6 +116,7 @@ class Rollout(WithArrays):
     logprob_offsets: list[float | None] | None = None
     weight_versions: list[Span] = field(default_factory=list)
     routed_experts: Array | None = field(default=None, repr=False)
+    turn: Turn | None = None  # in a session, once it has finished
 
 
 @dataclass(kw_only=True)
@@ -134,6 +155,7 @@ class Trajectory(WithArrays):
     finish_reason: FinishReason | None
     policy: str
     logprobs_mode: LogprobsMode
+    turns: list[Turn] = field(default_factory=list)  # Branches share their first ones.
     temperatures: list[float] | None = None
     logprob_offsets: list[float | None] | None = None
     routed_experts: Array | None = field(default=None, repr=False)

@@ -15,7 +15,15 @@ from rollgraph.transport.streams import Streaming
 from rollgraph.types import Verification, Version
 from weights import verify
 from weights.adapter import VersionKey, base_key
-from weights.api import Catalog, CurrentVersion, RouterState, StoredFacts, Wanted
+from weights.api import (
+    Catalog,
+    CurrentVersion,
+    RouterState,
+    SessionChange,
+    StoredFacts,
+    StoredSession,
+    Wanted,
+)
 from weights.checkpoint import Manifest
 from weights.config import Settings
 from weights.model.info import ModelInfo, SetupError
@@ -23,7 +31,7 @@ from weights.publishing.configured import ConfiguredAdapters
 from weights.publishing.full_weights import FullWeightsPublisher
 from weights.publishing.publisher import Publisher
 from weights.publishing.rollback import roll_back
-from weights.session_names import SessionNames
+from weights.session_store import SessionStore
 from weights.sources.followed import FollowedSources
 from weights.store.versions import VersionStore
 
@@ -54,7 +62,7 @@ class WeightsActor(Streaming):
         self._configured = ConfiguredAdapters(self._publisher)
         self._sources = FollowedSources(self._publisher)
         await self._configured.publish_first()
-        self._sessions = SessionNames(store.root, store.begins_run and settings.resume is False)
+        self._sessions = SessionStore(store.root, store.begins_run, settings.resume is False)
         store.record_run()
 
     async def invoke(self, method: str, *args: Any) -> Any:
@@ -113,9 +121,15 @@ class WeightsActor(Streaming):
         """The model, and the pauses that the last router had."""
         return self._model, self._pauses
 
-    async def sessions(self) -> frozenset[str]:
+    async def sessions(self) -> dict[str, StoredSession]:
         """Those that earlier routers knew."""
-        return self._sessions.names
+        return await asyncio.to_thread(self._sessions.sessions)
+
+    async def session_entries(self, name: str) -> list[bytes]:
+        return await asyncio.to_thread(self._sessions.entries, name)
+
+    async def store_sessions(self, changes: list[SessionChange]) -> None:
+        await asyncio.to_thread(self._sessions.write, changes)
 
     def watch(self) -> AsyncGenerator[Catalog, None]:
         return self._store.watch()
@@ -133,8 +147,6 @@ class WeightsActor(Streaming):
     async def sync(self, state: RouterState) -> None:
         self._pauses = state.pauses
         self._publisher.router_refusals = state.refusals
-        if state.sessions:
-            await asyncio.to_thread(self._sessions.update, state.sessions)
         await self._store.sync_leases(state.leases, state.released)
         await self._full_weights.drop_abandoned()
 

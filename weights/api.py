@@ -74,7 +74,24 @@ class RouterState:
     released: list[str] = field(default_factory=list)
     refusals: dict[str, Refusal] = field(default_factory=dict)
     pauses: dict[str | None, Any] = field(default_factory=dict)
-    sessions: dict[str, bool] = field(default_factory=dict)  # names to keep, or to forget
+
+
+@dataclass(frozen=True)
+class StoredSession:
+    """What a new router must know of a session before it has read its turns."""
+
+    admin_only: bool = False
+    versions: frozenset[VersionKey] = frozenset()  # that it has leases on
+    entries: int = 0
+    tokens: int = 0
+    image_bytes: int = 0
+    lost: str | None = None  # why, if it was
+
+
+class SessionChange(NamedTuple):
+    name: str
+    session: StoredSession | None  # None if it was closed
+    entry: bytes | None = None  # its newest, which only the router reads
 
 
 class WeightsApi(Protocol):
@@ -94,7 +111,11 @@ class WeightsApi(Protocol):
 
     async def sync(self, state: RouterState, /) -> None: ...
 
-    async def sessions(self) -> frozenset[str]: ...
+    async def sessions(self) -> dict[str, StoredSession]: ...
+
+    async def session_entries(self, name: str, /) -> list[bytes]: ...
+
+    async def store_sessions(self, changes: list[SessionChange], /) -> None: ...
 
     async def adopt(self, policies: set[str], /) -> dict[str, RollgraphError]: ...
 

@@ -62,6 +62,8 @@ class Call:
     def progressed(self, sample: SampleState, delta: Rollout) -> None:
         self._has_tokens |= bool(delta.token_ids)
         if self.stream and not sample.request.failure:
+            if delta.finish_reason:
+                delta = _with_turn(delta, sample)
             self._update.deltas.append(Delta(sample.request.spec.index, sample.number, delta))
             self._news.set()
 
@@ -110,7 +112,10 @@ class Call:
         group = Group(
             index=spec.index,
             prompt_token_ids=spec.prompt,
-            rollouts=[_with_empty_lists(sample.rollout, spec) for sample in request.samples],
+            rollouts=[
+                _with_turn(_with_empty_lists(sample.rollout, spec), sample)
+                for sample in request.samples
+            ],
             policy=request.version.policy,
             options={**spec.options.model_dump(), "logprobs_mode": mode},
             logprobs_mode=mode,
@@ -141,6 +146,13 @@ def _has_tokens(request: Request) -> bool:
 
 def _keeps_version(request: Request) -> bool:
     return request.has_version and not request.follows_updates
+
+
+def _with_turn(rollout: Rollout, sample: SampleState) -> Rollout:
+    """`rollout` is the sample's, or the last part of it."""
+    spec = sample.request.spec
+    plan = spec.turn if isinstance(spec, GenerateSpec) else None
+    return replace(rollout, turn=plan.turn(sample.number, sample.rollout)) if plan else rollout
 
 
 def _with_empty_lists(rollout: Rollout, spec: GenerateSpec | ScoreSpec) -> Rollout:

@@ -19,7 +19,7 @@ from deployments.router.latest import LatestVersions
 from deployments.router.leases import Leases
 from deployments.router.scheduling.scheduler import Scheduler
 from deployments.router.service import RolloutService
-from deployments.router.sessions.turns import TurnRecorder
+from deployments.router.turns import TurnRecorder
 from deployments.router.verify import examined
 from deployments.settings import GraphSettings
 from deployments.shared_weights.step import SharedStep
@@ -28,7 +28,6 @@ from rollgraph.process import imports
 from rollgraph.process.log import get_logger
 from rollgraph.protocol import wire
 from rollgraph.protocol.status import Health, Status, VersionsStatus
-from rollgraph.transport.base import retrying
 from rollgraph.transport.runtime import Runtime
 from rollgraph.transport.streams import Endpoint, Streaming
 from rollgraph.types import Score, Trajectory, Verification
@@ -56,7 +55,7 @@ class Router(Streaming):
         self._fleet = Fleet(settings, self._scheduler, runtime)
         self._leases = Leases(self._weights, settings.adapters, self._state_to_keep)
         self._latest = LatestVersions(self._scheduler, self._fleet, self._leases)
-        self._turns = TurnRecorder(settings, self._leases)
+        self._turns = TurnRecorder(settings, self._leases, self._weights)
         self._sessions = self._turns.sessions
         self._service: RolloutService | None = None
         self._failure: str | None = None
@@ -111,17 +110,15 @@ class Router(Streaming):
             return evidence
 
     async def tokenize(self, request: wire.TokenizeRequest) -> list[int]:
-        return await asyncio.to_thread((await self._ready()).admission.tokenize, request)
+        return await (await self._ready()).tokenize(request)
 
     async def trajectory(self, request: wire.SessionRequest) -> list[Trajectory]:
         await self._ready()
-        self._sessions.check_access(request.name, request.restricted)
-        return self._sessions.trajectories(request.name)
+        return await self._turns.trajectories(request)
 
     async def close_session(self, request: wire.SessionRequest) -> None:
         await self._ready()
-        self._sessions.check_access(request.name, request.restricted)
-        self._sessions.close(request.name)
+        await self._turns.close(request)
 
     async def detokenize(self, request: wire.DetokenizeRequest) -> str:
         return await asyncio.to_thread((await self._ready()).admission.detokenize, request)
@@ -223,7 +220,8 @@ class Router(Streaming):
             return
         finally:
             self._booted.set()
-        self._spawn(self._leases.watch(self._catalog_changed, lambda: self._sessions.names))
+        self._spawn(self._leases.watch(self._catalog_changed))
+        self._spawn(self._turns.journal.keep_flushing(REVIEW_S))
         self._spawn(self._leases.keep_in_sync())
         self._spawn(self._latest.keep_up())
         self._spawn(self._keep_reviewing())
@@ -232,17 +230,14 @@ class Router(Streaming):
 
     async def _start_service(self) -> ModelInfo:
         """Read the model, and what the last router left with the weights actor."""
-        settings, fleet, sessions = self._settings, self._fleet, self._sessions
+        settings, fleet = self._settings, self._fleet
         # This is slow, and is done while the weights actor reads the model.
         await asyncio.to_thread(_import_tokenizers, settings.trust_remote_code)
         model, pauses = await describe_model(self._weights)
         for hold in pauses.values():
             self._scheduler.gate.close(hold)
-        admission = await asyncio.to_thread(
-            Admission, model, settings, fleet.pools, sessions.history
-        )
-        lost = await retrying(self._weights.sessions)
-        sessions.note_lost(lost, "the router restarted; close it to use its name again")
+        await self._turns.restore()
+        admission = await asyncio.to_thread(Admission, model, settings, fleet.pools)
         fleet.fingerprint = model.fingerprint
         self._service = RolloutService(
             admission, settings, self._scheduler, fleet, self._leases, self._latest, self._turns

@@ -42,7 +42,6 @@ class Leases:
         self._by_holder: dict[Hashable, set[Lease]] = {}  # a request, a call or a session
         self._lingering: set[asyncio.Task[None]] = set()
         self._released: list[str] = []
-        self._sessions: dict[str, bool] = {}  # changes that the actor has not heard
         self._unsent: dict[tuple[Want, ...], tuple[Lease, asyncio.Task[None]]] = {}
         self._asking = asyncio.Lock()
         self._due = asyncio.Event()
@@ -99,18 +98,6 @@ class Leases:
             self._lingering.add(task := asyncio.create_task(linger()))
             task.add_done_callback(self._lingering.discard)
 
-    def note_session(self, name: str, known: bool) -> None:
-        """The actor keeps the names, so that the next router can say which sessions were lost."""
-        self._sessions[name] = known
-        self.sync_soon()
-
-    async def store_sessions(self) -> None:
-        """Wait until the actor has the names of the sessions that have begun."""
-        async with self._syncing:  # one that is under way may have them
-            pass
-        if any(self._sessions.values()):
-            await retrying(self.sync)
-
     def sync_soon(self) -> None:
         self._due.set()
 
@@ -119,12 +106,7 @@ class Leases:
             state = self._rest_of_state()
             state.leases = {lease.id: frozenset(lease.bases) for lease in self._held}
             state.released = list(self._released)
-            state.sessions, self._sessions = self._sessions, {}
-            try:
-                await self._weights.sync(state)
-            except BaseException:
-                self._sessions = state.sessions | self._sessions
-                raise
+            await self._weights.sync(state)
             del self._released[: len(state.released)]
 
     async def keep_in_sync(self) -> None:
@@ -138,16 +120,12 @@ class Leases:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._due.wait(), RENEW_S)
 
-    async def watch(
-        self, changed: Callable[[Catalog], None], sessions: Callable[[], list[str]]
-    ) -> None:
+    async def watch(self, changed: Callable[[Catalog], None]) -> None:
         while True:
             with contextlib.suppress(RollgraphError):
                 async for catalog in self._weights.watch():
                     changed(catalog)
-            # The actor has restarted, and knows no leases and no sessions.
-            self._sessions |= dict.fromkeys(sessions(), True)
-            self.sync_soon()
+            self.sync_soon()  # The actor has restarted, and knows no leases.
             await asyncio.sleep(0.2)
 
     async def _ask(self, lease: Lease, wants: tuple[Want, ...]) -> None:

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from deployments.backends.base import Generation, ImageInput, Sample, SamplingParams, Scoring
 from deployments.protocol import Assignment, Decoder, TextRules
+from deployments.router.sessions.plan import TurnPlan
 from rollgraph.arrays import Array
 from rollgraph.errors import RollgraphError
 from rollgraph.protocol.options import Options, ScoreOptions, Selection
@@ -63,7 +64,7 @@ class GenerateSpec(_Spec):
     repeat: int = 0  # how many equal prompts come before this one in its call
     continued: bool = False  # the caller brought rollouts to go on from
     cache_key: bytes | None = None  # if its response may be cached
-    text: str | None = None  # of the prompt, in a session
+    turn: TurnPlan | None = None  # in a session
     preferred_replica: str | None = None  # the one that ran its session's last turn
 
     def seed(self, number: int) -> int:

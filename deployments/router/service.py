@@ -15,7 +15,7 @@ from deployments.router.leases import Leases
 from deployments.router.request import GenerateSpec, Request
 from deployments.router.response_cache import ResponseCache
 from deployments.router.scheduling.scheduler import Scheduler
-from deployments.router.sessions.turns import TurnRecorder
+from deployments.router.turns import TurnRecorder
 from deployments.settings import GraphSettings
 from rollgraph.errors import InvalidRequest, Overloaded, RollgraphError
 from rollgraph.protocol import wire
@@ -43,7 +43,6 @@ class RolloutService:
         self._admitting = 0  # rollouts of the calls that are being tokenized
 
     async def generate(self, message: wire.GenerateRequest) -> AsyncGenerator[wire.Update, None]:
-        self.turns.check_access(message)
         call = Call(
             self.leases,
             self._finished,
@@ -58,8 +57,10 @@ class RolloutService:
         sizes = [prompt.options.n if prompt.options.n <= most else 0 for prompt in message.prompts]
         try:
             with self._room_for(call, sizes, replacing=first_send):
+                names = (prompt.options.session for prompt in message.prompts)
+                histories = await self.turns.histories(names, message.restricted)
                 requests, refusals = await asyncio.to_thread(
-                    self.admission.generation, message, call
+                    self.admission.generation, message, call, histories
                 )
                 requests = await self._choose_versions(call, requests)
             for index, error in refusals.items():
@@ -91,6 +92,10 @@ class RolloutService:
         if self.scheduler.names_versions:
             return scores
         return [replace(score, version=None) for score in scores]
+
+    async def tokenize(self, message: wire.TokenizeRequest) -> list[int]:
+        histories = await self.turns.histories([message.options.session], message.restricted)
+        return await asyncio.to_thread(self.admission.tokenize, message, histories)
 
     def abort(self, message: wire.AbortRequest) -> None:
         if call := self._calls.get(message.call_id):

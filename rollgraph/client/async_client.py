@@ -180,6 +180,7 @@ class AsyncClient:
             "chat_template_kwargs",
             "add_special_tokens",
             "session",
+            "keep_reasoning",
             "model",
             "images",
         )

@@ -105,6 +105,7 @@ class Options(Selection):
     chat_template_kwargs: dict[str, Any] | None = None
     seed: int | None = None
     session: str | None = Field(None, min_length=1, max_length=256)
+    keep_reasoning: bool | None = None  # by default as in the last turn, or else the config
     logprobs_mode: LogprobsMode | None = None
     on_update: Literal["finish", "switch"] = "finish"
     deadline_s: float | None = Field(None, gt=0)

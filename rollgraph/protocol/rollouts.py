@@ -57,3 +57,4 @@ def extend(rollout: Rollout, delta: Rollout) -> None:
     rollout.finish_reason = delta.finish_reason
     rollout.stop_reason = delta.stop_reason
     rollout.error = delta.error
+    rollout.turn = delta.turn

@@ -94,6 +94,7 @@ class PromptRequest:
     accepted_version: int | None = None
     rollouts: list[Rollout] | None = None
     replica: str | None = None  # for `verify`
+    shows_one_call: bool = False  # The ingress drops a reply's other calls, as a session must know.
 
 
 @dataclass
@@ -151,7 +152,7 @@ class ScoreRequest(WithOrigin):
 
 
 @dataclass
-class TokenizeRequest:
+class TokenizeRequest(WithOrigin):
     input: Input
     options: Options
 

@@ -102,7 +102,10 @@ class Batch:
 def to_tensors(
     items: Iterable[Group | Trajectory], *, pad_token_id: int = 0, device: "device | str" = "cpu"
 ) -> Batch:
-    """Every rollout gets a row, whatever its finish reason, so that rows line up with rewards."""
+    """Every rollout gets a row, whatever its finish reason, so that rows line up with rewards.
+
+    A turn that several trajectories share is in the mask of the first of them only.
+    """
     import torch
 
     rows = [(place, row) for place, item in enumerate(items) for row in _rows(item, place)]
@@ -114,6 +117,7 @@ def to_tensors(
     offsets = np.zeros(shape, np.float64)
     temperatures = np.ones(shape, np.float32)
     versions = np.full(shape, -1, np.int64)
+    counted: set[str] = set()  # the ids of turns
     for number, (_, row) in enumerate(rows):
         length = len(row.token_ids)
         input_ids[number, :length] = row.token_ids
@@ -121,6 +125,10 @@ def to_tensors(
         logprobs[number, :length] = row.logprobs
         if row.finish_reason != "error":  # It was cut short, so its reward says nothing about it.
             mask[number, :length] = row.mask
+            for turn in row.turns:
+                if turn.id in counted:
+                    mask[number, turn.start : turn.end] = False
+                counted.add(turn.id)
         if row.temperatures is not None:
             temperatures[number, :length] = row.temperatures[:length]
         if row.logprob_offsets is not None:

@@ -128,6 +128,22 @@ def test_a_session_takes_no_turn_that_saw_another_image(seeing):
     assert [sum(branch.mask) for branch in seeing.client.trajectory("looks")] == [1, 2]
 
 
+def test_a_chat_with_a_new_image_in_each_turn_is_one_trajectory(seeing):
+    messages, tokens, options = [], [], {"session": "sees", "max_tokens": 3, "seed": 0}
+    for file in (RED, BLUE):
+        messages += chat(data_url(file))
+        [group] = seeing.client.generate([messages], **options)
+        assert group.prompt_token_ids[: len(tokens)] == tokens
+        tokens = group.prompt_token_ids + group.rollouts[0].token_ids
+        messages += [{"role": "assistant", "content": group.rollouts[0].text}]
+    seeing.kill("router")
+    [trajectory] = seeing.client.trajectory("sees")
+    assert (trajectory.token_ids, trajectory.images) == (tokens, group.options["images"])
+    assert (len(trajectory.images), trajectory.image_layout) == (2, group.image_layout)
+    [edited] = seeing.client.generate([chat(data_url(BLUE)) + messages[1:-1]], **options)
+    assert edited.rollouts[0].turn.reason == "edited"
+
+
 def test_the_chat_route_fetches_from_an_allowed_host(seeing, site, trained):
     completions = openai.OpenAI(base_url=f"{seeing.url}/v1", api_key="none").chat.completions
     options = {"model": "default", "max_tokens": 2, "logprobs": True}

@@ -16,7 +16,7 @@ from rollgraph import Unavailable, UnknownVersion
 from rollgraph.process.children import family
 from tests.support.faults import HANGS, RAISES, FaultyReplica
 from tests.support.graphs import ENDLESS, Stream, eventually, pool
-from tests.support.models import assert_true_to, ids, sampled
+from tests.support.models import assert_sampled_from, assert_true_to, ids, sampled
 
 LONG = {"max_tokens": 200, "ignore_eos": True, "seed": 0}
 
@@ -123,6 +123,25 @@ def test_a_broken_engine_is_replaced_and_its_neighbours_finish(graph, tiny, faul
     assert_true_to(tiny.base, neighbours.result(300))
     assert {len(rollout) for rollout in tokens(neighbours.result())} == {200}
     eventually(lambda: len(now := {r["id"] for r in graph.replicas()}) == 2 and now != before, 300)
+
+
+def test_an_episode_goes_on_when_the_router_is_killed(graph, tiny, policy):
+    chat, tokens = [{"role": "user", "content": "Hello"}], []
+    for turn in range(4):
+        if turn == 2:
+            graph.kill(graph.client.status()["router"])
+        body = {"messages": chat, "max_tokens": 8, "return_token_ids": True}
+        url = f"{graph.url}/sessions/{policy}/v1/chat/completions"
+        reply = httpx.post(url, json=body, timeout=200).raise_for_status().json()
+        [choice] = reply["choices"]
+        assert reply["prompt_token_ids"][: len(tokens)] == tokens
+        tokens = reply["prompt_token_ids"] + choice["token_ids"]
+        chat += [choice["message"], {"role": "user", "content": "Go on"}]
+    [trajectory] = graph.client.trajectory(policy)
+    assert (trajectory.token_ids, len(trajectory.turns)) == (tokens, 4)
+    for turn in trajectory.turns:
+        prompt, output = tokens[: turn.start], tokens[turn.start : turn.end]
+        assert_sampled_from(tiny.base, prompt, output, trajectory.logprobs[turn.start : turn.end])
 
 
 @pytest.mark.parametrize("part", ["router", "weights", "ingress"])

@@ -234,3 +234,23 @@ def test_echo_has_the_prompts_logprobs(api, qwenish, count, stream):
 def test_refusals_name_the_field(http, fields, param):
     reply = http.post("/v1/chat/completions", content=json.dumps({"messages": ASK, **fields}))
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, param)
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_a_sent_back_reply_keeps_the_ids_of_all_its_calls(api, served, qwenish, policy, parallel):
+    call = "<tool_call>", '{"name":"weather","arguments":{"city":"Oslo"}}', "</tool_call>"
+    options = {"model": "default", "tools": TOOLS, "parallel_tool_calls": parallel}
+    extra = {"session": policy, "return_token_ids": True}
+    first = api.chat.completions.create(
+        messages=ASK, extra_body=extra | saying(qwenish.tokenizer, *call, *call), **options
+    )
+    message = first.choices[0].message
+    results = [
+        {"role": "tool", "tool_call_id": c.id, "content": "Rain"} for c in message.tool_calls
+    ]
+    second = api.chat.completions.create(
+        messages=[*ASK, message, *results], max_tokens=2, extra_body=extra, **options
+    )
+    [trajectory] = served.client.trajectory(policy)
+    assert len(results) == 1 + parallel
+    assert sum(trajectory.mask) == sum(one.usage.completion_tokens for one in (first, second))

@@ -1,16 +1,20 @@
 """Sessions: exact ids across turns, trajectories, and their bounds."""
 
+import asyncio
+import threading
+
 import openai
 import pytest
 
 import rollgraph
 from deployments.config import load
+from deployments.router.sessions.history import History
+from deployments.router.sessions.nodes import Entry
 from deployments.router.sessions.sessions import Sessions
-from deployments.vocabulary import Vocabulary
-from rollgraph import Rollout, UnknownSession, UnknownVersion
-from tests.support import sentencepiece
+from rollgraph import UnknownSession, UnknownVersion
+from tests.support import episodes
 from tests.support.graphs import eventually
-from tests.support.models import EOS, TOLERANCE, gap, ids, logprobs, sampled
+from tests.support.models import EOS, TOLERANCE, assert_true_to, gap, ids, logprobs, sampled
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -101,22 +105,35 @@ def test_branches_and_edits_are_trajectories_of_their_own(client, tiny, policy):
         client.trajectory(policy)
 
 
-def test_a_stop_string_that_the_history_lacks_is_not_smuggled_in(graph, tiny, policy):
-    options = {"session": policy, "choice": ["one STOP"], "stop": "STOP", "logprobs_mode": "raw"}
-    said = graph.client.generate([HELLO], **options)[0].rollouts[0].text
-    for content, count in ((said, 2), (said + "STOP", 2)):
-        [group] = graph.client.generate(
-            [then(HELLO, content)], session=policy, max_tokens=1, logprobs_mode="raw"
-        )
-        assert ("STOP" in tiny.tokenizer.decode(group.prompt_token_ids)) == ("STOP" in content)
-        assert len(graph.client.trajectory(policy)) == count
+@pytest.mark.parametrize("put_back", ["", "STOP"])
+def test_a_reply_that_a_stop_string_ended_keeps_its_ids(graph, policy, put_back):
+    [first] = graph.client.generate([HELLO], session=policy, choice=["one STOP"], stop="STOP")
+    chat = then(HELLO, first.rollouts[0].text + put_back)
+    [second] = graph.client.generate([chat], session=policy, max_tokens=1)
+    assert "one STOP<|im_end|>\n" in graph.client.detokenize(second.prompt_token_ids)
+    assert len(graph.client.trajectory(policy)) == 1
 
 
-def test_a_continued_rollout_is_one_turn(graph, tiny, policy):
-    [group] = graph.client.generate([ids(5)], session=policy, n=2, max_tokens=3)
-    group.rollouts[0].finish_reason = "deadline"
-    graph.client.continue_rollouts([group], max_tokens=6)
-    assert sorted(sum(one.mask) for one in graph.client.trajectory(policy)) == [3, 6]
+def test_a_continued_rollout_is_one_reply(client, tiny, policy):
+    [cut] = client.generate([HELLO], session=policy, n=2, max_tokens=3, ignore_eos=True)
+    cut.rollouts[0].finish_reason = "deadline"
+    [whole] = client.continue_rollouts([cut], max_tokens=6)
+    before, after = ([one.turn for one in group.rollouts] for group in (cut, whole))
+    assert (after[0].parent, after[0].start, after[1]) == (before[0].id, before[0].end, before[1])
+    client.generate([then(HELLO, whole.rollouts[0].text)], session=policy, max_tokens=1)
+    trajectories = client.trajectory(policy)
+    assert [sum(one.mask) for one in trajectories] == [3, 7]
+    assert_true(trajectories[1], {0: tiny.base})
+
+
+def test_a_new_policy_has_the_base_model_as_version_0(graph, tiny, policy):
+    with graph.connect(policy=policy) as client:
+        [group] = client.generate([HELLO], version=0, max_tokens=3, session=policy)
+        assert_true_to(tiny.base, group)
+        client.publish(tiny.adapter(1))
+        client.generate([then(HELLO, group.rollouts[0].text)], max_tokens=3, session=policy)
+        [trajectory] = client.trajectory(policy)
+    assert_true(trajectory, {0: tiny.base, 1: tiny.adapter(1)})
 
 
 def test_a_named_version_is_held_until_the_session_closes(graph, tiny, policy):
@@ -136,30 +153,82 @@ def test_a_named_version_is_held_until_the_session_closes(graph, tiny, policy):
         turn()
 
 
-def test_a_session_lost_with_the_router_says_so(graph, policy):
-    graph.client.generate([HELLO], session=policy, max_tokens=1)
-    eventually(graph.is_idle)
-    graph.kill("router")
-    sampled(graph.client.generate([then(HELLO, "Hi")], session=policy, max_tokens=1))
-    with pytest.raises(UnknownSession, match="lost: the router restarted"):
-        graph.client.trajectory(policy)
-    graph.wait_for_replicas(2)
+def test_an_episode_and_its_version_outlive_the_router_and_the_actor(graph, tiny, policy):
+    client, chat, turns = graph.client, HELLO, []
+    client.publish(tiny.adapter(1), policy=policy)
+    client.generate([HELLO], session=f"{policy}-closed", max_tokens=1)
+    client.close_session(f"{policy}-closed")
+    for part in ("router", "weights", "router"):
+        [group] = client.generate([chat], session=policy, policy=policy, version=1, max_tokens=4)
+        chat = then(chat, group.rollouts[0].text)
+        turns.append(group.rollouts[0].turn)
+        before = client.trajectory(policy)
+        graph.kill(part)
+        assert client.trajectory(policy) == before
+        # Only the present router's leases are left, as after a few minutes.
+        graph.instance("weights")._store._leases.clear()
+        router = graph.ready_process("router")
+        asyncio.run_coroutine_threadsafe(router.instance._leases.sync(), router.loop).result()
+        for _ in range(3):
+            client.publish(tiny.adapter(2), policy=policy)
+    [trajectory] = before
+    assert trajectory.turns == turns
+    assert_true(trajectory, {1: tiny.adapter(1)})
+    with pytest.raises(UnknownSession, match="was closed"):
+        client.trajectory(f"{policy}-closed")
+    client.close_session(policy)
+    eventually(lambda: client.versions(policy=policy)[0].number > 1)
 
 
-def test_sessions_are_bounded_in_number_size_and_age():
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_turn_that_the_router_dies_under_counts_once(graph, tiny, policy, is_stored, stream):
+    async def die(deployment, method, args):
+        if method == "store_sessions" and any(change.entry for change in args[0]):
+            graph.intercept = None
+            if is_stored:
+                await graph.instance("weights").store_sessions(*args)
+            threading.Thread(target=graph.kill, args=["router"]).start()
+            await asyncio.Event().wait()
+
+    [first] = graph.client.generate([HELLO], session=policy, max_tokens=3)
+    graph.intercept = die
+    api = openai.OpenAI(base_url=f"{graph.url}/sessions/{policy}/v1", api_key="none", max_retries=0)
+    reply = api.chat.completions.create(
+        model="default", messages=then(HELLO, first.rollouts[0].text), max_tokens=9, stream=stream
+    )
+    [choice] = list(reply)[-1].choices if stream else reply.choices
+    [trajectory] = graph.client.trajectory(policy)
+    assert graph.intercept is None
+    assert [turn.id for turn in trajectory.turns] == [first.rollouts[0].turn.id, choice.turn["id"]]
+    assert_true(trajectory, {0: tiny.base})
+
+
+def test_a_full_disk_loses_a_session_only_with_the_router(graph, policy):
+    database = graph.instance("weights")._sessions._database
+    [first] = graph.client.generate([HELLO], session=policy, max_tokens=1)
+    database.execute("PRAGMA query_only = ON")
+    try:
+        chat = then(HELLO, first.rollouts[0].text)
+        sampled(graph.client.generate([chat], session=policy, max_tokens=1))
+        assert len(graph.client.trajectory(policy)[0].turns) == 2
+        graph.kill("router")
+        with pytest.raises(UnknownSession, match="disk had failed"):
+            graph.client.trajectory(policy)
+    finally:
+        database.execute("PRAGMA query_only = OFF")
+
+
+def test_sessions_are_bounded_in_number_size_and_age(tmp_path):
     config = load({"model": "m", "max_sessions": 3, "max_session_tokens": 20, "session_ttl_s": 10})
-    vocabulary = Vocabulary(sentencepiece.backend("llama"))
-    sessions = Sessions(config, lambda *_: None)
+    sessions = Sessions(config, lambda change: None, lambda session: None)
+    model = episodes.Model(tmp_path, "qwen3")
 
     def turn(name, now, size=1):
-        rollouts = [Rollout(token_ids=[1], logprobs=[0.0])]
-        sessions.record(
-            sessions.use(name, now),
-            now,
-            lambda history: history.record(
-                ids(size), "", rollouts, ("p", "raw"), [], vocabulary, False
-            ),
-        )
+        episode = episodes.Episode(model)
+        episode.turn([5] * size, [7])
+        entry = Entry(nodes=list(episode.history.nodes.values()))
+        sessions.record(sessions.use(name, now, False, History()), now, entry)
 
     def assert_lost(name, why):
         with pytest.raises(UnknownSession, match=why):

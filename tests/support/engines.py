@@ -219,7 +219,7 @@ class Pool:
             self._rollouts[attempt_id].finish_reason = "abort"
 
     def _admit(self, prompts):
-        requests, _ = self.admission.generation(GenerateRequest("", prompts), self._caller)
+        requests, _ = self.admission.generation(GenerateRequest("", prompts), self._caller, {})
         return [
             Group(
                 index=request.spec.index,

@@ -1,7 +1,9 @@
 """A graph that starts on stored versions does not guess which of them a request means."""
 
+import contextlib
 import json
 import signal
+import sqlite3
 
 import httpx
 import pytest
@@ -12,6 +14,8 @@ from rollgraph import Unavailable, UnknownSession, UnknownVersion
 from rollgraph.cli import app
 from tests.support import memory, models
 from tests.support.models import assert_true_to
+from weights import session_store
+from weights.model.info import SetupError
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -187,3 +191,10 @@ def test_later_turns_never_pass_for_a_whole_session(graph):
     graph.restart(resume=False)
     client.generate([HELLO], **options)
     assert len(client.trajectory("episode")) == 1
+
+
+def test_sessions_in_a_newer_format_are_left_alone(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / session_store.FILE)) as database:
+        database.execute("PRAGMA user_version = 2")
+    with pytest.raises(SetupError, match="has format 2; this rollgraph reads 1"):
+        session_store.SessionStore(tmp_path, begins_run=True, forget=False)

@@ -38,6 +38,7 @@ class SamplingCall:
         *,
         names: Iterable[str | None] = (),
         score_only: bool = False,
+        shows_one_call: bool = False,
     ) -> None:
         """`names` are those by which /abort_requests finds it."""
         self.inputs = inputs
@@ -47,6 +48,7 @@ class SamplingCall:
         self.scores: list[Score] = []  # of the prompts, under `prompt_logprobs`
         self._gateway = gateway
         self._score_only = score_only
+        self._shows_one_call = shows_one_call
         self._names = [name for name in names if name]
 
     async def groups(self, *, shows_aborts: bool = False) -> list[Group]:
@@ -102,7 +104,10 @@ class SamplingCall:
 
     async def _updates(self, stream: bool) -> AsyncGenerator[Update, None]:
         self.vocabulary = (await self._gateway.served()).vocabulary
-        prompts = [PromptRequest(i, input, self.options) for i, input in enumerate(self.inputs)]
+        prompts = [
+            PromptRequest(i, input, self.options, shows_one_call=self._shows_one_call)
+            for i, input in enumerate(self.inputs)
+        ]
         if self.extras.truncate_prompt_tokens or self.extras.prompt_logprobs is not None:
             ids = await self._as_ids(prompts)
             if self.extras.prompt_logprobs is not None:
@@ -130,7 +135,8 @@ class SamplingCall:
         async def convert(prompt: PromptRequest) -> list[int]:
             request = wire.TokenizeRequest(prompt.input, self.options)
             ids = (await self._gateway.call(wire.TOKENIZE, request))[-keep:]
-            prompt.input, prompt.options = ids, options
+            if keep or not options.session:  # A session knows a reply by its messages.
+                prompt.input, prompt.options = ids, options
             return ids
 
         converted: list[list[int]] = []

@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from dataclasses import asdict
 
 from starlette.responses import Response
 
@@ -100,6 +101,8 @@ class ResponseBuilder(ABC):
             choice["confidence_score"] = rollout.confidence
         if rollout.finish_reason:
             choice["weight_versions"] = spans
+        if rollout.turn:
+            choice["turn"] = asdict(rollout.turn)
         if rollout.routed_experts is not None:
             self._routing[index] = appended(self._routing.get(index), rollout.routed_experts)
         if rollout.finish_reason and options.routed_experts:

@@ -58,7 +58,14 @@ async def answer(
     head["object"] = "chat.completion.chunk" if body.stream else "chat.completion"
     with plan.naming_errors():
         names = head["id"], body.request_id
-        call = SamplingCall(gateway, [body.messages], plan.options, body, names=names)
+        call = SamplingCall(
+            gateway,
+            [body.messages],
+            plan.options,
+            body,
+            names=names,
+            shows_one_call=not body.parallel_tool_calls,
+        )
         return await _Builder(call, head, body, plan.parser).response(translation)
 
 

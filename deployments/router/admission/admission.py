@@ -11,10 +11,12 @@ from deployments.router import response_cache
 from deployments.router.admission import routing
 from deployments.router.admission.adapter_names import S, as_policy
 from deployments.router.admission.images import Images
+from deployments.router.admission.places import Places
 from deployments.router.admission.prompt_tokenizer import PromptTokenizer
 from deployments.router.fleet.pools import Pool
 from deployments.router.request import Caller, GenerateSpec, Request, ScoreSpec
-from deployments.router.sessions.history import History
+from deployments.router.sessions.history import Histories
+from deployments.router.sessions.plan import Place, TurnPlan
 from deployments.settings import GraphSettings
 from rollgraph.errors import InvalidRequest, PromptTooLong, RollgraphError, Unavailable
 from rollgraph.protocol import wire
@@ -33,13 +35,12 @@ class Admission:
         model: ModelInfo,
         settings: GraphSettings,
         pools: dict[str, Pool],
-        history_of: Callable[[str | None], History | None] = lambda session: None,
     ) -> None:
         self.model = model
         self.prompts = PromptTokenizer(model, settings.chat_template, settings.chat_template_kwargs)
         self._settings = settings
         self._pools = pools
-        self._history_of = history_of
+        self._places = Places(model, settings, self.prompts)
         self._grammars = Grammars(model)
         self._images = Images(model, settings.images, self.prompts)
         self._planner = Planner(
@@ -47,14 +48,14 @@ class Admission:
         )
 
     def generation(
-        self, message: wire.GenerateRequest, caller: Caller
+        self, message: wire.GenerateRequest, caller: Caller, histories: Histories
     ) -> tuple[list[Request], dict[int, RollgraphError]]:
         """The requests, and the refusals of prompts that count as calls of their own."""
         requests, refusals = [], {}
         seen: Counter[tuple[int, ...]] = Counter()
         for prompt in message.prompts:
             try:
-                spec = self._generate_spec(message, prompt, seen)
+                spec = self._generate_spec(message, prompt, seen, histories)
                 requests.append(self._request(spec, caller, prompt.rollouts))
             except RollgraphError as error:
                 if not message.independent:
@@ -88,8 +89,9 @@ class Admission:
             requests.append(Request(spec, caller, [rollout]))
         return requests
 
-    def tokenize(self, message: wire.TokenizeRequest) -> list[int]:
-        return self._encode(message.input, self._selected(message.options), must_fit=False)[0]
+    def tokenize(self, message: wire.TokenizeRequest, histories: Histories) -> list[int]:
+        options = self._selected(message.options)
+        return self._encode(message.input, options, histories, must_fit=False)[0]
 
     def detokenize(self, message: wire.DetokenizeRequest) -> str:
         options = self._selected(message.options)
@@ -99,7 +101,11 @@ class Admission:
         return as_policy(options, self.model, self._settings.adapters)
 
     def _generate_spec(
-        self, call: wire.GenerateRequest, given: wire.PromptRequest, seen: Counter[tuple[int, ...]]
+        self,
+        call: wire.GenerateRequest,
+        given: wire.PromptRequest,
+        seen: Counter[tuple[int, ...]],
+        histories: Histories,
     ) -> GenerateSpec:
         """`seen` counts the call's earlier prompts, so that equal ones draw differently."""
         options, most = self._selected(given.options), self.model.max_model_len
@@ -108,7 +114,9 @@ class Admission:
             raise InvalidRequest(f"n is over max_n, {self._settings.max_n}", "n")
         if switches and options.version is not None:
             raise InvalidRequest("on_update='switch' cannot keep to a named version", "on_update")
-        prompt, text, options, image_inputs = self._encode(given.input, options, must_fit=True)
+        prompt, place, options, image_inputs = self._encode(
+            given.input, options, histories, must_fit=True
+        )
         if not prompt or not given.input:
             raise InvalidRequest("the prompt is empty", "prompt")
         if len(prompt) >= most:
@@ -141,8 +149,7 @@ class Admission:
         if given.accepted_version is not None and not switches:
             wanted = VersionKey(options.policy, given.accepted_version)
         may_cache = self._settings.reply_cache and not (given.rollouts or given.replica)
-        history = self._history_of(options.session)
-        last_turn = history.begun_by_ids(prompt) if history else None
+        entropy = f"{call.entropy} {given.index}"
         return GenerateSpec(
             index=given.index,
             prompt=prompt,
@@ -155,12 +162,12 @@ class Admission:
             sampling=sampling,
             decoder=decoder,
             empty_routing=empty_routing,
-            entropy=f"{call.entropy} {given.index}",
+            entropy=entropy,
             repeat=repeat,
             continued=given.rollouts is not None,
             cache_key=response_cache.key(prompt, options, repeat) if may_cache else None,
-            text=text if options.session else None,
-            preferred_replica=last_turn.replica if last_turn else None,
+            turn=TurnPlan(place, given, options, repeat, entropy) if place else None,
+            preferred_replica=place.parent.replica if place and place.parent else None,
         )
 
     def _request(self, spec: GenerateSpec, caller: Caller, given: list[Rollout] | None) -> Request:
@@ -182,17 +189,21 @@ class Admission:
         return request
 
     def _encode(
-        self, given: wire.Input, options: Options, must_fit: bool
-    ) -> tuple[list[int], str | None, Options, tuple[ImageInput, ...]]:
-        """The ids and their text. The images go into the options, for a continuation."""
+        self, given: wire.Input, options: Options, histories: Histories, must_fit: bool
+    ) -> tuple[list[int], Place | None, Options, tuple[ImageInput, ...]]:
+        """The ids, and their place in a session. The images go into the options, to go on with."""
         given, urls = self._images.gather(given, options.images)
         images = self._images.read(urls)
-        history = self._history_of(options.session)
         if images:
             options = options.model_copy(update={"images": [image.url for image in images]})
-        spellings = [image.spelling.text for image in images]
-        ids, text = self.prompts.encode(given, options, history, must_fit, spellings)
-        return ids, text, options, self._images.locate(images, ids, "prompt")
+        place = None
+        if options.session:
+            place = self._places.find(given, options, histories[options.session], images, must_fit)
+            ids = place.prompt()
+        else:
+            spellings = [image.spelling.text for image in images]
+            ids = self.prompts.encode(given, options, must_fit, spellings)
+        return ids, place, options, self._images.locate(images, ids, "prompt")
 
     def _sampling(self, options: Options, room: int) -> SamplingParams:
         stops = frozenset(self.prompts.check_ids(options.stop_token_ids, "stop_token_ids"))

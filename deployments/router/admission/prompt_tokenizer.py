@@ -2,10 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 from deployments.router.admission.chat_template import ChatTemplate
-from deployments.router.sessions.history import History
 from deployments.vocabulary import Vocabulary
 from rollgraph.errors import InvalidRequest, PromptTooLong
 from rollgraph.protocol.limits import max_prompt_size
@@ -13,6 +12,10 @@ from rollgraph.protocol.options import Options
 from rollgraph.protocol.wire import Input
 from weights.model import vision
 from weights.model.info import ModelInfo
+
+
+def is_chat(prompt: Input) -> TypeGuard[list[dict[str, Any]]]:
+    return bool(prompt) and isinstance(prompt, list) and isinstance(prompt[0], dict)
 
 
 class PromptTokenizer:
@@ -32,29 +35,28 @@ class PromptTokenizer:
         return self._template.source
 
     def encode(
-        self,
-        prompt: Input,
-        options: Options,
-        history: History | None = None,
-        must_fit: bool = False,
-        images: Sequence[str] = (),
-    ) -> tuple[list[int], str | None]:
-        """The ids, and their text if they came from one.
-
-        A `history` lends its turns' ids. `images` take the places of the text's image tokens.
-        """
-        if prompt and isinstance(prompt, list) and isinstance(prompt[0], dict):
-            text = self._template.render(prompt, options)
-            special, name = bool(options.add_special_tokens), "messages"
-        elif stray := next(
-            (n for n in ("tools", "chat_template_kwargs") if getattr(options, n)), None
-        ):
-            raise InvalidRequest(f"{stray} applies only to chat messages", stray)
-        elif isinstance(prompt, str):
-            text, special, name = prompt, options.add_special_tokens is not False, "prompt"
+        self, prompt: Input, options: Options, must_fit: bool = False, images: Sequence[str] = ()
+    ) -> list[int]:
+        if is_chat(prompt):
+            text, name = self.render(prompt, options), "messages"
         else:
-            self._check_length(prompt, "prompt")
-            return self.check_ids(prompt, "prompt"), None
+            self.check_not_for_chat(options)
+            if not isinstance(prompt, str):
+                self._check_length(prompt, "prompt")
+                return self.check_ids(prompt, "prompt")
+            text, name = prompt, "prompt"
+        return self.first_ids(self.whole_text(text, name, images, must_fit), name, options)
+
+    def render(self, messages: list[Any], options: Options) -> str:
+        return self._template.render(messages, options)
+
+    def check_not_for_chat(self, options: Options) -> None:
+        for name in ("tools", "chat_template_kwargs"):
+            if getattr(options, name):
+                raise InvalidRequest(f"{name} applies only to chat messages", name)
+
+    def whole_text(self, text: str, name: str, images: Sequence[str], must_fit: bool) -> str:
+        """With `images` in the places of its image tokens. `name` is the field that it is from."""
         self._check_length(text, name)
         if images and self.processor:
             first, *rest = text.split(mark := self.processor.mark)
@@ -66,16 +68,22 @@ class PromptTokenizer:
         most = self._model.max_model_len
         if must_fit and len(text) > most * self._longest_token:  # not worth tokenizing
             raise PromptTooLong.of(f"far over {most}", most, name)
-        if history and (found := history.begun_by_text(text)):
-            turn, size = found
-            added = self._encoded(self.vocabulary.encode_piece, text[size:], name)
-            return turn.all_ids() + added, text
-        encode = partial(self.vocabulary.encode, add_special_tokens=special)
-        return self._encoded(encode, text, name), text
+        return text
+
+    def first_ids(self, text: str, name: str, options: Options) -> list[int]:
+        """Of a text that starts a sequence. A template writes its own special tokens."""
+        asked = options.add_special_tokens
+        special = name != "messages" if asked is None else asked
+        return self._encoded(
+            partial(self.vocabulary.encode, add_special_tokens=special), text, name
+        )
+
+    def later_ids(self, text: str, name: str) -> list[int]:
+        return self._encoded(self.vocabulary.encode_piece, text, name)
 
     def piece(self, text: str) -> list[int]:
         """The ids of some text that is to follow other tokens."""
-        ids = self._encoded(self.vocabulary.encode_piece, text, "decoding")
+        ids = self.later_ids(text, "decoding")
         if text and not ids:
             raise InvalidRequest(
                 f"decoding: the tokenizer makes nothing of {text!r:.80}", "decoding"

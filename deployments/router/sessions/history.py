@@ -1,215 +1,138 @@
-"""One session's turns, as a tree: a turn's parent is the one whose tokens its prompt went on from.
+"""One session's replies, as a tree: a node's base is the one whose tokens its prompt went on from.
 
-A prompt reuses a turn's ids only if its text begins with exactly what those ids spell. So an
-edited history finds no parent, or an earlier one, and never a wrong one.
+A new prompt finds its place by what it is made of: messages, text or token ids. Each search is one
+pass from the oldest node to the newest, and a node can match only if the one before it has.
 """
 
-import hashlib
-import math
-from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from deployments.vocabulary import Vocabulary
+from deployments.router.sessions.nodes import Entry, Node, trajectory
+from deployments.router.sessions.transcript import KEY_CHARS, Transcript, digest
 from rollgraph.arrays import Array
-from rollgraph.protocol.rollouts import joined
-from rollgraph.types import FinishReason, ImageLayout, LogprobsMode, Rollout, Span, Trajectory
-
-TOKEN_BYTES = 12  # about what a turn needs for each of its tokens, without routed experts
+from rollgraph.types import Trajectory
 
 
-@dataclass(eq=False, slots=True, kw_only=True)
-class Turn:
-    """One rollout, with the part of its prompt that its parent lacks."""
+class Readings(NamedTuple):
+    """The messages that a reply may come back as."""
 
-    parent: "Turn | None"
-    ids: "array[int]"  # after the parent's: the rest of the prompt, then the rollout
-    logprobs: "array[float]"  # of the rollout, as are the next three
-    temperatures: "array[float] | None"
-    offsets: "array[float] | None"  # NaN stands for None
-    forced: list[bool] | None
-    routed_experts: Array | None  # from the parent's last token on, which that turn never read
-    spans: list[Span]
-    finish_reason: FinishReason | None
-    line: tuple[str, LogprobsMode]  # a trajectory has one policy and one mode
-    images: list[str]  # the data URLs of all that the conversation has shown
-    image_layout: ImageLayout | None
-    length: int  # of the whole conversation, as are the rest; digests keep it linear in size
-    ids_digest: bytes
-    spellings: dict[int, bytes]  # the length and digest of each text that stands for it
+    reasoning_by_key: Mapping[str, str | None]  # the digest of what may come with each key
+    reasoned: frozenset[str]  # the keys of those that have reasoning, or have left it out
+    needs_reasoning: str | None  # a key that is an edit if it comes without the reasoning
 
-    def path(self) -> list["Turn"]:
-        turns = [self]
-        while parent := turns[-1].parent:
-            turns.append(parent)
-        return turns[::-1]
 
-    def all_ids(self) -> list[int]:
-        return [token for turn in self.path() for token in turn.ids]
+class Reader(NamedTuple):
+    """Reads replies under one request's tools."""
 
-    @property
-    def size(self) -> int:
-        """In tokens. Routed experts count as the tokens that would fill the same memory."""
-        routing_bytes = 0 if self.routed_experts is None else self.routed_experts.nbytes
-        return len(self.ids) + routing_bytes // TOKEN_BYTES
-
-    @property
-    def replica(self) -> str | None:
-        return self.spans[-1].replica if self.spans else None
+    setup: str  # as in a `Question`
+    read: Callable[[Node], Readings]
 
 
 class History:
-    """Owns the turns of one session."""
+    """Owns the nodes of one session. Only `add` changes them, and any thread may read them."""
 
     def __init__(self) -> None:
-        self.turns: list[Turn] = []  # replaced whole: admission reads it from other threads
+        self.nodes: dict[str, Node] = {}  # oldest first; replaced whole, for the other threads
+        self.image_urls: dict[str, str] = {}  # Each turn sends them again, and one copy is kept.
         self.tokens = 0
         self.image_bytes = 0
-        self._images: dict[str, str] = {}  # Each turn sends them again, and one copy is kept.
+        self._retried: set[str] = set()
+        self._followed: set[str] = set()  # the replies that some later turn has sent back
+        self._extended: set[str] = set()  # those whose tokens are in a later node's trajectory
+        # These two save work, and can be made again at any time.
+        self.last_transcript = Transcript()
+        self._readings: dict[str, tuple[str, Readings]] = {}  # each with its reader's setup
 
-    def begun_by_text(self, text: str) -> tuple[Turn, int] | None:
-        """The turn that spells most of `text`, and how much. Of equals, the latest."""
-        turns = self.turns
-        known = [
-            (size, index, digest)
-            for index, turn in enumerate(turns)
-            for size, digest in turn.spellings.items()
-        ]
-        for size, index, digest in sorted(known, reverse=True):
-            if size <= len(text) and _text_digest(text[:size]) == digest:
-                return turns[index], size
-        return None
+    def add(self, entry: Entry) -> None:
+        for name in entry.images.keys() - self.image_urls.keys():
+            self.image_urls[name] = entry.images[name]
+            self.image_bytes += len(entry.images[name])
+        self._retried.update(entry.retried)
+        nodes = dict(self.nodes)
+        for node in entry.nodes:
+            if earlier := nodes.get(node.id):  # The last router stored it, and died unheard.
+                self.tokens -= earlier.size
+                self._readings.pop(node.id, None)
+            nodes[node.id] = node
+            self.tokens += node.size
+            self._followed.update(turn.parent for turn in node.turns if turn.parent)
+            self._extended.update(turn.id for turn in node.turns[:-1])
+            if node.base:
+                self._extended.add(node.base)
+        self.nodes = nodes
 
-    def begun_by_ids(self, ids: list[int]) -> Turn | None:
-        data = memoryview(array("i", ids))
-        for turn in sorted(self.turns, key=lambda turn: turn.length)[::-1]:
-            if turn.length <= len(ids) and _digest(data[: turn.length]) == turn.ids_digest:
-                return turn
-        return None
+    def is_followed(self, node: Node) -> bool:
+        return node.id in self._followed
 
-    def record(
-        self,
-        prompt: list[int],
-        text: str | None,
-        rollouts: list[Rollout],
-        line: tuple[str, LogprobsMode],
-        images: list[str],
-        vocabulary: Vocabulary,
-        continued: bool,
-        image_layout: ImageLayout | None = None,
-    ) -> None:
-        """`text` is the prompt's, if it came as text."""
-        images = [self._images.setdefault(url, url) for url in images]
-        self.image_bytes = sum(map(len, self._images))
-        parent = self.begun_by_ids(prompt)
-        if parent and (parent.line, parent.images) != (line, images[: len(parent.images)]):
-            parent = None
-        text = vocabulary.text(prompt) if text is None else text
-        for rollout in filter(lambda rollout: rollout.token_ids, rollouts):
-            ids = prompt + rollout.token_ids
-            said = {vocabulary.spell(rollout.token_ids)}
-            if isinstance(rollout.stop_reason, int):  # as the caller saw it, without special tokens
-                said.add(rollout.text + vocabulary.token_text(rollout.stop_reason))
-            routing = rollout.routed_experts
-            if routing is not None:
-                routing = routing[parent.length - 1 if parent else 0 :].copy()
-            turn = Turn(
-                parent=parent,
-                ids=array("i", ids[parent.length if parent else 0 :]),
-                logprobs=array("d", rollout.logprobs),
-                temperatures=_packed(rollout.temperatures),
-                offsets=_packed(rollout.logprob_offsets),
-                forced=rollout.forced,
-                routed_experts=routing,
-                spans=rollout.weight_versions,
-                finish_reason=rollout.finish_reason,
-                line=line,
-                images=images,
-                image_layout=image_layout,
-                length=len(ids),
-                ids_digest=_digest(memoryview(array("i", ids))),
-                spellings={len(text + one): _text_digest(text + one) for one in said},
-            )
-            self._add(turn, continued)
+    def path(self, node: Node | None) -> list[Node]:
+        """The nodes whose tokens, end to end, are the conversation up to the end of `node`."""
+        path, nodes = [], self.nodes
+        while node:
+            path.append(node)
+            node = nodes[node.base] if node.base else None
+        return path[::-1]
+
+    def ids(self, node: Node | None) -> Array:
+        return np.concatenate([np.empty(0, np.int32), *(one.ids for one in self.path(node))])
 
     def trajectories(self) -> list[Trajectory]:
-        parents = {turn.parent for turn in self.turns}
-        return [_trajectory(turn) for turn in self.turns if turn not in parents]
+        """One for each leaf. A reply that was retried counts only if the chat went on from it."""
+        hidden = self._extended | (self._retried - self._followed)
+        leaves = (node for node in self.nodes.values() if node.id not in hidden)
+        return [trajectory(self.path(leaf), self.image_urls) for leaf in leaves]
 
-    def _add(self, new: Turn, continued: bool) -> None:
-        turns = self.turns
-        if continued:  # it takes the place of the part that was recorded before
-            parents = {turn.parent for turn in turns}
-            for old in (turn for turn in turns if _is_start_of(turn, new)):
-                if len(old.ids) == len(new.ids):
-                    return
-                if old not in parents:
-                    turns = [turn for turn in turns if turn is not old]
-                    self.tokens -= old.size
-                    break
-        self.turns = [*turns, new]
-        self.tokens += new.size
+    def readings(self, node: Node, reader: Reader) -> Readings:
+        known = self._readings.get(node.id)
+        if not known or known[0] != reader.setup:
+            known = self._readings[node.id] = reader.setup, reader.read(node)
+        return known[1]
 
+    def sent_back(self, chat: Transcript, reader: Reader) -> list[Node]:
+        """The replies that are in `chat`, after the very messages that they answered."""
+        found: dict[str, Node] = {}
+        keys, reasoning = chat.keys, chat.reasoning
+        for id, node in self.nodes.items():
+            question = node.question
+            if not question or (question.after and question.after not in found):
+                continue
+            if not keys.startswith(question.keys, question.start * KEY_CHARS):
+                continue
+            at = question.at
+            allowed, _, needs_reasoning = self.readings(node, reader)
+            key = chat.between(at, at + 1)
+            if key not in allowed or (key == needs_reasoning and at not in reasoning):
+                continue
+            # Reasoning may be left out. Other reasoning in its place is an edit.
+            known = question.reasoning | {at: allowed[key]}
+            places = reasoning.keys() & range(question.start, at + 1) if reasoning else ()
+            if all(reasoning[place] == known.get(place) for place in places):
+                found[id] = node
+        return list(found.values())
 
-def _is_start_of(old: Turn, new: Turn) -> bool:
-    return (
-        old.parent is new.parent
-        and old.ids == new.ids[: len(old.ids)]
-        and old.logprobs == new.logprobs[: len(old.logprobs)]
-    )
+    def spelled_by(self, text: str, after: Node | None) -> dict[Node, int]:
+        """The nodes after `after` that `text` begins with, and where in it each one ends."""
+        nodes = self.nodes
+        ends = {after.id if after else None: 0}
+        for id, node in nodes.items():
+            if (start := ends.get(node.base)) is None:
+                continue
+            for size, spelling in sorted(node.spellings.items()):
+                if start + size <= len(text) and digest(text[start : start + size]) == spelling:
+                    ends[id] = start + size
+        return {nodes[id]: end for id, end in ends.items() if id and end}
 
-
-def _trajectory(last: Turn) -> Trajectory:
-    ids: list[int] = []
-    mask: list[bool] = []
-    logprobs: list[float] = []
-    spans: list[Span] = []
-    temperatures: list[float] | None = None
-    offsets: list[float | None] | None = None
-    for turn in last.path():
-        given = len(turn.ids) - len(turn.logprobs)
-        by = len(ids) + given
-        spans += (replace(span, start=span.start + by, end=span.end + by) for span in turn.spans)
-        own_temperatures = [*[1.0] * given, *turn.temperatures] if turn.temperatures else None
-        temperatures = joined(temperatures, len(ids), own_temperatures, len(turn.ids), 1.0)
-        known = [None if math.isnan(offset) else offset for offset in turn.offsets or ()]
-        own_offsets = [*[0.0] * given, *known] if known else None
-        offsets = joined(offsets, len(ids), own_offsets, len(turn.ids), 0.0)
-        ids += turn.ids
-        mask += [False] * given
-        mask += [not forced for forced in turn.forced or [False] * len(turn.logprobs)]
-        logprobs += [*[0.0] * given, *turn.logprobs]
-    return Trajectory(
-        token_ids=ids,
-        mask=mask,
-        logprobs=logprobs,
-        weight_versions=spans,
-        finish_reason=last.finish_reason,
-        policy=last.line[0],
-        logprobs_mode=last.line[1],
-        temperatures=temperatures,
-        logprob_offsets=offsets,
-        routed_experts=_routing(last.path()),
-        images=last.images,
-        image_layout=last.image_layout,
-    )
+    def begun_by(self, ids: Array) -> list[Node]:
+        """The nodes whose whole conversations `ids` begin with."""
+        found: dict[str, Node] = {}
+        data = ids.tobytes()
+        for id, node in self.nodes.items():
+            offset = (node.end - len(node.ids)) * ids.itemsize
+            if (not node.base or node.base in found) and data.startswith(node.ids.data, offset):
+                found[id] = node
+        return list(found.values())
 
 
-def _routing(turns: list[Turn]) -> Array | None:
-    """Each position has the experts of the turn that read it first."""
-    parts = [turn.routed_experts for turn in turns if turn.routed_experts is not None]
-    return np.concatenate(parts) if len(parts) == len(turns) else None
-
-
-def _packed(values: Sequence[float | None] | None) -> "array[float] | None":
-    return array("d", (math.nan if one is None else one for one in values)) if values else None
-
-
-def _text_digest(text: str) -> bytes:
-    return _digest(text.encode(errors="surrogatepass"))
-
-
-def _digest(data: bytes | memoryview) -> bytes:
-    return hashlib.sha256(data).digest()[:16]
+Histories = Mapping[str, History]
+"""By the names of their sessions."""

@@ -2,15 +2,17 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from deployments.router.sessions.history import History
+from deployments.router.sessions.nodes import ENTRY_JSON, Entry
 from deployments.settings import GraphSettings
 from rollgraph.errors import Unauthorized, UnknownSession
 from rollgraph.types import Trajectory
 from weights.adapter import VersionKey
+from weights.api import SessionChange, StoredSession
 
-MAX_TURNS = 4096  # in one session: finding a prompt's parent looks at them all
+MAX_TURNS = 4096  # in one session: finding a prompt's place looks at them all
 
 
 @dataclass(eq=False)
@@ -19,18 +21,23 @@ class Session:
 
     name: str
     used_at: float
-    admin_only: bool = False
-    history: History = field(default_factory=History)
-    versions: set[VersionKey] = field(default_factory=set)  # that it has leases on
+    stored: StoredSession
+    history: History | None = field(default_factory=History)  # None while it is only on disk
 
 
 class Sessions:
     """Owns the sessions. One that passes a bound is lost, and its name is kept with the reason."""
 
-    def __init__(self, limits: GraphSettings, changed: Callable[[Session, bool], None]) -> None:
-        """`changed` hears that a session has opened, or has gone."""
+    def __init__(
+        self,
+        limits: GraphSettings,
+        store: Callable[[SessionChange], None],
+        dropped: Callable[[Session], None],
+    ) -> None:
+        """`store` is given each change that the next router must know of."""
         self._limits = limits
-        self._changed = changed
+        self._store = store
+        self._dropped = dropped
         self._open: OrderedDict[str, Session] = OrderedDict()  # least recently used first
         self._lost: OrderedDict[str, str] = OrderedDict()  # and why
         self._tokens = 0
@@ -39,62 +46,75 @@ class Sessions:
     def __len__(self) -> int:
         return len(self._open)
 
-    @property
-    def names(self) -> list[str]:
-        return [*self._lost, *self._open]
+    def get(self, name: str | None) -> Session | None:
+        """For any thread."""
+        return self._open.get(name) if name else None
 
     def history(self, name: str | None) -> History | None:
         """For any thread."""
-        session = self._open.get(name) if name else None
-        return session.history if session else None
+        return session.history if (session := self.get(name)) else None
+
+    def restore(self, stored: dict[str, StoredSession], now: float) -> list[Session]:
+        """Take over the last router's sessions. Their turns are read when they are needed."""
+        for name, one in stored.items():
+            if one.lost:
+                self._lost[name] = one.lost
+            else:
+                self._open[name] = Session(name, now, one, history=None)
+                self._tokens += one.tokens
+                self._image_bytes += one.image_bytes
+        return list(self._open.values())
 
     def check_access(self, name: str | None, restricted: bool) -> None:
-        if restricted and (session := self._open.get(name or "")) and session.admin_only:
+        if restricted and (session := self.get(name)) and session.stored.admin_only:
             message = f"session {name!r} was begun with the admin key or over Ray, and needs that"
             raise Unauthorized(message, "session")
 
-    def use(self, name: str, now: float, admin_only: bool = False) -> Session:
-        """A lost session's turns are still served. Only its trajectory is refused."""
-        if name not in self._open:
-            self._open[name] = Session(name, now, admin_only)
-            self._changed(self._open[name], True)
-        self._open.move_to_end(name)
-        session = self._open[name]
-        session.used_at = now
-        self.trim(now)
+    def use(self, name: str, now: float, admin_only: bool, history: History) -> Session:
+        """A new session starts with `history`. A lost one's turns are still served."""
+        if not (session := self._open.get(name)):
+            session = self._open[name] = Session(name, now, StoredSession(admin_only), history)
+            self._save(session)
+        self._touch(session, now)
         return session
 
-    def record(self, session: Session, now: float, write: Callable[[History], None]) -> None:
-        if self._open.get(session.name) is not session:  # it has gone meanwhile
+    def hold(self, session: Session, versions: Iterable[VersionKey]) -> None:
+        session.stored = replace(session.stored, versions=session.stored.versions.union(versions))
+        self._save(session)
+
+    def record(self, session: Session, now: float, entry: Entry) -> None:
+        history, before = session.history, session.stored
+        if self._open.get(session.name) is not session or not history:  # It has gone meanwhile.
             return
-        self._tokens -= session.history.tokens
-        self._image_bytes -= session.history.image_bytes
-        write(session.history)
-        self._tokens += session.history.tokens
-        self._image_bytes += session.history.image_bytes
-        if len(session.history.turns) > MAX_TURNS:
-            self._lose(session.name, f"it had more than {MAX_TURNS} rollouts")
+        history.add(entry)
+        sizes = {"tokens": history.tokens, "image_bytes": history.image_bytes}
+        session.stored = replace(before, entries=before.entries + 1, **sizes)
+        self._tokens += history.tokens - before.tokens
+        self._image_bytes += history.image_bytes - before.image_bytes
+        if len(history.nodes) > MAX_TURNS:
+            self.lose(session.name, f"it had more than {MAX_TURNS} rollouts")
         else:
-            self.use(session.name, now)
+            self._touch(session, now)
+            self._save(session, entry)  # unless that has lost it
 
     def trajectories(self, name: str) -> list[Trajectory]:
         if name in self._lost:
             raise UnknownSession(f"session {name!r} was lost: {self._lost[name]}", "session")
-        if name not in self._open:
+        if not (history := self.history(name)):
             raise UnknownSession(f"session {name!r} never began, or was closed", "session")
-        return self._open[name].history.trajectories()
+        return history.trajectories()
 
     def close(self, name: str) -> None:
-        self._lost.pop(name, None)
-        self._drop(name)
+        if self._lost.pop(name, None) or name in self._open:
+            self._drop(name)
+            self._store(SessionChange(name, None))
 
-    def note_lost(self, names: Iterable[str], why: str) -> None:
-        self._lost.update(dict.fromkeys(names, why))
+    def lose(self, name: str, why: str) -> None:
+        self._lost[name] = why
+        self._drop(name)
+        self._store(SessionChange(name, StoredSession(lost=why)))
         while len(self._lost) > self._limits.max_sessions:
-            if (name := self._lost.popitem(last=False)[0]) in self._open:
-                self._drop(name)  # or its later turns would pass for all of it
-            else:
-                self._changed(Session(name, 0), False)
+            self.close(next(iter(self._lost)))  # or its later turns would pass for all of it
 
     def trim(self, now: float) -> None:
         limits = self._limits
@@ -106,22 +126,24 @@ class Sessions:
             elif self._tokens > limits.max_session_tokens:
                 why = f"sessions held more than max_session_tokens, {limits.max_session_tokens}"
             elif self._image_bytes > (most := limits.images.max_session_mb) * 2**20:
-                oldest = next(one for one in self._open.values() if one.history.image_bytes)
+                oldest = next(one for one in self._open.values() if one.stored.image_bytes)
                 why = f"sessions held more than images.max_session_mb, {most:g}"
             else:
                 return
-            self._lose(oldest.name, why)
+            self.lose(oldest.name, why)
 
-    def is_known(self, name: str) -> bool:
-        return name in self._open or name in self._lost
+    def _touch(self, session: Session, now: float) -> None:
+        self._open.move_to_end(session.name)
+        session.used_at = now
+        self.trim(now)
 
-    def _lose(self, name: str, why: str) -> None:
-        self._lost[name] = why
-        self._drop(name)
-        self.note_lost((), why)
+    def _save(self, session: Session, entry: Entry | None = None) -> None:
+        if self._open.get(session.name) is session and session.name not in self._lost:
+            data = ENTRY_JSON.dump_json(entry) if entry else None
+            self._store(SessionChange(session.name, session.stored, data))
 
     def _drop(self, name: str) -> None:
-        session = self._open.pop(name, None) or Session(name, 0)
-        self._tokens -= session.history.tokens
-        self._image_bytes -= session.history.image_bytes
-        self._changed(session, False)
+        if session := self._open.pop(name, None):
+            self._tokens -= session.stored.tokens
+            self._image_bytes -= session.stored.image_bytes
+            self._dropped(session)
