@@ -11,11 +11,11 @@ from transformers.utils.logging import disable_progress_bar
 from benchmarks.workload import MODEL
 
 
-def save_tiny(folder: Path) -> Any:
+def save_tiny(folder: Path, **changes: Any) -> Any:
     """Save the base model to `folder`, and return it with an adapter."""
     disable_progress_bar()
     torch.manual_seed(0)
-    shape = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    shape = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, **changes}
     config = LlamaConfig(vocab_size=49152, num_attention_heads=2, initializer_range=0.2, **shape)
     model = LlamaForCausalLM(config).eval()
     model.save_pretrained(folder)
