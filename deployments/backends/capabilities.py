@@ -11,10 +11,6 @@ from rollgraph.types import LogprobsMode
 from weights.adapter import Adapter, ExpertsLora, Layer, SavedRows
 from weights.names import is_in_tower
 
-PROJECTIONS = [
-    f"{name}_proj" for name in ("q", "k", "v", "o", "qkv", "gate", "up", "gate_up", "down")
-]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
@@ -35,6 +31,7 @@ class Capabilities:
     returns_routed_experts: bool = True
     takes_weights: bool = True  # adapters, or full weights
     max_rank: int | None = None
+    max_expert_rank: int | None = None  # if routed experts have a lower limit
     # LoRA on the decoder's linear layers needs no flag.
     adapts_experts: bool = True  # routed ones
     adapts_routers: bool = True
@@ -90,6 +87,9 @@ class Capabilities:
             rank = 0 if isinstance(layer, SavedRows) else layer.a.shape[-2]
             if self.max_rank and rank > self.max_rank:
                 return f"{module} has rank {rank}, over its max_lora_rank, {self.max_rank}"
+            most = self.max_expert_rank
+            if most and isinstance(layer, ExpertsLora) and rank > most:
+                return f"{module} has rank {rank}, over its max_expert_lora_rank, {most}"
         return None
 
     def _unserved_kind(self, module: str, layer: Layer) -> str | None:

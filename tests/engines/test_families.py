@@ -1,6 +1,7 @@
 """Every family that the docs name, on every backend. The docs' table says what must come out."""
 
 import functools
+import json
 from pathlib import Path
 
 import numpy as np
@@ -39,18 +40,19 @@ def test_the_table_has_every_family():
 @pytest.mark.parametrize("name", families.FAMILIES)
 @pytest.mark.parametrize("backend", each(*ALL))
 def test_a_family_is_served_as_the_table_says(family, tmp_path, backend, name):
-    model = family(name)
+    model = for_vllm(name, tmp_path / "base") if backend == "vllm" else family(name)
     if table()[name, backend] == "no":
         with pytest.raises(SetupError, match=f"{backend} backend cannot serve this {name}.*torch"):
             started(model, backend)
         return
     engine = started(model, backend)
     try:
-        version = check_adapter_beside_base(engine, model)
-        check_later_turns(engine, model.adapter(1), version)
+        adapter = widest_adapter(engine, model)
+        version = check_adapter_beside_base(engine, model, adapter)
+        check_later_turns(engine, adapter, version)
         check_no_adapter(engine, model)
         if name in families.MIXTURES and engine.capabilities.returns_routed_experts:
-            check_routing(engine, model.adapter(1), version)
+            check_routing(engine, adapter, version)
         check_full_weights(engine, model, tmp_path)
     finally:
         engine.backend.close()
@@ -62,8 +64,31 @@ def started(model, backend):
     return engine
 
 
-def check_adapter_beside_base(engine, model):
-    adapter, sequence = model.adapter(1), ids(40, 2)  # on all linear layers
+def for_vllm(name, folder):
+    """Two of the tiny models need a change to be like the real ones, where vLLM can tell."""
+    if name == "deepseek_v3":  # Its kernel for the CPU has only these sizes.
+        return families.build(folder, name, kv_lora_rank=512, qk_rope_head_dim=64)
+    model = families.build(folder, name)
+    if name == "gemma4":  # A trained model does not sample these, which transformers reads as pads.
+        config = json.loads((folder / "config.json").read_text())
+        config |= dict.fromkeys(["image_token_id", "video_token_id"], families.VOCABULARY)
+        (folder / "config.json").write_text(json.dumps(config))
+    return model
+
+
+def widest_adapter(engine, model):
+    """On all linear layers. It leaves routed experts as they are, if the backend refuses those."""
+    if engine.capabilities.adapts_experts:
+        return model.adapter(1)
+    adapter = model.new_adapter(1)
+    for name, parameter in adapter.named_parameters():
+        if ".experts." in name and "lora_B" in name:
+            parameter.data.zero_()
+    return adapter
+
+
+def check_adapter_beside_base(engine, model, adapter):
+    sequence = ids(40, 2)
     version = engine.load(adapter)
     base = engine.add(ids(37), n=3, max_tokens=12)
     adapted = engine.add(ids(50, 1), n=3, version=version, temperature=0.7, max_tokens=12)

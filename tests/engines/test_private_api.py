@@ -131,15 +131,19 @@ def test_bitsandbytes():
 @pytest.mark.extended
 def test_vllms_model_runners():
     need("vllm")
-    first = ["def sample_tokens(", "self.execute_model_state", "sample_hidden_states"]
-    first += ["self.input_batch.sampling_metadata", "self.sampler("]
-    assert_mentions("vllm", "v1/worker/gpu_model_runner.py", *first)
     assert_mentions("vllm", "v1/worker/gpu/model_runner.py", "self.sample(", "self.sampler")
     assert_mentions(
         "vllm", "v1/worker/gpu/input_batch.py", "logits_indices", "expanded_idx_mapping"
     )
     assert_mentions("vllm", "v1/worker/gpu/sample/sampler.py", "sampling_states.temperature.gpu")
-    assert_mentions("vllm", "config/vllm.py", "def use_v2_model_runner(")
+
+
+@pytest.mark.extended
+def test_vllms_parts_that_only_a_gpu_runs():
+    need("vllm")
+    assert_mentions("vllm", "lora/layers/fused_moe.py", "self.adapter_enabled[index] = 1")
+    recorder = ["initialize_output_storage(", "begin_step(", "prepare_output("]
+    assert_mentions("vllm", "v1/worker/gpu/model_runner.py", *recorder)
 
 
 @pytest.mark.extended

@@ -22,6 +22,7 @@ from deployments.backends.base import (
     SamplingParams,
     Scoring,
 )
+from deployments.backends.proof import require_applied
 from deployments.config import load
 from deployments.replica.outputs import OutputProcessor
 from deployments.router.admission.admission import Admission
@@ -35,7 +36,7 @@ from rollgraph.protocol.options import ScoreOptions, parse
 from rollgraph.protocol.rollouts import extend
 from rollgraph.protocol.wire import GenerateRequest, ScoreRequest
 from tests.support.models import TOLERANCE, assert_true_to, gap, ids, logprobs
-from weights.adapter import VersionKey, from_buffer, to_buffer
+from weights.adapter import ExpertsLora, VersionKey, from_buffer, to_buffer
 from weights.model.describe import describe
 from weights.validate.lora import LoraChecker
 
@@ -70,6 +71,10 @@ class Engine:
         **options,
     ):
         need(*LIBRARIES[backend])
+        if backend == "vllm":
+            from tests.support import vllm_starts
+
+            vllm_starts.share_imports()
         self.info = describe(source, source, None, context)
         spec = EngineSpec(
             self.info, dtype, logprobs_mode, max_sequences, cpus=1, shards=shards, sharing=sharing
@@ -86,7 +91,12 @@ class Engine:
         config, buffer = adapters.export(peft_model)
         _, adapter = LoraChecker(self.info).check(config, tensors.unpack(buffer)[0])
         number = next(self._numbers)
-        self.backend.load_adapter(VersionKey("default", number), from_buffer(to_buffer(adapter)))
+        layers = from_buffer(to_buffer(adapter))
+        if not self.capabilities.adapts_experts:  # Those that change nothing can be left out.
+            layers = {
+                m: x for m, x in layers.items() if not isinstance(x, ExpertsLora) or x.b.any()
+            }
+        require_applied(layers, self.backend.load_adapter(VersionKey("default", number), layers))
         return number
 
     def add(

@@ -106,6 +106,7 @@ FAMILIES = {
         "DeepseekV3ForCausalLM",
         {key: value for key, value in _TEXT.items() if key != "head_dim"}
         | _GROUPED_EXPERTS
+        | {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # Only vLLM reads these.
         | {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32}
         | {"qk_nope_head_dim": 32, "qk_rope_head_dim": 32, "v_head_dim": 32},
     ),

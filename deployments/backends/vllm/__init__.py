@@ -14,10 +14,11 @@ from rollgraph.types import LogprobsMode
 # The graph sets these from its own config, or depends on their values.
 _RESERVED = frozenset(
     {"model", "revision", "tokenizer", "dtype", "max_model_len", "max_num_seqs", "logprobs_mode"}
-    | {"enable_lora", "lora_target_modules", "generation_config", "data_parallel_size", "seed"}
+    | {"enable_lora", "generation_config", "data_parallel_size", "seed"}
     | {"load_format", "trust_remote_code", "hf_overrides", "return_sampling_mask"}
     | {"structured_outputs_config", "reasoning_parser", "skip_tokenizer_init"}
-    | {"worker_extension_cls", "mm_processor_kwargs"}
+    | {"worker_extension_cls", "mm_processor_kwargs", "logging_config", "aux_output_config"}
+    | {"enable_mixed_moe_lora_format", "enable_moe_shared_loras"}
 )
 
 
@@ -29,6 +30,10 @@ class Options(BaseModel):
     tensor_parallel_size: int = Field(1, ge=1)
     pipeline_parallel_size: int = Field(1, ge=1)
     max_lora_rank: Literal[1, 8, 16, 32, 64, 128, 256, 320, 512] | None = None
+    # vLLM sets memory aside for this rank, in each expert and for each of `max_loras`. 0 is off.
+    max_expert_lora_rank: int = Field(16, ge=0)
+    enable_prefix_caching: bool = True
+    enable_return_routed_experts: bool = True  # if the model has experts
     max_logprobs: int = Field(MAX_TOP_LOGPROBS, ge=0, le=MAX_TOP_LOGPROBS)
 
     @model_validator(mode="after")
@@ -47,6 +52,10 @@ class Options(BaseModel):
         return bool(extra.get("quantization")) or extra.get("kv_cache_dtype", "auto") != "auto"
 
     def capabilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Capabilities:
+        # On the CPU, every request pays for the largest rank, and no kernel adapts experts.
+        rank = self.max_lora_rank or (64 if gpus else 16)
+        expert_rank = min(self.max_expert_lora_rank, rank) if gpus else 0
+        can_route = self.enable_prefix_caching and self.pipeline_parallel_size == 1
         return Capabilities(
             logprobs_modes=("raw",) if logprobs_mode == "raw" else ("processed",),
             max_top_logprobs=self.max_logprobs,
@@ -61,12 +70,11 @@ class Options(BaseModel):
             max_mask_top_k=self.max_logprobs // 2,
             watches_attention=False,
             steers=False,
-            # On the CPU, every request pays for the largest rank.
-            max_rank=self.max_lora_rank or (64 if gpus else 16),
-            adapts_experts=False,
-            adapts_routers=False,
-            adapts_embeddings=False,
-            adapts_head=False,
+            returns_routed_experts=self.enable_return_routed_experts and can_route,
+            max_rank=rank,
+            max_expert_rank=expert_rank or None,
+            adapts_experts=bool(expert_rank),
+            adapts_head=False,  # vLLM would then refuse to score
             adapts_towers=False,
             takes_saved_rows=False,
         )

@@ -4,27 +4,21 @@ import asyncio
 import contextlib
 import hashlib
 import itertools
-import math
 import os
 import queue
+import shutil
 import threading
 from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from vllm import AsyncEngineArgs
+from numpy.typing import NDArray
 from vllm import SamplingParams as VllmSamplingParams
-from vllm.config import StructuredOutputsConfig
 from vllm.lora.request import LoRARequest
-from vllm.platforms import current_platform
-from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
-from vllm.v1.engine.async_llm import AsyncLLM
 
 from deployments.backends.base import (
-    NOT_FINITE,
     EngineSpec,
     Generation,
     Result,
@@ -35,58 +29,93 @@ from deployments.backends.base import (
     Task,
     Token,
 )
+from deployments.backends.proof import Unproven
+from deployments.backends.scratch import scratch_folder
 from deployments.backends.vllm import Options
 from deployments.backends.vllm.arguments import cpu_environment, engine_arguments
-from deployments.backends.vllm.folders import AdapterFolders
+from deployments.backends.vllm.checkpoint import Checkpoints
+from deployments.backends.vllm.folders import AdapterFolders, names_in_file
 from deployments.backends.vllm.images import ImagePrompts
-from deployments.backends.vllm.private_api import TEMPERED, logger_into
-from rollgraph.protocol.options import UnknownKey
-from weights.adapter import Adapter, LoraLayer, VersionKey
-from weights.model.info import SetupError
+from deployments.backends.vllm.private_api import TEMPERED, Routes, logger_into, take_routing
+from deployments.backends.vllm.startup import ErrorLog, check_arguments, start
+from deployments.backends.vllm.tokens import mask_from, sampling_params, token_from
+from weights.adapter import Adapter, ExpertsLora, SavedRows, VersionKey
 
 POLL_S = 0.02
+RELOAD_GAP = 0.05  # the mean change of logprobs that a GPU's unordered sums can explain
 
 
 class VllmBackend:
     """Owns vLLM's engine, the thread of its event loop, and a request for each sample."""
 
     def __init__(self, spec: EngineSpec, options: Options) -> None:
-        arguments = _checked(engine_arguments(spec, options), spec)
+        arguments = engine_arguments(spec, options)
+        check_arguments(arguments, spec)
         if not spec.gpus:
             os.environ.update(cpu_environment(spec, options))
+        self._scratch = scratch_folder()
+        self._log = ErrorLog(self._scratch)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
         self._stats = {"prompt_tokens": 0, "cached_tokens": 0, "computed_tokens": 0}
-        self._llm: Any = self._wait(_start(arguments, logger_into(self._stats)))
-        self._wait(self._llm.collective_rpc("report_tempered_logprobs"))
+        try:
+            self._llm: Any = self._wait(start(arguments, spec, self._log, logger_into(self._stats)))
+        except Exception:
+            self._release()
+            raise
         self._processed = spec.logprobs_mode != "raw"
         self.dtype = str(self._llm.model_config.dtype).removeprefix("torch.")
-        self._folders, self._numbers = AdapterFolders(), itertools.count(1)
-        self._adapters: dict[VersionKey, LoRARequest] = {}
+        self._folders = AdapterFolders(self._scratch)
+        self._numbers = itertools.count(1)
+        self._adapters: dict[VersionKey, LoRARequest | None] = {}  # None for an empty one
         self._requests: dict[int, tuple[asyncio.Task[None], VersionKey]] = {}  # the loop's own
         self._live: set[int] = set()  # the calling thread's own
         self._cleanups: set[asyncio.Task[None]] = set()
         self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self._max_logprobs = options.max_logprobs
         self._images = ImagePrompts(spec.model)
-        self._model, self._asleep = spec.model, False
+        self._checkpoints = Checkpoints(spec.model)
+        self._asleep = False
+        self._rehearsed = False
         self._folder: Path | None = None
-        # On the CPU, a request with no adapter silently gets that of another in its batch.
-        self._base = None if spec.gpus else self._register(_zero_adapter(self._llm.model_config))
 
-    def load_adapter(self, version: VersionKey, adapter: Adapter) -> None:
-        self._adapters[version] = self._register(adapter)
+    def load_adapter(self, version: VersionKey, adapter: Adapter) -> set[str]:
+        names = {
+            module: names_in_file(module, layer)[0]
+            for module, layer in adapter.items()
+            if not isinstance(layer, SavedRows)
+        }
+        if not names:
+            self._adapters[version] = None
+            return set()
+        # vLLM keys weights by id, and its prefix cache by name and path: all three are new.
+        number = next(self._numbers)
+        path = self._folders.write(number, adapter)
+        request = {"lora_name": f"v{number}", "lora_int_id": number, "lora_path": path}
+        request["is_3d_lora_weight"] = any(isinstance(x, ExpertsLora) for x in adapter.values())
+        try:
+            # Now, when a failure is an exception. Inside a step it would kill the engine.
+            applied = self._ask_workers("add_and_read_lora", request, names)
+        except Exception:
+            self._folders.remove(number)
+            self.check()
+            self._log.clear()
+            raise
+        self._adapters[version] = LoRARequest(**request)
+        return applied
 
     def unload_adapter(self, version: VersionKey) -> None:
-        self._loop.call_soon_threadsafe(self._start_unload, version, self._adapters.pop(version))
+        if lora := self._adapters.pop(version):
+            self._loop.call_soon_threadsafe(self._start_unload, version, lora)
 
     def load_weights(self, folder: Path | None) -> None:
         self._wait(self._settled())
         if self._asleep:
             self._wait(self._llm.wake_up())
-        if folder != self._folder:  # it forgets the adapters, and reads each again when it is used
-            where = {"weights_path": str(folder or self._model.folder())}
-            self._wait(self._llm.collective_rpc("reload_weights", kwargs=where))
+        if folder != self._folder:
+            if not self._rehearsed:
+                self._rehearse_reload()
+            self._reload(folder)
         self._wait(self._llm.reset_encoder_cache())
         if not self.reset_prefix_cache():
             raise RuntimeError("vLLM kept the prefixes of the earlier weights")
@@ -98,7 +127,7 @@ class VllmBackend:
         self._asleep = True
 
     def add(self, task: Task) -> None:
-        lora = self._adapters[task.version] if task.version.number else self._base
+        lora = self._adapters[task.version] if task.version.number else None
         if isinstance(task, Scoring):
             runs = {task.id: partial(self._score, task, lora)}
         else:  # a request each, since with `n` their seeds would overlap other groups'
@@ -125,7 +154,7 @@ class VllmBackend:
 
     def check(self) -> None:
         if self._llm.errored:
-            raise RuntimeError("vLLM's engine is dead")
+            raise RuntimeError(f"vLLM's engine is dead: {self._log.cause() or 'it was killed'}")
 
     def stats(self) -> dict[str, int]:
         # vLLM says nothing once it is idle, so its last word on the cache would stand.
@@ -133,7 +162,10 @@ class VllmBackend:
 
     def close(self) -> None:
         self._llm.shutdown()
-        self._folders.close()
+        self._release()
+
+    def _release(self) -> None:
+        shutil.rmtree(self._scratch, ignore_errors=True)
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _wait(self, work: Coroutine[Any, Any, Any]) -> Any:
@@ -144,17 +176,33 @@ class VllmBackend:
         tasks = [task for task, _ in self._requests.values()]
         await asyncio.gather(*tasks, *self._cleanups, return_exceptions=True)
 
-    def _register(self, adapter: Adapter) -> LoRARequest:
-        """vLLM keys weights by id, and its prefix cache by name and path: all three are new."""
-        number = next(self._numbers)
-        request = LoRARequest(f"v{number}", number, self._folders.write(number, adapter))
-        try:
-            # Now, when a failure is an exception. Inside a step it would kill the engine.
-            self._wait(self._llm.add_lora(request))
-        except Exception:
-            self._folders.remove(number)
-            raise
-        return request
+    def _reload(self, folder: Path | None) -> None:
+        sources = self._checkpoints.sources(folder)
+        self._checkpoints.require_taken(sources, self._ask_workers("reload_from", sources))
+
+    def _rehearse_reload(self) -> None:
+        """A reload runs other code of vLLM's than a start, so it must first give the same model."""
+        before = self._wait(self._some_logprobs())
+        self._reload(None)
+        gap = np.abs(self._wait(self._some_logprobs()) - before).mean()
+        if not gap <= RELOAD_GAP:
+            raise Unproven(
+                f"vLLM cannot change this model's weights: loading the same ones again moved "
+                f"its logprobs by {gap:.3g}. The torch backend can"
+            )
+        self._rehearsed = True
+
+    async def _some_logprobs(self) -> NDArray[np.float64]:
+        prompt = list(range(min(32, self._llm.model_config.max_model_len - 1)))
+        params = VllmSamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+        [rendered] = await self._llm.renderer.render_cmpl_async([{"prompt_token_ids": prompt}])
+        outputs = [output async for output in self._llm.generate(rendered, params, "rehearsal")]
+        tables = outputs[-1].prompt_logprobs
+        return np.array([tables[token][token].logprob for token in prompt[1:]])
+
+    def _ask_workers(self, method: str, *args: Any) -> set[str]:
+        """The names that any worker answers with. Each may have only some layers or experts."""
+        return set().union(*self._wait(self._llm.collective_rpc(method, args=args)))
 
     def _start_unload(self, version: VersionKey, lora: LoRARequest) -> None:
         users = [task for task, used in self._requests.values() if used == version]
@@ -189,39 +237,22 @@ class VllmBackend:
     async def _generate(self, task: Generation, sample: Sample, lora: LoRARequest | None) -> None:
         sampling = task.sampling
         count = len(sample.token_ids)
-        grammar = sampling.grammar
-        needs_all = sampling.mask and sampling.temperature  # a mask is read off the top logprobs
-        top = self._max_logprobs if needs_all else sampling.top_logprobs
-        params = VllmSamplingParams(
-            max_tokens=sampling.max_tokens - count,
-            min_tokens=max(0, sampling.min_tokens - count),
-            ignore_eos=True,
-            stop_token_ids=sorted(sampling.end_token_ids),
-            logit_bias=dict(sampling.logit_bias) or None,
-            repetition_penalty=sampling.repetition_penalty,
-            frequency_penalty=sampling.frequency_penalty,
-            presence_penalty=sampling.presence_penalty,
-            temperature=sampling.temperature,
-            min_p=sampling.min_p,
-            top_k=sampling.top_k,
-            top_p=sampling.top_p,
-            seed=_seed(sample.seed, count) if sampling.seeded else None,
-            structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
-            logprobs=top + 1 if top or not sampling.is_tempered else 0,  # one is TEMPERED
-            detokenize=False,
-            output_kind=RequestOutputKind.DELTA,
-        )
+        params = sampling_params(task, sample, self._max_logprobs)
+        routing = _Routing(len(task.prompt) + count) if sampling.routed_experts else None
         outputs = self._outputs(sample.id, task.prompt + sample.token_ids, task, params, lora)
         async with contextlib.aclosing(outputs):
             async for output in outputs:
                 [part] = output.outputs
+                if routing:
+                    routing.extend(take_routing(self._llm, output))
                 for token_id, table in zip(part.token_ids, part.logprobs or [], strict=True):
                     count += 1
                     finish = sampling.finish(token_id, count)
                     tempered = table.pop(TEMPERED, None)
-                    token = _token(sample.id, token_id, table, sampling.top_logprobs, finish)
+                    token = token_from(sample.id, token_id, table, sampling.top_logprobs, finish)
                     if isinstance(token, Token):
                         self._describe_draw(token, sampling, table, tempered)
+                        token.routed_experts = routing.for_next_token() if routing else None
                     self._results.put(token)
                     if finish:
                         return
@@ -235,7 +266,7 @@ class VllmBackend:
             certain = self._processed and token.logprob == 0
             token.note_tempered(tempered and tempered.logprob, certain)
         if sampling.mask:
-            token.mask = _mask(table) if sampling.temperature else [token.token_id]
+            token.mask = mask_from(table) if sampling.temperature else [token.token_id]
 
     async def _score(self, task: Scoring, lora: LoRARequest | None) -> None:
         params = VllmSamplingParams(
@@ -246,7 +277,7 @@ class VllmBackend:
         tables, last = outputs[-1].prompt_logprobs, len(task.token_ids) - 1
         for at in range(task.start, last + 1):
             token_id, finish = task.token_ids[at], "length" if at == last else None
-            self._results.put(_token(task.id, token_id, tables[at], task.top_logprobs, finish))
+            self._results.put(token_from(task.id, token_id, tables[at], task.top_logprobs, finish))
 
     async def _outputs(
         self,
@@ -272,58 +303,20 @@ class VllmBackend:
                 yield output
 
 
-async def _start(arguments: dict[str, Any], stat_logger: Any) -> Any:
-    try:
-        grammars = StructuredOutputsConfig(backend="guidance")  # as on the other backends
-        engine = AsyncEngineArgs(**arguments, structured_outputs_config=grammars)
-        return AsyncLLM.from_engine_args(engine, stat_loggers=[stat_logger])
-    except ValueError as error:
-        raise SetupError(f"vLLM refused its arguments: {error}") from error
+class _Routing:
+    """Owns the rows of one sample's routing that no token has carried yet."""
 
+    def __init__(self, prompt_length: int) -> None:
+        self._rows: Routes | None = None
+        self._due = prompt_length
 
-def _checked(arguments: dict[str, Any], spec: EngineSpec) -> dict[str, Any]:
-    known = [field.name for field in fields(AsyncEngineArgs)]
-    for name in arguments:
-        if name not in known:
-            raise SetupError(f"engine.{name}: {UnknownKey(name, known)}")
-    if current_platform.is_cpu() == bool(spec.gpus):
-        built, needs = ("the CPU", "0") if spec.gpus else ("GPUs", "1 or more")
-        raise SetupError(f"this vLLM is built for {built}, so the pool needs num_gpus: {needs}")
-    return arguments
+    def extend(self, chunks: list[Routes]) -> None:
+        if chunks:
+            self._rows = np.concatenate(chunks if self._rows is None else [self._rows, *chunks])
 
-
-def _zero_adapter(config: Any) -> Adapter:
-    text = config.hf_text_config
-    a = np.zeros((1, text.num_attention_heads * config.get_head_size()), np.float32)
-    b = np.zeros((text.hidden_size, 1), np.float32)
-    decoder = "model" if text is config.hf_config else "model.text_model"
-    return {f"{decoder}.layers.0.self_attn.o_proj": LoraLayer(a, b, 1.0)}
-
-
-def _seed(seed: int, offset: int) -> int:
-    """A continuation needs a seed of its own, or it would replay the noise that was used."""
-    return int.from_bytes(hashlib.blake2b(f"{seed} {offset}".encode(), digest_size=7).digest())
-
-
-def _token(id: int, token_id: int, table: Mapping[int, Any], top: int, finish: Any) -> Result:
-    logprob = table[token_id].logprob
-    if not math.isfinite(logprob):
-        return SampleError(id, NOT_FINITE)
-    token = Token(id, token_id, logprob, finish=finish)
-    if top:
-        possible = [(t, entry.logprob) for t, entry in table.items() if entry.logprob > -math.inf]
-        possible = sorted(possible, key=lambda pair: -pair[1])[:top]
-        token.top_token_ids = [other for other, _ in possible]
-        token.top_logprobs = [value for _, value in possible]
-        # vLLM ranks an entry of the top list by its column, which the worker may have moved.
-        ahead = sum(value > logprob for value in token.top_logprobs)
-        token.rank = ahead + 1 if ahead < top else table[token_id].rank
-    return token
-
-
-def _mask(table: Mapping[int, Any]) -> list[int]:
-    """vLLM's own masks need a GPU, and then refuse every request that has no top_k."""
-    possible = sorted(token for token, entry in table.items() if entry.logprob > -math.inf)
-    if len(possible) == len(table):
-        raise RuntimeError("so many tokens tie that the sampling mask is over max_logprobs")
-    return possible
+    def for_next_token(self) -> Routes:
+        if self._rows is None or len(self._rows) < self._due:
+            raise RuntimeError("it gave a token without its routed experts")
+        rows, self._rows = np.split(self._rows, [self._due])
+        self._due = 1
+        return rows

@@ -1,4 +1,4 @@
-"""What we use of vLLM beyond its public API: its scheduler's stats, and its model runners.
+"""What we use of vLLM beyond its public API: its stats, its outputs and its workers' state.
 
 vLLM reports the logprobs of one mode. A trainer's ratio also needs the sampled token's logprob
 under temperature alone, so we patch each worker's model runner. That number travels in the table
@@ -7,19 +7,35 @@ for one entry more than it needs.
 A step in which no request asks for an entry costs nothing more.
 """
 
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from safetensors import safe_open
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from vllm.logger import DEFAULT_LOGGING_CONFIG as DEFAULT_LOGGING_CONFIG
+from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 TEMPERED = -1
 GREEDY = 1e-5  # vLLM applies no temperature below this one.
+# The arguments that go with `Extension.record_routing`.
+LENT_ROUTING: dict[str, Any] = {
+    "enable_return_routed_experts": False,
+    "scheduler_cls": f"{__name__}.routing_scheduler",
+}
 
 logger = logging.getLogger(__name__)
 
+Routes = NDArray[np.unsignedinteger]
 Inputs = Callable[[], tuple[Tensor, Tensor | None]]
 """Gives the hidden states that a step sampled from, and their temperatures."""
 
@@ -45,27 +61,228 @@ def logger_into(stats: dict[str, int]) -> type[StatLoggerBase]:
     return Logger
 
 
+def take_routing(llm: Any, output: Any) -> list[Routes]:
+    """The rows that have come since the last call. vLLM would hold them until the request ends."""
+    if output.finished:
+        return [part.routed_experts for part in output.outputs if part.routed_experts is not None]
+    processor = llm.output_processor
+    [inner_id] = processor.external_req_ids[output.request_id]
+    state = processor.request_states[inner_id]
+    chunks: list[Routes] = state.routed_experts_chunks
+    state.routed_experts_chunks = []
+    return chunks
+
+
+def lacks_routing() -> bool:
+    """Whether vLLM will use its runner for CPUs without Triton, which records no routed experts."""
+    return bool(current_platform.is_cpu() and current_platform.uses_standalone_cpu_model_runner())
+
+
+def routing_scheduler(vllm_config: Any, **others: Any) -> Any:
+    """vLLM's scheduler, with routed experts. vLLM checks the config both before and after this."""
+    from vllm.v1.core.sched.scheduler import Scheduler
+
+    vllm_config.aux_output_config.enable_return_routed_experts = True
+    scheduler = Scheduler(vllm_config, **others)
+    vllm_config.aux_output_config.enable_return_routed_experts = False
+    return scheduler
+
+
 class Extension:
     """vLLM mixes this class into its worker, as `worker_extension_cls`."""
 
     model_runner: Any
+    add_lora: Callable[[LoRARequest], bool]
+    reload_weights: Callable[[Iterator[tuple[str, Tensor]]], None]
 
     def report_tempered_logprobs(self) -> None:
         runner = self.model_runner
         if runner.vllm_config.speculative_config:
             logger.warning("With speculative_config, vLLM cannot report what log_ratio needs.")
-        elif runner.vllm_config.use_v2_model_runner:
-            _extend_second_runner(runner)
         else:
-            _extend_first_runner(runner)
+            _extend_runner(runner)
+
+    def skip_compilation(self) -> None:
+        """On the CPU, the sampler's few small functions would take a minute or two to compile."""
+        torch.compiler.set_stance("force_eager")
+
+    def add_and_read_lora(self, request: dict[str, Any], names: dict[str, str]) -> list[str]:
+        """Load an adapter, and say which modules have reached a layer's slot.
+
+        `names` has the name of a tensor for each module. No step can take the slot meanwhile.
+        """
+        from vllm.lora.utils import parse_fine_tuned_lora_name
+
+        manager = self.model_runner.lora_manager._adapter_manager
+        # Some families do not list the embedding, though vLLM has given it a LoRA layer.
+        adapted = {name.rpartition(".")[2] for name in manager.modules}
+        manager.supported_lora_modules = sorted(adapted.union(manager.supported_lora_modules))
+        self.add_lora(LoRARequest(**request))
+        held = _held_by_layers(manager, request["lora_int_id"])
+        mapper = getattr(manager.model, "hf_to_vllm_mapper", None)
+        renamer = mapper and mapper.get_rename_mapper()
+        return [
+            module
+            for module, name in names.items()
+            if parse_fine_tuned_lora_name(name, renamer)[0].removesuffix(".base_layer") in held
+        ]
+
+    def reload_from(self, sources: dict[str, tuple[str, str]]) -> list[str]:
+        """Load full weights, and say which tensors arrived. vLLM passes over others silently."""
+        model = self.model_runner.model
+        family = self.model_runner.model_config.hf_config.model_type
+        copies = _Copies()
+
+        def tensors() -> Iterator[tuple[str, Tensor]]:
+            files = {file: safe_open(file, "pt") for file in {at[0] for at in sources.values()}}
+            for name in sorted(sources):  # vLLM holds a layer's tensors until it has them all.
+                file, stored = sources[name]
+                tensor = files[file].get_tensor(stored)
+                copies.watch(name, tensor)
+                yield from _as_reloaded(name, tensor, family)
+
+        if current_platform.is_cpu():
+            _forget_experts_kernels(model)
+        with _without_lora(model), copies:
+            self.reload_weights(tensors())
+        return sorted(copies.written | copies.origins(model.parameters()))
+
+    def record_routing(self) -> None:
+        """Make the calls to vLLM's recorder of routed experts that its GPU runner makes."""
+        from vllm.distributed.aux_output_connector.worker import get_aux_output_connector
+
+        runner = self.model_runner
+        recorder = get_aux_output_connector(runner.model, runner.vllm_config)
+        recorder.initialize_output_storage(runner.kv_cache_config)
+        execute_model, sample_tokens = runner.execute_model, runner.sample_tokens
+
+        def begin_and_execute(scheduled: Any, *args: Any, **kwargs: Any) -> Any:
+            recorder.begin_step(scheduled.aux_output_connector_metadata)
+            return execute_model(scheduled, *args, **kwargs)
+
+        def sample_and_record(*args: Any, **kwargs: Any) -> Any:
+            state = runner.execute_model_state
+            pending = state and recorder.prepare_output(state.input_batch)
+            output = sample_tokens(*args, **kwargs)
+            if pending:
+                sampled = np.array([len(tokens) for tokens in output.sampled_token_ids])
+                pending.enqueue_cpu_copy(sampled, np.zeros_like(sampled))
+                output.aux_output_connector_output = pending.process_output()
+            return output
+
+        runner.execute_model, runner.sample_tokens = begin_and_execute, sample_and_record
 
 
-def _extend_second_runner(runner: Any) -> None:
+class _Copies(TorchDispatchMode):
+    """Follows the values of watched tensors, and notes those that are written into another.
+
+    During a reload vLLM's parameters are on the meta device at first, where a write is lost.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.written: set[str] = set()
+        self._origins: dict[StorageWeakRef, set[str]] = {}
+
+    def watch(self, name: str, tensor: Tensor) -> None:
+        self._origins[_storage(tensor)] = {name}
+
+    def origins(self, tensors: Iterable[Tensor]) -> set[str]:
+        return set().union(*(self._origins.get(_storage(tensor), ()) for tensor in tensors))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        for output in tree_leaves(result):
+            if not isinstance(output, Tensor):  # A single value has been taken out as a number.
+                self.written |= self.origins(inputs)
+            elif not output.is_meta:
+                others = [tensor for tensor in inputs if _storage(tensor) != _storage(output)]
+                if len(others) < len(inputs):  # It is a view, or it was changed in place.
+                    self.written |= self.origins(others)
+                elif names := self.origins(inputs):
+                    self._origins[_storage(output)] = names
+        return result
+
+
+def _as_reloaded(name: str, tensor: Tensor, family: str) -> Iterator[tuple[str, Tensor]]:
+    """A reload loses the experts of gpt-oss, unless they come one by one."""
+    experts, _, matrix = name.rpartition(".")
+    if family == "gpt_oss" and experts.endswith(".experts"):
+        yield from ((f"{experts}.{index}.{matrix}", one) for index, one in enumerate(tensor))
+    else:
+        yield name, tensor
+
+
+@contextlib.contextmanager
+def _without_lora(model: Any) -> Iterator[None]:
+    """The layers have the names that they had at the start. Some families' loaders need those."""
+    from vllm.lora.layers import BaseLayerWithLoRA
+
+    wrapped = [
+        (parent, name, child)
+        for parent in model.modules()
+        for name, child in parent._modules.items()
+        if isinstance(child, BaseLayerWithLoRA)
+    ]
+    for parent, name, child in wrapped:
+        setattr(parent, name, child.base_layer)
+    try:
+        yield
+    finally:
+        for parent, name, child in wrapped:
+            setattr(parent, name, child)
+
+
+def _forget_experts_kernels(model: Any) -> None:
+    """The CPU's kernel needs its experts packed, and vLLM packs them only when it makes one."""
+    from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod
+
+    for module in model.modules():
+        if isinstance(method := getattr(module, "quant_method", None), UnquantizedFusedMoEMethod):
+            method.moe_kernel = None
+
+
+def _storage(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def _held_by_layers(manager: Any, number: int) -> set[str]:
+    """The modules of an adapter that its slot holds, under each name that vLLM takes for them."""
+    adapter = manager.get_adapter(number)
+    slot = manager.lora_index_to_id.index(number)
+    held = set()
+    for name, layer in manager.modules.items():
+        if not (weights := manager._get_lora_layer_weights(adapter, name)):
+            continue
+        members = [name]
+        if hasattr(layer, "adapter_enabled"):  # These are routed experts.
+            arrived = layer.adapter_enabled[slot]
+        else:
+            given = _listed(weights.lora_a)
+            stacks = _listed(layer.lora_a_stacked)
+            is_blank = not any(a.any() for a in given if a is not None)
+            arrived = is_blank or any(stack[slot].any() for stack in stacks)
+            if weights.is_packed:
+                parts = zip(manager.packed_modules[name], given, strict=True)
+                members = [member for member, a in parts if a is not None]
+        if arrived:
+            for member in members:
+                held |= {member, *manager._get_text_lora_names(member)}
+    return held
+
+
+def _listed(value: Any) -> list[Any]:
+    return [value] if isinstance(value, Tensor) else list(value)
+
+
+def _extend_runner(runner: Any) -> None:
     sample = runner.sample
 
     def sample_and_report(hidden: Tensor, batch: Any, *args: Any, **kwargs: Any) -> Any:
         def inputs() -> tuple[Tensor, Tensor]:
-            temperatures = runner.sampler.sampling_states.temperature.gpu
+            temperatures = runner.sampler.sampling_states.temperature
+            temperatures = getattr(temperatures, "gpu", temperatures)
             return hidden[batch.logits_indices], temperatures[batch.expanded_idx_mapping]
 
         result = sample(hidden, batch, *args, **kwargs)
@@ -73,25 +290,6 @@ def _extend_second_runner(runner: Any) -> None:
         return result
 
     runner.sample = sample_and_report
-
-
-def _extend_first_runner(runner: Any) -> None:
-    """vLLM uses this one where it has no Triton."""
-    sample_tokens = runner.sample_tokens
-
-    def sample_and_report(*args: Any, **kwargs: Any) -> Any:
-        state = runner.execute_model_state  # The runner clears this before it samples.
-
-        def inputs() -> tuple[Tensor, Tensor | None]:
-            return state.sample_hidden_states, runner.input_batch.sampling_metadata.temperature
-
-        def hook(_sampler: Any, _arguments: Any, output: Any) -> None:
-            _report(runner.model, output, inputs)
-
-        with runner.sampler.register_forward_hook(hook):
-            return sample_tokens(*args, **kwargs)
-
-    runner.sample_tokens = sample_and_report
 
 
 def _report(model: Any, output: Any, inputs: Inputs) -> None:

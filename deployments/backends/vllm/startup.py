@@ -1,0 +1,93 @@
+"""Starts vLLM's engine, and finds the cause when one of its processes fails."""
+
+import copy
+import json
+import re
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from vllm import AsyncEngineArgs
+from vllm.config import LoggingConfig, StructuredOutputsConfig
+from vllm.platforms import current_platform
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from deployments.backends import proof
+from deployments.backends.base import EngineSpec
+from deployments.backends.vllm import private_api
+from rollgraph.protocol.options import UnknownKey
+from weights.model.info import SetupError
+
+_EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception)\b.*", re.MULTILINE)
+_NO_CAUSE = re.compile(r"EngineDeadError|root cause|^Exception: Call to")
+
+
+class ErrorLog:
+    """A file that vLLM's processes also log their errors to. Its own exceptions name no cause."""
+
+    def __init__(self, folder: Path) -> None:
+        self._file = folder / "errors.log"
+        self._settings = folder / "logging.json"
+        self._file.touch()
+
+    def logging_config(self) -> LoggingConfig:
+        usual = LoggingConfig()
+        if usual.pylogging_config_file or not usual.configure_logging:
+            return usual  # The environment has asked for other logging.
+        settings = copy.deepcopy(private_api.DEFAULT_LOGGING_CONFIG)
+        settings["handlers"]["errors"] = {
+            "class": "logging.FileHandler",
+            "filename": str(self._file),
+            "level": "ERROR",
+        }
+        settings["loggers"]["vllm"]["handlers"].append("errors")
+        self._settings.write_text(json.dumps(settings))
+        return LoggingConfig(pylogging_config_file=str(self._settings))
+
+    def cause(self) -> str:
+        """The latest exception, or nothing if the process was killed."""
+        lines: list[str] = _EXCEPTION.findall(self._file.read_text(errors="replace"))
+        return next((line[:1000] for line in reversed(lines) if not _NO_CAUSE.search(line)), "")
+
+    def clear(self) -> None:
+        self._file.write_text("")
+
+
+def check_arguments(arguments: dict[str, Any], spec: EngineSpec) -> None:
+    known = [field.name for field in fields(AsyncEngineArgs)]
+    for name in arguments:
+        if name not in known:
+            raise SetupError(f"engine.{name}: {UnknownKey(name, known)}")
+    if current_platform.is_cpu() == bool(spec.gpus):
+        built, needs = ("the CPU", "0") if spec.gpus else ("GPUs", "1 or more")
+        raise SetupError(f"this vLLM is built for {built}, so the pool needs num_gpus: {needs}")
+
+
+async def start(arguments: dict[str, Any], spec: EngineSpec, log: ErrorLog, stats: Any) -> Any:
+    """vLLM's engine with our extensions. `stats` is the class of its stat logger."""
+    ours = {
+        "structured_outputs_config": StructuredOutputsConfig(backend="guidance"),  # as on torch
+        "logging_config": log.logging_config(),
+    }
+    lent_routing = arguments["enable_return_routed_experts"] and private_api.lacks_routing()
+    if lent_routing:
+        ours |= private_api.LENT_ROUTING
+    try:
+        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments | ours), stat_loggers=[stats])
+    except ValueError as error:
+        raise proof.refusal("vllm", spec.model, f"vLLM refused its arguments: {error}") from error
+    except RuntimeError as error:
+        cause = log.cause()
+        if not cause or "memory" in cause.lower():  # Another try may find the memory free.
+            raise RuntimeError(f"vLLM did not start: {cause or error}") from error
+        raise proof.refusal("vllm", spec.model, cause) from error
+    try:
+        await llm.collective_rpc("report_tempered_logprobs")
+        if lent_routing:
+            await llm.collective_rpc("record_routing")
+        if not spec.gpus:
+            await llm.collective_rpc("skip_compilation")
+    except Exception:
+        llm.shutdown()
+        raise
+    return llm
