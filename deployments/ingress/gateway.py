@@ -1,6 +1,7 @@
 """What every protocol needs: the way to the graph, and request bodies."""
 
 import asyncio
+import importlib
 import json
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
@@ -81,6 +82,8 @@ class Gateway:
         async with self._describing:
             if self._served is None:
                 model, template, style = await retrying(self.router.describe)
+                # Or the first reply with tools would stop all others while it imports this.
+                await asyncio.to_thread(importlib.import_module, "transformers.utils.chat_parsing")
                 vocabulary = await asyncio.to_thread(Vocabulary.from_json, model.tokenizer_json)
                 self._served = ServedModel(model, template, style, vocabulary)
         return self._served

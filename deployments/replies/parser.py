@@ -10,8 +10,6 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from transformers.utils.chat_parsing import ResponseParser
-
 from deployments.replies.formats import Block
 from deployments.replies.readers import ToolCall
 from deployments.replies.schemas import Json, Schemas
@@ -44,6 +42,9 @@ class MessageParser:
         self._thought, self._thought_to = thought, thought_to
         self._regions = None
         if blocks or thought:
+            # Not at the top: the router must be the first to import transformers, to hide torch.
+            from transformers.utils.chat_parsing import ResponseParser
+
             self._regions = ResponseParser(_template(blocks, thought), prefix="")
         self._may_lack_opening = thinking
         self._opening_is_ours = False

@@ -10,8 +10,6 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from transformers.utils.chat_parsing import parse_response
-
 from deployments.replies.schemas import Json, Schemas, branches
 
 JSON_STRING = r'"(?:[^"\\]++|\\.)*+(?:"|\\?\Z)'  # it may be cut short, as may the next
@@ -106,6 +104,8 @@ def python(text: str, schemas: Schemas) -> list[ToolCall]:
         return string[0].replace("\n", "\\n").replace("\r", "\\r")
 
     text = re.sub(PYTHON_STRING, escaped, text, flags=re.S)
+    from transformers.utils.chat_parsing import parse_response  # late, as in parser.py
+
     found = parse_response(text, _PYTHON_CALLS, prefix="").get("all", [])
     return [_call(call["name"], call["arguments"]) for call in found]
 
