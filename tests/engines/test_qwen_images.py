@@ -39,14 +39,14 @@ OPTIONS = {
 SAMPLING = {"max_tokens": 6, "ignore_eos": True, "logit_bias": {IMAGE: -100}}
 
 
-def noise(seed, width, height, format="PNG"):
+def noise(seed, width, height):
     """Any other way of resizing it would give clearly other pixels."""
     values = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
-    Image.fromarray(values).save(file := io.BytesIO(), format)
+    Image.fromarray(values).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 
-WIDE, OTHER_WIDE, TALL = noise(0, 150, 70), noise(1, 150, 70), noise(2, 90, 900, "JPEG")
+WIDE, OTHER_WIDE, TALL = noise(0, 150, 70), noise(1, 150, 70), noise(2, 90, 900)
 
 
 def on(backend, *names):
@@ -188,22 +188,22 @@ def trained(seeing, family):
 
 
 def test_a_trainer_recomputes_a_session_that_shows_an_image_in_each_turn(seeing, trained, family):
-    # Letters only, so that each reply spells its own tokens.
-    options = {"session": "screens", "regex": "[a-z]{4}", "max_tokens": 8}
-    messages = []
+    options = {"session": "screens", "max_tokens": 3, "ignore_eos": True}
+    tokens, shown = [], []
     for file in (WIDE, TALL, OTHER_WIDE):
-        messages += chat(*urls(file))
-        [group] = seeing.generate([messages], **options)
-        messages.append({"role": "assistant", "content": group.rollouts[0].text})
-    trajectories = seeing.trajectory("screens")
-    assert trajectories[-1].images[0] == data_url(WIDE)
-    assert [span.grid for span in trajectories[-1].image_layout.spans] == [(2, 5), (12, 1), (2, 5)]
+        shown += urls(file)
+        tokens += seeing.tokenize(chat(shown[-1]))
+        [group] = seeing.generate([tokens], images=shown, logit_bias={IMAGE: -100}, **options)
+        tokens += group.rollouts[0].token_ids
+    [trajectory] = seeing.trajectory("screens")
+    assert (trajectory.images, sum(trajectory.mask)) == (shown, 9)
+    assert [span.grid for span in trajectory.image_layout.spans] == [(2, 5), (12, 1), (2, 5)]
     groups = seeing.generate(["Only text.", chat(*urls(TALL))], n=2, **SAMPLING)
     assert_true(
         GridReference(family("qwen3_5").source, max_pixels=128 * 128), trained, [TALL], groups[1]
     )
 
-    batch = to_tensors([*trajectories, *groups])
+    batch = to_tensors([trajectory, *groups])
     ratios = batch.log_ratio(trained(**batch.model_inputs).logits)
     assert ratios.abs().max() < TOLERANCE
     ratios.sum().backward()
@@ -211,6 +211,16 @@ def test_a_trainer_recomputes_a_session_that_shows_an_image_in_each_turn(seeing,
     assert tower and all(parameter.grad.any() for parameter in tower)
     for part in (batch[-1:], batch[[0, -3]], batch[[-3]]):
         assert part.log_ratio(part.forward(trained).logits).abs().max() < TOLERANCE
+
+
+def test_a_chat_with_images_has_a_true_trajectory(seeing, trained):
+    messages = []
+    for file in (WIDE, TALL):
+        messages += chat(*urls(file))
+        [group] = seeing.generate([messages], session="chat", regex="[a-z]{4}")
+        messages.append({"role": "assistant", "content": group.rollouts[0].text})
+    assert seeing.trajectory("chat")[-1].images == urls(WIDE, TALL)
+    assert_ratio_is_1(trained, seeing.trajectory("chat"))
 
 
 def test_a_sampled_image_token_is_text_to_both_sides(seeing, trained):
