@@ -5,7 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx_vlm.models import idefics3, qwen3_vl
+from mlx_vlm.models import idefics3
+from mlx_vlm.models.qwen3_vl.config import VisionConfig
+from mlx_vlm.models.qwen3_vl.vision import VisionModel
 
 from deployments.backends.vision_cache import Pixels
 from weights.model.info import SetupError
@@ -56,7 +58,7 @@ def _tile_encoder(config: dict[str, Any], tensors: Tensors, dtype: mx.Dtype) -> 
 def _grid_encoder(config: dict[str, Any], tensors: Tensors, dtype: mx.Dtype) -> Encode:
     """Qwen3.5 has Qwen3-VL's encoder, with no deepstack."""
     sizes = {"deepstack_visual_indexes": [], **config["vision_config"], "model_type": "qwen3_vl"}
-    model = qwen3_vl.VisionModel(qwen3_vl.VisionConfig.from_dict(sizes))
+    model: Any = VisionModel(VisionConfig.from_dict(sizes))
     own = {name.partition(".")[2]: tensor for name, tensor in tensors.items()}
     model.load_weights(list(model.sanitize(own).items()))
     mx.eval(model.parameters())
