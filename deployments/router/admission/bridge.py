@@ -12,7 +12,7 @@ import secrets
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from deployments.router.admission.chat_template import Message
+from deployments.router.admission.call_style import Message
 from deployments.router.admission.replies import Replies
 from deployments.router.sessions.transcript import name_and_arguments
 from deployments.vocabulary import Vocabulary

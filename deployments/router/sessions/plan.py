@@ -143,7 +143,8 @@ class TurnPlan:
             text = vocabulary.spell(given.tolist())
         texts, stop = [text + vocabulary.spell(rollout.token_ids)], rollout.stop_reason
         if isinstance(stop, int):  # as the caller saw it, without special tokens
-            texts.append(text + rollout.text + (stop := vocabulary.token_text(stop)))
+            stop = vocabulary.token_text(stop)
+            texts.append(text + rollout.text + stop)
         routing = rollout.routed_experts
         question = resumed.question if resumed else place.question
         return Node(

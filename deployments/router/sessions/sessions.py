@@ -87,8 +87,12 @@ class Sessions:
         if self._open.get(session.name) is not session or not history:  # It has gone meanwhile.
             return
         history.add(entry)
-        sizes = {"tokens": history.tokens, "image_bytes": history.image_bytes}
-        session.stored = replace(before, entries=before.entries + 1, **sizes)
+        session.stored = replace(
+            before,
+            entries=before.entries + 1,
+            tokens=history.tokens,
+            image_bytes=history.image_bytes,
+        )
         self._tokens += history.tokens - before.tokens
         self._image_bytes += history.image_bytes - before.image_bytes
         if len(history.nodes) > MAX_TURNS:
