@@ -1,9 +1,13 @@
-# A RayService for KubeRay. Its Serve config is checked by the tests; it has not run on Kubernetes.
+# A RayService for KubeRay. It was read against KubeRay 1.7, and has not run on Kubernetes.
 #
 # Build the image from a Ray GPU image with `pip install '.[vllm]'`, then:
 #   kubectl create secret generic rollgraph --from-literal=ROLLGRAPH_API_KEY=...
 #   kubectl apply -f kuberay.yaml
 # Trainers connect to http://rollgraph-serve-svc:8000.
+#
+# A change to serveConfigV2 applies at once. A change to a pod, such as its image, needs a new
+# cluster. Apply the file, and then delete the old one. The volume stays.
+#   kubectl delete raycluster -l ray.io/originated-from-cr-name=rollgraph
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: {name: rollgraph-state}
@@ -18,7 +22,8 @@ spec:
   # A second cluster could not open state_dir while the first has it locked.
   upgradeStrategy: {type: None}
   serveConfigV2: |
-    proxy_location: HeadOnly
+    # KubeRay puts each ready worker behind the Service, so each needs a proxy.
+    proxy_location: EveryNode
     http_options: {host: 0.0.0.0, port: 8000}
     applications:
       - name: rollgraph
@@ -59,6 +64,5 @@ spec:
               - name: worker
                 image: registry.example.com/rollgraph:latest
                 resources: {limits: {cpu: "8", memory: 48Gi, nvidia.com/gpu: "1"}}
-                # KubeRay's own probe wants a Serve proxy on every worker, and only the head has one.
-                readinessProbe:
-                  exec: {command: [wget, -q, -O-, "http://localhost:52365/api/local_raylet_healthz"]}
+                # Serve may build the graph on any node, and the build reads the key.
+                envFrom: [{secretRef: {name: rollgraph}}]

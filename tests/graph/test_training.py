@@ -181,3 +181,6 @@ def test_the_kuberay_manifests_serve_config_is_valid():
     [group] = service["spec"]["rayClusterConfig"]["workerGroupSpecs"]
     [pool] = load(config.applications[0].args).pools
     assert pool.bounds == (group["minReplicas"], group["maxReplicas"])
+    # The Service has every ready worker, and KubeRay's own probe waits for the worker's proxy.
+    [worker] = group["template"]["spec"]["containers"]
+    assert (config.proxy_location, "readinessProbe" in worker) == ("EveryNode", False)
