@@ -2,6 +2,8 @@ PYTHON ?= python3
 # The release that the tests have run on. To take another: make serve TORCH=torch
 TORCH ?= torch==2.14.1
 TORCHVISION ?= torchvision==0.29.1
+# With an NVIDIA GPU, `make serve` installs vLLM. To do without: make serve EXTRAS=
+EXTRAS ?= $(shell nvidia-smi -L 2>/dev/null | grep -q '^GPU' && echo vllm)
 PYTEST = .venv-test/bin/pytest -n 2
 SITE = import site; print(site.getsitepackages()[0])
 
@@ -38,10 +40,11 @@ lint: .venv-test/.extended
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
 
+# vLLM names its own release of torch.
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet '$(TORCH)'
-	.venv/bin/pip install --quiet --editable .
+	$(if $(findstring vllm,$(EXTRAS)),,.venv/bin/pip install --quiet '$(TORCH)')
+	.venv/bin/pip install --editable '.$(if $(EXTRAS),[$(EXTRAS)])'
 	touch $@
 
 # The tests have an environment of their own, since it may get a vLLM that is built for the CPU.

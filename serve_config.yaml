@@ -15,4 +15,5 @@ applications:
       state_dir: .rollgraph
       keep_versions: 8
       pools:
-        - {name: cpu, backend: torch, replicas: 1, num_gpus: 0}
+        # `auto` is vLLM on a GPU, MLX on Apple silicon, and torch elsewhere.
+        - {name: main, backend: auto, replicas: 1}

@@ -26,6 +26,7 @@ def write_config(home: Path) -> None:
     config["http_options"]["port"] = free_port()
     # float32, like the trainer: the logprob gap then shows errors and not rounding.
     config["applications"][0]["args"] |= {"state_dir": str(home / "state"), "dtype": "float32"}
+    config["applications"][0]["args"]["pools"] = [{"backend": "torch", "num_gpus": 0}]
     (home / "serve_config.yaml").write_text(yaml.safe_dump(config))
 
 

@@ -1,4 +1,4 @@
-# mlx-lm on one Mac. Needs pip install '.[mlx]'.
+# mlx-lm on one Mac.
 # serve run graphs/mac.yaml
 proxy_location: HeadOnly
 http_options: {host: 127.0.0.1, port: 8000}
