@@ -92,7 +92,10 @@ class ReplicaInfo:
     pid: int
     state: ReplicaPhase = "starting"
     error: str | None = None
+    step: str | None = None  # what it is doing, while it starts
+    device: str | None = None
     dtype: str | None = None
+    max_model_len: int | None = None
     approximate: bool = False
     fingerprint: str | None = None  # of the graph's model, as it was told
     capabilities: Capabilities | None = None

@@ -3,8 +3,9 @@
 The settings are subclasses of the config: they have all of its keys, with the open ones decided.
 """
 
+import re
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from weights.api import adapter_policy
 from weights.config import Settings
 
 _SEQUENCES = {"mlx": 32, "tinygrad": 2}  # tinygrad runs one, and has the next at hand
+# Ray's names of Apple's chips, such as M3-Max. NVIDIA's M40 and M60 have two digits.
+_APPLE_CHIP = re.compile(r"accelerator_type:(M\d(-\w+)?|Apple-Silicon)")
 
 
 class PoolSettings(PoolConfig):
@@ -51,6 +54,16 @@ class GraphSettings(GraphConfig, Settings):
     @property
     def sharing(self) -> Sharing | None:
         return next((pool.shared_weights for pool in self.pools if pool.shared_weights), None)
+
+
+def has_gpus(nodes: Iterable[Mapping[str, Any]]) -> bool:
+    """Whether any of Ray's nodes has GPUs to hand out.
+
+    Ray reports a Mac as one GPU. That one shares the machine's memory, and serves any number of
+    processes, so replicas use it without reserving it.
+    """
+    alive = (node["Resources"] for node in nodes if node["Alive"])
+    return any(own.get("GPU") and not any(map(_APPLE_CHIP.fullmatch, own)) for own in alive)
 
 
 def resolve(config: GraphConfig, base: Path, cluster_has_gpus: bool) -> list[GraphSettings]:

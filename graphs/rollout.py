@@ -16,7 +16,7 @@ from deployments.protocol import ReplicaApi, RouterApi
 from deployments.replica.deployment import Replica
 from deployments.router.deployment import Router, Unstartable
 from deployments.router.fleet.pools import HOLDS_PER_REPLICA
-from deployments.settings import GraphSettings, PoolSettings, resolve
+from deployments.settings import GraphSettings, PoolSettings, has_gpus, resolve
 from graphs.redeploy import rehearse, replaces_a_graph
 from rollgraph.protocol import wire
 from rollgraph.transport.serve import ServeRuntime
@@ -68,7 +68,7 @@ def build(args: Mapping[str, Any]) -> Application:
 
 def bind(config: GraphConfig, base: Path, replica: type[Replica] = Replica) -> Application:
     """Relative paths start at `base`."""
-    models = resolve(config, base, "GPU" in ray.cluster_resources())
+    models = resolve(config, base, has_gpus(ray.nodes()))
     return _ingress(models, [_router(model, replica) for model in models])
 
 

@@ -46,9 +46,13 @@ class Worker:
         gpus = int(torch.cuda.device_count() > 0)
         if backend == "auto":
             backend = best_for_this_node(gpus, config.dtype)
-        self._spec = EngineSpec(model, config.dtype, "processed", 1, torch.get_num_threads(), gpus)
+        cpus = torch.get_num_threads()
+        spec = EngineSpec(model, config.dtype, "processed", 1, cpus, gpus, may_shorten=not context)
         self._options = BACKENDS[backend]()
-        self._engine: Backend | None = self._options.engine()(self._spec)
+        self._engine: Backend | None = self._options.engine()(spec)
+        # An engine that replaces this one must have the same context.
+        self._model = replace(model, max_model_len=self._engine.max_model_len)
+        self._spec = replace(spec, model=self._model, may_shorten=False)
         self._ids = itertools.count()
 
     def answer(self, line: bytes) -> dict[str, Any]:

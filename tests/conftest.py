@@ -20,6 +20,8 @@ atexit.register(shutil.rmtree, HOME, ignore_errors=True)
 os.environ.update(private_env(HOME), RAY_TMPDIR=str(HOME))
 (HOME / "ray").mkdir()  # `cluster_utils` writes its address there, and assumes the folder
 os.environ.pop("RAY_ADDRESS", None)
+# Graphs run side by side here, and each would claim most of a GPU.
+os.environ["RAY_OVERRIDE_RESOURCES"] = '{"GPU": 0}'
 # Two tests run at once, and a thread that spins for another would take their cores.
 os.environ.update(OMP_NUM_THREADS="1", OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
 pytest.register_assert_rewrite("tests.support")

@@ -21,6 +21,7 @@ Sharing = Literal["announced", "unannounced"]
 
 COLDEST = 1e-30  # at any lower temperature, the logits overflow float32
 NO_ENCODER = "this pool's checkpoint takes only text: it lacks an image processor, or an encoder"
+MIN_CONTEXT = 1024  # tokens: where less fits, something else is wrong with the memory
 NOT_FINITE = "the model's logits are NaN or infinite"
 
 
@@ -57,6 +58,21 @@ class EngineSpec:
     gpus: float = 0
     shards: Shards | None = None
     sharing: Sharing | None = None
+    may_shorten: bool = False  # the config sets no `max_model_len`, so the memory may decide it
+
+    def context_within(self, room: int, remedy: str) -> int:
+        """The context of an engine whose cache can hold `room` tokens of one sequence.
+
+        A shortened one is a power of two, so that replicas and restarts nearly always agree on it.
+        """
+        wanted = self.model.max_model_len
+        if room >= wanted:
+            return wanted
+        if self.may_shorten and room >= MIN_CONTEXT:
+            return 1 << (room.bit_length() - 1)
+        raise SetupError(
+            f"the cache holds {room} tokens, and max_model_len is {wanted}: lower that, or {remedy}"
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -259,7 +275,9 @@ class Stepper(Protocol):
 class Backend(Stepper, Protocol):
     """An engine. One thread makes the calls, unless noted. If `step` raises, the engine is dead."""
 
+    device: str  # its kind, such as `cpu` or `cuda`
     dtype: str
+    max_model_len: int  # from `EngineSpec.context_within`
 
     def load_adapter(self, version: VersionKey, adapter: Adapter) -> set[str]:
         """Returns the modules that the engine will apply, as read back from its own state.

@@ -19,6 +19,7 @@ from deployments.backends.base import (
     Task,
     Token,
 )
+from rollgraph.process import progress
 from rollgraph.protocol.options import DEFAULT_POLICY
 from weights.adapter import Adapter, VersionKey
 from weights.model.info import ModelInfo, SetupError
@@ -84,6 +85,7 @@ def probe(engine: Stepper, model: ModelInfo, exact: bool, plain: Plain | None = 
 
     By default that is the engine's own pass over a whole sequence, alone and with no cached prefix.
     """
+    progress.say("checking the logprobs of its first steps")
     run = _Probe(engine, model)
     for text in TEXTS:
         gaps = []

@@ -99,6 +99,10 @@ class Gateway:
     async def active(self, *, or_named: bool = False) -> CurrentVersion:
         return await self.ask(self.weights.current_version, or_named)
 
+    async def max_model_len(self) -> int:
+        """Unless the config sets it, it depends on the replicas' memory."""
+        return self.settings.max_model_len or (await self.call(wire.HEALTH, None))["max_model_len"]
+
     async def is_paused(self) -> bool:
         status = await self.call(wire.STATUS, None)
         return any(pause["policy"] is None for pause in status["paused"])

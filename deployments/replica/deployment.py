@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import contextvars
 import math
 import os
 from dataclasses import replace
+from functools import partial
 
 from tokenizers import Tokenizer
 
@@ -20,7 +22,7 @@ from deployments.replica.weight_loader import WeightLoader
 from deployments.settings import GraphSettings, PoolSettings
 from deployments.shared_weights.lender import Lender
 from rollgraph.errors import RollgraphError
-from rollgraph.process import imports
+from rollgraph.process import imports, progress
 from rollgraph.process.log import get_logger
 from rollgraph.protocol import wire
 from rollgraph.transport.runtime import Runtime
@@ -46,6 +48,7 @@ class Replica(Endpoint):
         self._weight_files = WeightFiles(self._weights)
         self._engine_loop: EngineLoop | None = None
         self._replaceable = True
+        self._step: str | None = None
         self._info = ReplicaInfo(
             id=f"{pool.name}-{runtime.replica_id}",
             pool=pool.name,
@@ -99,6 +102,7 @@ class Replica(Endpoint):
         return backend
 
     async def _try_to_start(self) -> None:
+        progress.listen(self._note_step)
         try:
             await self._start_engine()
         except Exception as error:
@@ -112,6 +116,10 @@ class Replica(Endpoint):
         if self._info.state == "failed":
             await asyncio.sleep(TELL_ROUTER_S)
 
+    def _note_step(self, step: str) -> None:
+        self._step = step
+        self._link.report_soon()
+
     async def _start_engine(self) -> None:
         pool = self._pool
         graph = self._graph
@@ -121,9 +129,12 @@ class Replica(Endpoint):
         capabilities = options.capabilities(graph.logprobs_mode, gpus)
         self._info = replace(self._info, backend=name, capabilities=capabilities)
         shards = RayShards(pool) if pool.shards > 1 else None
+        progress.say(f"importing the {name} backend")
         create = await asyncio.to_thread(imports.for_good()(options.engine))
         model, _ = await describe_model(self._weights)
         local = await asyncio.to_thread(local_model, model, pool.model)
+        await asyncio.to_thread(local.folder)  # The download is a step of its own.
+        progress.say("loading the model")
         spec = EngineSpec(
             model=local,
             dtype=graph.dtype,
@@ -133,24 +144,42 @@ class Replica(Endpoint):
             gpus=gpus,
             shards=shards,
             sharing=pool.shared_weights,
+            may_shorten=graph.max_model_len is None,
         )
         if shards:
             self._info = replace(self._info, shards=await shards.describe(local))
         rounded = options.approximate or local.quantized
+
+        def start() -> Backend:
+            return self.wrap_backend(proof.start(create, spec, name, exact=not rounded))
+
         engine_loop = EngineLoop(
-            lambda: self.wrap_backend(proof.start(create, spec, name, exact=not rounded)),
+            partial(contextvars.copy_context().run, start),  # so that its progress is heard
             Tokenizer.from_str(model.tokenizer_json),
             pool.max_sequences,
             self._weights,
             self._link.report_soon,
         )
         backend = await asyncio.wrap_future(engine_loop.backend)
+        if backend.max_model_len < model.max_model_len:
+            logger.warning(
+                "%s has a context of %s tokens, since the model's %s do not fit its memory. "
+                "To choose the length, set max_model_len",
+                self._info.id,
+                f"{backend.max_model_len:,}",
+                f"{model.max_model_len:,}",
+            )
         # Nothing says how close a copy with other weights files is.
         inexact = rounded or local.fingerprint != model.fingerprint
         loader = WeightLoader(engine_loop, self._weight_files, shards, model)
         self._serve(engine_loop, loader, model)
         self._info = replace(
-            self._info, dtype=backend.dtype, approximate=inexact, fingerprint=model.fingerprint
+            self._info,
+            device=backend.device,
+            dtype=backend.dtype,
+            max_model_len=backend.max_model_len,
+            approximate=inexact,
+            fingerprint=model.fingerprint,
         )
 
     def _serve(self, engine_loop: EngineLoop, loader: WeightLoader, model: ModelInfo) -> None:
@@ -174,7 +203,7 @@ class Replica(Endpoint):
 
     def _current_info(self) -> ReplicaInfo:
         if (engine_loop := self._engine_loop) is None:
-            return self._info
+            return replace(self._info, step=self._step)
         if self._info.state == "starting" and engine_loop.adapters.warm:
             self._info = replace(self._info, state="ready")
         if self._info.state in ("starting", "ready") and (

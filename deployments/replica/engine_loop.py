@@ -14,7 +14,9 @@ from tokenizers import Tokenizer
 from deployments.backends.base import Backend, Generation, Stepper
 from deployments.protocol import Assignment, Commands, Serving, WeightsState
 from deployments.replica.adapter_cache import AdapterCache
+from deployments.replica.context import within_context
 from deployments.replica.outputs import OutputProcessor
+from rollgraph.errors import PromptTooLong
 from rollgraph.process.log import get_logger
 from weights.adapter import VersionKey
 from weights.api import WeightsApi
@@ -161,7 +163,11 @@ class EngineLoop:
                 self._start(replace(assignment, task=task))
 
     def _start(self, assignment: Assignment) -> None:
-        task = assignment.task
+        try:
+            task = within_context(assignment.task, self._engine.max_model_len)
+        except PromptTooLong as error:
+            self.outputs.hand_back(set(assignment.task.ids), str(error))
+            return
         self._running.update(task.ids)
         if decoder := assignment.decoder:
             self._stepper = decoder.start(task, self._stepper, self._tokenizer, self._max_sequences)

@@ -27,7 +27,7 @@ from rollgraph.errors import RollgraphError, Unavailable
 from rollgraph.process import imports
 from rollgraph.process.log import get_logger
 from rollgraph.protocol import wire
-from rollgraph.protocol.status import Health, Status, VersionsStatus
+from rollgraph.protocol.status import Health, Status, VersionsStatus, ready_line
 from rollgraph.transport.runtime import Runtime
 from rollgraph.transport.streams import Endpoint, Streaming
 from rollgraph.types import Score, Trajectory, Verification
@@ -135,7 +135,7 @@ class Router(Streaming):
             "message": message,
             "models": self._settings.listed_names,
             "model": model.name,
-            "max_model_len": model.max_model_len,
+            "max_model_len": self._service.admission.max_model_len,
             "run": self._settings.run,
         }
 
@@ -213,7 +213,7 @@ class Router(Streaming):
 
     async def _boot(self) -> None:
         try:
-            model = await self._start_service()
+            await self._start_service()
         except (RollgraphError, SetupError) as error:
             self._failure = str(error)
             logger.error("cannot start: %s", error)
@@ -226,9 +226,9 @@ class Router(Streaming):
         self._spawn(self._latest.keep_up())
         self._spawn(self._keep_reviewing())
         if not self._settings.listed:
-            await self._say_when_ready(model)
+            await self._say_when_ready()
 
-    async def _start_service(self) -> ModelInfo:
+    async def _start_service(self) -> None:
         """Read the model, and what the last router left with the weights actor."""
         settings, fleet = self._settings, self._fleet
         # This is slow, and is done while the weights actor reads the model.
@@ -244,7 +244,6 @@ class Router(Streaming):
         )
         self._gatekeeper = Gatekeeper(self._service)
         self._shared_step = SharedStep(settings.sharing, fleet, self._gatekeeper.closed_for_update)
-        return model
 
     def _catalog_changed(self, catalog: Catalog) -> None:
         self._fleet.announce(catalog)
@@ -261,10 +260,10 @@ class Router(Streaming):
             self._sessions.trim(time.monotonic())
             await asyncio.sleep(REVIEW_S)
 
-    async def _say_when_ready(self, model: ModelInfo) -> None:
+    async def _say_when_ready(self) -> None:
         await self._fleet.until(lambda: self._fleet.health()[0] == "ready")
         url = await asyncio.to_thread(self._runtime.url)
-        logger.info("%s is ready%s", model.name, f" at {url}" if url else "")
+        logger.info("%s", ready_line(await self.status(), url))
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         def done(task: asyncio.Task[None]) -> None:

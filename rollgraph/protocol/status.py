@@ -34,7 +34,9 @@ class ReplicaStatus(TypedDict):
     pid: int
     state: str
     error: str | None
+    device: str | None
     dtype: str | None
+    max_model_len: int | None
     approximate: bool
     versions: list[str]
     digests: dict[str, str]
@@ -80,3 +82,11 @@ class Status(Health, VersionsStatus, total=False):
     sessions: int
     totals: dict[str, Any]
     router: dict[str, int]
+
+
+def ready_line(status: Status, url: str | None) -> str:
+    """Says what really runs, since `auto` and the memory decide much of that."""
+    ready = [replica for replica in status["replicas"] if replica["state"] == "ready"]
+    engines = sorted({f"{one['backend']} on {one['device']} in {one['dtype']}" for one in ready})
+    facts = [*(engines or ["no replica yet"]), f"context of {status['max_model_len']:,} tokens"]
+    return f"{status['model']} is ready{f' at {url}' if url else ''} ({', '.join(facts)})"

@@ -38,7 +38,7 @@ def run_trainer(folder, code, env=None):
 
 def test_serve_run_says_where_it_is_ready_and_serves_the_readme(smol, tmp_path):
     with serve_run() as server:
-        eventually(lambda: f"{models.SMOL} is ready at {server.url}\n" in server.log(), 400)
+        eventually(lambda: f"{models.SMOL} is ready at {server.url} (" in server.log(), 400)
         code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
         printed = run_trainer(tmp_path, code.replace("http://127.0.0.1:8000", server.url))
         assert "Paris" in printed

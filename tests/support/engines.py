@@ -174,6 +174,7 @@ class Pool:
         config |= {"model": "m", "logprobs_mode": engine.logprobs_mode}
         settings = resolve(load(config), Path.cwd(), cluster_has_gpus=False)[0]
         pool = SimpleNamespace(kinds={self.name: self.capabilities}, failure=None)
+        pool.max_model_len = engine.backend.max_model_len
         self.admission = Admission(engine.info, settings, {self.name: pool})
         self._tokenizer = Tokenizer.from_str(engine.info.tokenizer_json)
         self._stepper = engine.backend

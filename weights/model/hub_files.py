@@ -1,15 +1,20 @@
 """Brings a model's files from the hub into its cache, and makes do with the cache when it must."""
 
 import json
+import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
+from huggingface_hub.utils.tqdm import tqdm
 
+from rollgraph.process import progress
 from weights import private_api
 
+PERCENT_STEP = 5  # Each step of a download is a line of the log.
 SMALL_SUFFIXES = (".json", ".txt", ".jinja", ".model")
 # What transformers and the engines ask for by name. Some mirrors give no list of the files.
 USUAL_FILES = (
@@ -40,18 +45,69 @@ def metadata_folder(repo: str, revision: str | None, with_code: bool) -> Path:
     return folder
 
 
-def fetch(repo: str, commit: str, files: Iterable[str], required: bool = True) -> None:
+def fetch(
+    repo: str,
+    commit: str,
+    files: Iterable[str],
+    required: bool = True,
+    bar: type[tqdm] | None = None,
+) -> None:
     """Downloads those that the cache lacks. Unless they are `required`, the repo may lack them."""
 
     def download(file: str) -> None:
         try:
-            hub.hf_hub_download(repo, file, revision=commit)
+            hub.hf_hub_download(repo, file, revision=commit, tqdm_class=bar)
         except (HfHubHTTPError, LocalEntryNotFoundError) as error:
             if required or not _is_404(error):
                 raise
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(download, files))
+
+
+def fetch_weights(repo: str, commit: str, files: Iterable[str]) -> None:
+    """The same for large files, with their progress."""
+
+    def size(file: str) -> int:
+        if isinstance(hub.try_to_load_from_cache(repo, file, revision=commit), str):
+            return 0
+        try:
+            return hub.get_hf_file_metadata(hub.hf_hub_url(repo, file, revision=commit)).size or 0
+        except Exception:  # The download itself will try again, and say what is wrong.
+            return 0
+
+    files = list(files)
+    with ThreadPoolExecutor(8) as threads:
+        total = sum(threads.map(size, files))
+    fetch(repo, commit, files, bar=download_bar(total) if total else None)
+
+
+def download_bar(total: int) -> type[tqdm]:
+    """A bar for the hub's client that draws nothing, and reports on all files together."""
+    listener = progress.current()
+    lock = threading.Lock()
+    done = 0
+
+    def advance(count: float) -> None:
+        nonlocal done
+        with lock:
+            done += int(count)
+            percent = min(100, done * 100 // total // PERCENT_STEP * PERCENT_STEP)
+            size = tqdm.format_sizeof(total, "B")
+            listener.say(f"downloading the weights, {percent}% of {size}")
+
+    class Bar(tqdm):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | {"disable": True})
+            # A download through Xet has a second bar, for the same bytes on the network.
+            self._counts = not (options.get("name") or "").endswith(".transfer")
+            self.update(options.get("initial", 0))
+
+        def update(self, n: float | None = 1) -> None:
+            if self._counts:
+                advance(n or 0)
+
+    return Bar
 
 
 def etag(repo: str, commit: str, file: str) -> str:

@@ -84,7 +84,7 @@ class ModelInfo:
             folder = hub_files.metadata_folder(self.source, commit, self.trust_remote_code)
             single = hub_files.is_there(self.source, commit, WEIGHTS_FILE)
             files = [WEIGHTS_FILE] if single else weights_files(folder)
-            hub_files.fetch(self.source, commit, files)
+            hub_files.fetch_weights(self.source, commit, files)
         except Exception as error:
             if refusal := hub_files.refusal(self.name, error):
                 raise SetupError(refusal) from error

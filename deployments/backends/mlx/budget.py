@@ -1,5 +1,6 @@
 """How much memory the caches of running sequences take, and how much they may take."""
 
+import bisect
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,8 @@ import mlx.core as mx
 import torch
 from mlx_lm.models.cache import CacheList, KVCache
 
-from deployments.backends.pytorch.device import free_bytes
+from deployments.backends.base import EngineSpec
+from deployments.backends.pytorch.device import context_bytes, free_bytes
 
 GB = 1 << 30
 # Of the free memory. A batch is copied when it grows or changes, and a trainer may share the Mac.
@@ -44,10 +46,22 @@ class CacheSize:
 
 def default_budget() -> int:
     """To be called once the model has loaded."""
+    return int(_free() * CACHE_SHARE)
+
+
+def longest_context(spec: EngineSpec, size: CacheSize, budget: int) -> int:
+    """One sequence runs even if it is over the budget, so the free memory limits it too."""
+    most = max(budget, context_bytes(_free(), spec))
+    lengths = range(1, spec.model.max_model_len + 1)
+    room = bisect.bisect_right(lengths, most, key=size.of_row)
+    return spec.context_within(room, "free some memory")
+
+
+def _free() -> int:
     free = free_bytes(torch.device("cpu"))
     if working_set := mx.device_info().get("max_recommended_working_set_size"):
         free = min(free, int(working_set) - mx.get_active_memory())
-    return max(0, int(free * CACHE_SHARE))
+    return max(0, free)
 
 
 def _leaves(cache: Any) -> Iterator[Any]:

@@ -23,7 +23,7 @@ from deployments.backends.base import (
 )
 from deployments.backends.grammar import Grammars
 from deployments.backends.mlx import Options, twin
-from deployments.backends.mlx.budget import GB, default_budget
+from deployments.backends.mlx.budget import GB, default_budget, longest_context
 from deployments.backends.mlx.images import image_refusal, salted
 from deployments.backends.mlx.model import Model
 from deployments.backends.mlx.pipeline import FirstShard
@@ -51,10 +51,12 @@ class MlxBackend:
         model_class = FirstShard if spec.shards else Model
         self._model = model_class(spec, options.max_kv_size, self._findings.sites)
         self._sampler = Sampler(lambda: self._model.routing)
+        self.device = "metal" if mx.metal.is_available() else "cpu"
         self.dtype = self._model.dtype
         self._grammars = Grammars(spec.model)
         self._lanes = {BASE: Lane({})}
         budget = int(options.cache_gb * GB) if options.cache_gb else default_budget()
+        self.max_model_len = longest_context(spec, self._model.cache_size, budget)
         self._scheduler = Scheduler(self._model.cache_size, budget, spec.max_sequences)
         self._refused: dict[int, Result] = {}  # by id, until the next step
         counters = "prompt_tokens", "cached_tokens", "computed_tokens", "preemptions"

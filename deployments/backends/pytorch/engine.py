@@ -52,12 +52,14 @@ class TorchBackend:
     fallback_cause = ""  # why a faster path failed, if one did
 
     def __init__(self, model: Model, spec: EngineSpec, options: Options) -> None:
+        self.device = model.device.type
         self.dtype = str(model.dtype).removeprefix("torch.")
         self._model = model
         self._sharing = spec.sharing
         self._vocab_size = spec.model.vocab_size
         sizes = model.slot_bytes, model.state_bytes
-        self._slots, self._states = device.cache_size(options, spec, *sizes, model.device)
+        size = device.cache_size(options, spec, *sizes, model.device)
+        self._slots, self._states, self.max_model_len = size
         self._grammars = Grammars(spec.model)
         self._cursors: dict[int, Cursor] = {}  # by sample
         self._attention: WeakKeyDictionary[Sequence, Attention] = WeakKeyDictionary()

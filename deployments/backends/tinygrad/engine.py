@@ -31,6 +31,8 @@ class TinygradBackend:
         torch.set_num_threads(1)
         self._spec, self._options = spec, options
         self._model: Model | None = Model(spec, options)
+        self.device = self._model.device
+        self.max_model_len = self._model.context
         self._grammars = Grammars(spec.model)
         self._queue: dict[int, Steps] = {}
         self._salt, self._cached = "", list[int]()  # the tokens whose keys the model has
@@ -46,7 +48,7 @@ class TinygradBackend:
     def load_weights(self, folder: Path | None) -> None:
         if folder:
             raise ValueError("the tinygrad backend takes no full weights")
-        self._model = self._model or Model(self._spec, self._options)
+        self._model = self._model or Model(self._spec, self._options, self.max_model_len)
 
     def sleep(self) -> None:
         self._model, self._cached = None, []

@@ -70,6 +70,8 @@ class VllmBackend:
         self._adapters: dict[VersionKey, LoRARequest | None] = {}  # None for an empty one
         self._requests: dict[int, tuple[asyncio.Task[None], VersionKey]] = {}  # the loop's own
         self._live: set[int] = set()  # the calling thread's own
+        self.device = str(self._llm.vllm_config.device_config.device_type)
+        self.max_model_len = spec.model.max_model_len
         self._cleanups: set[asyncio.Task[None]] = set()
         self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self._max_logprobs = options.max_logprobs

@@ -29,7 +29,7 @@ def routes(default: Gateway) -> APIRouter:
     @api.post("/messages", openapi_extra=request_schema(Options, Body))
     async def create_message(request: Request) -> Response:
         gateway, fields = await read(request)
-        reply = Reply((await gateway.served()).model.max_model_len, fields.get("max_tokens"))
+        reply = Reply(await gateway.max_model_len(), fields.get("max_tokens"))
         with renaming(NAMES):
             return await chat.answer(gateway, fields, reply)
 

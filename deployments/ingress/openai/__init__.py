@@ -62,7 +62,7 @@ def routes(gateway: Gateway) -> APIRouter:
 async def _cards(gateway: Gateway) -> list[Json]:
     model, status = (await gateway.served()).model, await gateway.call(wire.STATUS, None)
     card = {"object": "model", "created": 0, "owned_by": "rollgraph"}
-    card["max_model_len"] = model.max_model_len
+    card["max_model_len"] = status["max_model_len"]
     policies = [name for name, latest in status["policies"].items() if latest]
     cards = [{"id": model.name, **card, "parent": None}]
     return cards + [{"id": name, **card, "parent": model.name} for name in policies]

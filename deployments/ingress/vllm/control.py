@@ -101,7 +101,7 @@ def routes(gateway: Gateway) -> APIRouter:
                 "model": model.name,
                 "served_model_name": model.name,
                 "dtype": await gateway.dtype(),
-                "max_model_len": model.max_model_len,
+                "max_model_len": await gateway.max_model_len(),
                 "logprobs_mode": f"{settings.logprobs_mode}_logprobs",
                 "return_sampling_mask": settings.return_sampling_mask,
                 "enable_return_routed_experts": settings.return_routed_experts,

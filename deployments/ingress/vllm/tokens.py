@@ -108,7 +108,7 @@ def routes(default: Gateway) -> APIRouter:
         prompt = body.messages or body.prompt or ""
         ids = await gateway.call(wire.TOKENIZE, wire.TokenizeRequest(prompt, options))
         pieces = [served.vocabulary.piece(id) for id in ids] if body.return_token_strs else None
-        reply = {"count": len(ids), "max_model_len": served.model.max_model_len}
+        reply = {"count": len(ids), "max_model_len": await gateway.max_model_len()}
         return json_response({**reply, "tokens": ids, "token_strs": pieces})
 
     @api.post("/detokenize", openapi_extra=request_schema(_Detokenize))

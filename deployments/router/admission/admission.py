@@ -47,6 +47,12 @@ class Admission:
             model, settings.steering_sources, self.prompts.piece, self.prompts.decode
         )
 
+    @property
+    def max_model_len(self) -> int:
+        """What every replica has room for, so that any can go on with another's rollouts."""
+        known = filter(None, (pool.max_model_len for pool in self._pools.values()))
+        return min(known, default=self.model.max_model_len)
+
     def generation(
         self, message: wire.GenerateRequest, caller: Caller, histories: Histories
     ) -> tuple[list[Request], dict[int, RollgraphError]]:
@@ -64,7 +70,7 @@ class Admission:
         return requests, refusals
 
     def scoring(self, message: wire.ScoreRequest, caller: Caller) -> list[Request]:
-        options, most = self._selected(message.options), self.model.max_model_len
+        options, most = self._selected(message.options), self.max_model_len
         images = self._images.read(options.images or [])
         fills_context = any(len(ids) == most for ids in message.sequences)
         eligible = self._eligible(options, lambda kind: kind.check_scoring(options, fills_context))
@@ -108,7 +114,7 @@ class Admission:
         histories: Histories,
     ) -> GenerateSpec:
         """`seen` counts the call's earlier prompts, so that equal ones draw differently."""
-        options, most = self._selected(given.options), self.model.max_model_len
+        options, most = self._selected(given.options), self.max_model_len
         switches = options.on_update == "switch"
         if options.n > self._settings.max_n:
             raise InvalidRequest(f"n is over max_n, {self._settings.max_n}", "n")

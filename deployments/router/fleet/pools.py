@@ -39,6 +39,8 @@ class Pool:
         # By tag: what its replicas can do, and what those that Serve starts next might.
         self.kinds = self._configured
         self.approximate = settings.approximate
+        # The shortest context of the replicas that are ready, or that were the last to be.
+        self.max_model_len: int | None = None
         self._remote = runtime.remote(settings.deployment)
         self._holds: list[asyncio.Task[None]] = []
         self._load_error: str | None = None
@@ -48,12 +50,15 @@ class Pool:
         self._has_node = True
         self._empty_since = time.monotonic()
         self._logged: str | None = None
+        self._logged_step: str | None = None
 
     def note(self, connection_id: str, info: ReplicaInfo) -> None:
         before = self.replicas.get(connection_id)
         self.replicas = self.replicas | {connection_id: info}
         if before is None or before.capabilities != info.capabilities:
             self._note_kinds()
+        if before is None or before.state != info.state:
+            self._note_context()
         if info.dtype:  # its engine has loaded
             self.approximate = info.approximate
         if info.state in ("failed", "ready"):
@@ -73,6 +78,7 @@ class Pool:
                 )
         self.replicas = {id: other for id, other in self.replicas.items() if id != connection_id}
         self._note_kinds()
+        self._note_context()
 
     def tag_of(self, info: ReplicaInfo) -> str:
         """During a redeployment, a replica of another config is a kind of its own."""
@@ -116,7 +122,8 @@ class Pool:
             return "waiting", f"{name} has no node to run on: none has {self._needs()}"
         if not states and time.monotonic() - self._empty_since > PLACEMENT_S:
             return "waiting", f"{name} has no node to run on: none has {self._needs()} free"
-        return "starting", f"{name} is starting"
+        step = next((info.step for info in self.replicas.values() if info.step), None)
+        return "starting", f"{name} is starting" + (f": {step}" if step else "")
 
     def review(self, nodes: list[dict[str, Any]] | None) -> None:
         """Called regularly, with the cluster's nodes if they were looked up."""
@@ -130,6 +137,9 @@ class Pool:
             self._asking_serve = asyncio.create_task(self._ask_serve())
         if state in ("waiting", "failed") and message != self._logged:
             logger.error("%s", message)
+        if state == "starting" and message != self._logged_step:
+            logger.info("%s", message)
+            self._logged_step = message
         if state in ("waiting", "failed", "ready"):
             self._logged = message
 
@@ -157,6 +167,10 @@ class Pool:
         self._chosen |= {tag: self._configured[tag] for tag in attached.keys() & self._configured}
         self.reported = self._chosen | attached
         self.kinds = (self._chosen or self._configured) | attached
+
+    def _note_context(self) -> None:
+        ready = (info.max_model_len for info in self.replicas.values() if info.state == "ready")
+        self.max_model_len = min(filter(None, ready), default=self.max_model_len)
 
     async def _hold(self) -> None:
         while True:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from rollgraph.process import progress
 from rollgraph.process.log import get_logger
 
 SOURCES = Path(__file__).parent
@@ -69,8 +70,9 @@ def _built(target: str) -> Path:
         fcntl.flock(lock, fcntl.LOCK_EX)  # a node's replicas start together
         if not file.exists():
             command += ["-o", str(partial), *map(str, sources)]
-            subprocess.run(
-                command, check=True, capture_output=True, text=True, timeout=COMPILE_TIMEOUT_S
-            )
+            with progress.step("compiling the CPU kernels, once for this machine"):
+                subprocess.run(
+                    command, check=True, capture_output=True, text=True, timeout=COMPILE_TIMEOUT_S
+                )
             partial.rename(file)
     return file
