@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from rollgraph.process import temporary
 from rollgraph.transport import private_api
 from weights.model.info import SetupError
 
@@ -77,8 +78,11 @@ def main() -> None:
     answer = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever else is printed goes to the log
     folder = Path.cwd()
+    temporary.hold(folder)
     # This comes first, while HOME is still the user's.
     args = _expanded({"state_dir": str(folder / "state"), **order["args"]})
+    # Only Ray's own processes need another HOME. Engines keep their compiled kernels in this one.
+    workers = {"env_vars": {"HOME": str(Path.home())}}
     os.environ.update(private_env(folder), RAY_TMPDIR=str(folder))
     os.environ.pop(private_api.JOB_CONFIG_VARIABLE, None)
 
@@ -87,13 +91,17 @@ def main() -> None:
     from ray import serve
 
     from deployments.config import load
+    from deployments.settings import has_gpus
+    from graphs.engine_flags import with_engine_flags
     from graphs.rollout import bind
 
     try:
         config = load(args)
         host, port = order["host"], order["port"] or free_port()
         _check_free(host, port)
-        ray.init("local", include_dashboard=False)
+        ray.init("local", include_dashboard=False, runtime_env=workers)
+        if order["flags"]:
+            config = load(with_engine_flags(args, config, order["flags"], has_gpus(ray.nodes())))
         serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
         target = serve.RunTarget(bind(config, Path(order["cwd"])), name="rollgraph")
         serve.run_many([target], wait_for_applications_running=False)

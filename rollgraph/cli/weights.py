@@ -92,7 +92,7 @@ def status(url: Url = DEFAULT_URL, as_json: AsJson = False) -> None:
         for note in notes or ([] if now["state"] == "ready" else [now["message"]]):
             print(plain(note))
         if "replicas" in now:
-            head = "id", "backend", "dtype", "state", "running"
+            head = "id", "backend", "device", "dtype", "state", "running"
             cells = operator.itemgetter(*head)
             rows = ([*cells(r), ", ".join(r["versions"])] for r in now["replicas"])
             print()

@@ -121,8 +121,9 @@ async def _wait(
             return health
         check(state, message)
         now = time.monotonic()
-        if state != previous:
-            previous, changed = state, now
+        # A start may take any time, for as long as it gets on: a download can take hours.
+        if (stage := (state, message if state == "starting" else "")) != previous:
+            previous, changed = stage, now
             if state == "waiting":
                 logger.warning("rollgraph is waiting: %s", message)
         if state == "failed":

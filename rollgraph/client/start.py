@@ -5,6 +5,7 @@ import json
 import logging
 import multiprocessing.connection
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -18,12 +19,15 @@ import psutil
 from rollgraph.client.blocking import Client
 from rollgraph.client.connect import ready_client
 from rollgraph.errors import InvalidRequest, Unavailable
+from rollgraph.process import temporary
 from rollgraph.process.children import STOP_TIMEOUT_S, stop_family, temp_root
 from rollgraph.process.log import LOG_FILE
 from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.transport.http import ADMIN_KEY, API_KEY, HttpTransport
 
 VITAL = ("gcs_server", "raylet")  # Ray's processes that nothing restarts
+# The lines of the log that a caller also learns from the graph's health.
+IN_HEALTH = re.compile(r"^INFO .* is (ready|starting)\b")
 
 logger = logging.getLogger("rollgraph")
 
@@ -53,15 +57,18 @@ class LocalGraph:
     """The child runs `graphs.local`, and stops when its standard input closes."""
 
     def __init__(
-        self, args: dict[str, Any], host: str = "127.0.0.1", port: int | None = None
+        self,
+        args: dict[str, Any],
+        host: str = "127.0.0.1",
+        port: int | None = None,
+        engine_flags: dict[str, float] | None = None,
     ) -> None:
+        place = {"cwd": os.getcwd(), "host": host, "port": port}
         try:
-            order = json.dumps(
-                {"args": args, "cwd": os.getcwd(), "host": host, "port": port}, default=os.fspath
-            )
+            order = json.dumps({"args": args, "flags": engine_flags, **place}, default=os.fspath)
         except TypeError as error:
             raise InvalidRequest(f"the config must be plain data: {error}") from None
-        folder = Path(tempfile.mkdtemp(prefix="rg", dir=temp_root()))
+        folder = temporary.folder("rg", temp_root())
         self._log = folder / "log"
         self._own_log = (folder / "own.log").open("a+b")
         weakref.finalize(self, self._own_log.close)
@@ -100,11 +107,14 @@ class LocalGraph:
         self._check_alive()
         if state == "waiting":  # no other node will ever join this cluster
             raise Unavailable(message)
+        if state == "failed":
+            kept = _keep_logs(self._log.parent)
+            raise Unavailable(f"{message}\nThe logs are kept in {kept}")
 
     def news(self) -> list[str]:
         """The graph's own log lines since the last call, without Ray's."""
         lines = self._own_log.read().decode(errors="replace").splitlines()
-        return [line for line in lines if not line.endswith(" is ready")]
+        return [line for line in lines if not IN_HEALTH.search(line)]
 
     def _check_alive(self) -> None:
         if self._process.poll() is not None:
@@ -122,6 +132,7 @@ class LocalGraph:
         stop_family(self._process, self._process.kill)
         tail = self._log.read_text(errors="replace")[-2000:]
         kept = _keep_logs(self._log.parent)
+        self._log.unlink()  # so that `stop` does not keep them again
         return Unavailable(f"{cause}. The logs are kept in {kept}, and end with:\n{tail}")
 
 
@@ -133,11 +144,12 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def _keep_logs(folder: Path) -> Path:
-    """Moves the graph's log and Ray's out of `folder`, which is about to be removed."""
+    """Copies the graph's log and Ray's out of `folder`, which is about to be removed."""
     kept = Path(tempfile.mkdtemp(prefix="rollgraph-logs-"))
-    shutil.move(folder / "log", kept / "graph.log")
+    shutil.copy(folder / "log", kept / "graph.log")
     for logs in folder.glob("ray/session_2*/logs"):
-        shutil.move(logs, kept / "ray")
+        with contextlib.suppress(shutil.Error):  # Ray may rotate a file meanwhile.
+            shutil.copytree(logs, kept / "ray")
     return kept
 
 

@@ -66,6 +66,7 @@ def server(cli, tiny):
     try:
         eventually(lambda: "is ready at" in log.read_text() or process.poll() is not None, 300)
         assert f"is ready at http://127.0.0.1:{cli.port}" in log.read_text()
+        assert "in float32, context of 2,048 tokens)" in log.read_text()
         yield SimpleNamespace(process=process, log=log)
     finally:
         stop_family(process, process.terminate)
@@ -155,4 +156,4 @@ def test_ctrl_c_leaves_nothing_running(server):
     server.process.send_signal(signal.SIGINT)
     assert (server.process.wait(100), len(processes) > 5) == (130, True)
     assert not [p for p in processes if p.is_running() and p.status() != "zombie"]
-    assert len(server.log.read_text().splitlines()) < 15
+    assert len(server.log.read_text().splitlines()) < 20

@@ -86,7 +86,7 @@ def test_the_command_line_does_not_guess_either(graph, micro, tmp_path):
 def test_the_flags_of_serve_reach_the_config(flags, resume, monkeypatch):
     configs = []
 
-    def start_nothing(config, host, port):
+    def start_nothing(config, host, port, engine_flags):
         configs.append(config)
         raise Unavailable("not started")
 
