@@ -269,7 +269,7 @@ class Router(Streaming):
         def done(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             if not task.cancelled() and (error := task.exception()):
-                logger.error("a task of the router crashed", exc_info=error)
+                logger.error("a task of the router crashed: %r", error, exc_info=error)
                 self._crash = error
 
         self._tasks.add(task := asyncio.create_task(work))

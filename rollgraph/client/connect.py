@@ -108,6 +108,7 @@ async def _wait(
 ) -> Health:
     began = changed = time.monotonic()
     previous = None
+    steps = set()
     while True:
         try:
             async with asyncio.timeout(min(10.0, max(2.0, timeout_s or 10.0))):
@@ -121,9 +122,11 @@ async def _wait(
             return health
         check(state, message)
         now = time.monotonic()
-        # A start may take any time, for as long as it gets on: a download can take hours.
-        if (stage := (state, message if state == "starting" else "")) != previous:
-            previous, changed = stage, now
+        if state == "starting" and message not in steps:  # A download may go on for hours.
+            steps.add(message)
+            changed = now
+        if state != previous:
+            previous, changed = state, now
             if state == "waiting":
                 logger.warning("rollgraph is waiting: %s", message)
         if state == "failed":
