@@ -59,6 +59,8 @@ class Capabilities:
                 "logprobs_mode",
             )
         most = self.max_mask_top_k
+        if sampling.mask and most == 0:
+            raise InvalidRequest("its engine options rule out sampling masks", "sampling_mask")
         if sampling.mask and most is not None and not 0 < sampling.top_k <= most:
             raise InvalidRequest(f"sampling_mask needs a top_k of 1 to {most}", "top_k")
         _at_most(sampling.top_logprobs, self.max_top_logprobs, "top_logprobs")

@@ -168,6 +168,17 @@ def test_a_sampling_mask_is_the_support_of_the_draw(pool, tiny, options):
         assert rollout.sampling_mask == [t.isfinite().nonzero()[:, 0].tolist() for t in tables]
 
 
+def test_a_wide_mask_beside_rollouts_that_have_none(pool, tiny):
+    masked = Prompt(ids(8), sampling_mask=True, top_k=512)
+    prompts = [Prompt(ids(7)), masked, Prompt(ids(6), temperature=0)]
+    free, wide, greedy = (g.rollouts[0] for g in pool.generate(prompts, max_tokens=3, seed=0))
+    assert not free.sampling_mask and not greedy.sampling_mask
+    rows = models.logits(tiny.base, ids(8), wide.token_ids)
+    for row, mask in zip(rows, wide.sampling_mask, strict=True):
+        assert len(mask) == 512
+        assert row[mask].min() > row.topk(512).values[-1] - TOLERANCE
+
+
 SCHEMA = {
     "type": "object",
     "properties": {"ok": {"type": "boolean"}, "n": {"type": "integer", "minimum": 0, "maximum": 9}},

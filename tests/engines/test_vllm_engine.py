@@ -1,6 +1,7 @@
 """What is particular to vLLM: the proof of each load, and the kinds of adapter that it takes."""
 
 import contextlib
+import os
 import statistics
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +30,7 @@ from weights.validate.lora import LoraChecker
 pytestmark = pytest.mark.extended
 need("vllm")
 
-from tests.support import vllm_faults  # noqa: E402
+from tests.support import vllm_faults, vllm_starts  # noqa: E402
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +48,21 @@ def model(family, engine):
     vllm_faults.lose(engine.backend, None)
     engine.backend._folder = Path("unknown")  # A replica would not outlive a failed load.
     engine.backend.load_weights(None)
+
+
+def test_an_open_context_is_what_fits_and_usage_is_not_reported(tiny, monkeypatch):
+    monkeypatch.delenv("VLLM_NO_USAGE_STATS")
+    monkeypatch.setattr("deployments.backends.base.MIN_CONTEXT", 16)
+    config = tiny.base.config
+    token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 4
+    create = BACKENDS["vllm"](**SMALL_VLLM | {"kv_cache_memory_bytes": 800 * token_bytes}).engine()
+    assert os.environ["VLLM_NO_USAGE_STATS"] == "1"
+    vllm_starts.share_imports()
+    spec = EngineSpec(describe("m", tiny.source, None, None), max_sequences=4, may_shorten=True)
+    with contextlib.closing(create(spec)) as backend:
+        assert (backend.device, backend.max_model_len) == ("cpu", 512)
+        assert backend._log.has_loaded_weights()
+        proof.probe(backend, spec.model, exact=True)
 
 
 def layers_of(model, peft_model):

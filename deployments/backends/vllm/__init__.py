@@ -1,5 +1,6 @@
 """The vLLM backend. This module is its declaration, and loads no engine."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, Self
@@ -20,6 +21,9 @@ _RESERVED = frozenset(
     | {"worker_extension_cls", "mm_processor_kwargs", "logging_config", "aux_output_config"}
     | {"enable_mixed_moe_lora_format", "enable_moe_shared_loras"}
 )
+MAX_MASK_TOP_K = 2048  # vLLM keeps a larger mask only as a bitmap of the whole vocabulary.
+# With these, vLLM refuses to make sampling masks, or our extension cannot choose their rows.
+_AGAINST_MASKS = ("speculative_config", "logits_processors", "enable_batch_sharded_sampling")
 
 
 class Options(BaseModel):
@@ -51,6 +55,10 @@ class Options(BaseModel):
         extra: dict[str, Any] = self.model_extra or {}
         return bool(extra.get("quantization")) or extra.get("kv_cache_dtype", "auto") != "auto"
 
+    @property
+    def makes_masks(self) -> bool:
+        return not any(map((self.model_extra or {}).get, _AGAINST_MASKS))
+
     def capabilities(self, logprobs_mode: LogprobsMode, gpus: float) -> Capabilities:
         # On the CPU, every request pays for the largest rank, and no kernel adapts experts.
         rank = self.max_lora_rank or (64 if gpus else 16)
@@ -66,8 +74,7 @@ class Options(BaseModel):
             scores_whole_context=False,
             continues_penalties=False,  # tokens moved into the prompt would escape them
             continues_constraints=False,  # its grammar would start again
-            # Masks are read off the top logprobs, which need room for tokens that tie.
-            max_mask_top_k=self.max_logprobs // 2,
+            max_mask_top_k=MAX_MASK_TOP_K if self.makes_masks else 0,
             watches_attention=False,
             steers=False,
             returns_routed_experts=self.enable_return_routed_experts and can_route,
@@ -82,6 +89,7 @@ class Options(BaseModel):
     def engine(self) -> Callable[[EngineSpec], Backend]:
         """Imports the engine, which takes seconds."""
         require("vllm", extra="vllm")
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")  # By default it reports to its makers.
         from deployments.backends.vllm.engine import VllmBackend
 
         return partial(VllmBackend, options=self)

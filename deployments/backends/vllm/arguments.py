@@ -26,9 +26,10 @@ def engine_arguments(spec: EngineSpec, options: Options) -> dict[str, Any]:
         "load_format": "safetensors",
         "dtype": spec.dtype,
         "hf_overrides": _float32_head(spec, options),
-        "max_model_len": spec.model.max_model_len,
+        "max_model_len": -1 if spec.may_shorten else spec.model.max_model_len,  # -1 is what fits.
         "max_num_seqs": spec.max_sequences,
         "logprobs_mode": f"{capabilities.logprobs_modes[0]}_logprobs",
+        "return_sampling_mask": options.makes_masks and spec.logprobs_mode != "raw",
         "generation_config": "vllm",  # neutral, whatever the checkpoint suggests
         "seed": secrets.randbits(31),  # by default every replica would draw the same samples
         "enable_lora": True,

@@ -1,6 +1,7 @@
 """vLLM's `AsyncLLM`, on an event loop of its own, behind the backend protocol."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import hashlib
 import itertools
@@ -38,8 +39,10 @@ from deployments.backends.vllm.folders import AdapterFolders, names_in_file
 from deployments.backends.vllm.images import ImagePrompts
 from deployments.backends.vllm.private_api import TEMPERED, Routes, logger_into, take_routing
 from deployments.backends.vllm.startup import ErrorLog, check_arguments, start
-from deployments.backends.vllm.tokens import mask_from, sampling_params, token_from
+from deployments.backends.vllm.tokens import masks_from, sampling_params, token_from
+from rollgraph.process import progress
 from weights.adapter import Adapter, ExpertsLora, SavedRows, VersionKey
+from weights.model.info import SetupError
 
 POLL_S = 0.02
 RELOAD_GAP = 0.05  # the mean change of logprobs that a GPU's unordered sums can explain
@@ -59,22 +62,26 @@ class VllmBackend:
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
         self._stats = {"prompt_tokens": 0, "cached_tokens": 0, "computed_tokens": 0}
         try:
-            self._llm: Any = self._wait(start(arguments, spec, self._log, logger_into(self._stats)))
+            self._llm = self._start(arguments, spec)
         except Exception:
             self._release()
             raise
+        try:
+            room = self._llm.model_config.max_model_len
+            self.max_model_len = spec.context_within(room, "give vLLM more memory")
+        except SetupError:
+            self.close()
+            raise
         self._processed = spec.logprobs_mode != "raw"
+        self.device = str(self._llm.vllm_config.device_config.device_type)
         self.dtype = str(self._llm.model_config.dtype).removeprefix("torch.")
         self._folders = AdapterFolders(self._scratch)
         self._numbers = itertools.count(1)
         self._adapters: dict[VersionKey, LoRARequest | None] = {}  # None for an empty one
         self._requests: dict[int, tuple[asyncio.Task[None], VersionKey]] = {}  # the loop's own
         self._live: set[int] = set()  # the calling thread's own
-        self.device = str(self._llm.vllm_config.device_config.device_type)
-        self.max_model_len = spec.model.max_model_len
         self._cleanups: set[asyncio.Task[None]] = set()
         self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
-        self._max_logprobs = options.max_logprobs
         self._images = ImagePrompts(spec.model)
         self._checkpoints = Checkpoints(spec.model)
         self._asleep = False
@@ -166,6 +173,14 @@ class VllmBackend:
         self._llm.shutdown()
         self._release()
 
+    def _start(self, arguments: dict[str, Any], spec: EngineSpec) -> Any:
+        work = start(arguments, spec, self._log, logger_into(self._stats))
+        starting = asyncio.run_coroutine_threadsafe(work, self._loop)
+        while not concurrent.futures.wait([starting], timeout=0.5).done:
+            if self._log.has_loaded_weights():
+                progress.say("compiling vLLM's kernels, and sizing its cache")
+        return starting.result()
+
     def _release(self) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -239,7 +254,7 @@ class VllmBackend:
     async def _generate(self, task: Generation, sample: Sample, lora: LoRARequest | None) -> None:
         sampling = task.sampling
         count = len(sample.token_ids)
-        params = sampling_params(task, sample, self._max_logprobs)
+        params = sampling_params(task, sample)
         routing = _Routing(len(task.prompt) + count) if sampling.routed_experts else None
         outputs = self._outputs(sample.id, task.prompt + sample.token_ids, task, params, lora)
         async with contextlib.aclosing(outputs):
@@ -247,28 +262,26 @@ class VllmBackend:
                 [part] = output.outputs
                 if routing:
                     routing.extend(take_routing(self._llm, output))
-                for token_id, table in zip(part.token_ids, part.logprobs or [], strict=True):
+                draws = part.token_ids, part.logprobs or [], masks_from(sampling, part)
+                for token_id, table, mask in zip(*draws, strict=True):
                     count += 1
                     finish = sampling.finish(token_id, count)
                     tempered = table.pop(TEMPERED, None)
                     token = token_from(sample.id, token_id, table, sampling.top_logprobs, finish)
                     if isinstance(token, Token):
-                        self._describe_draw(token, sampling, table, tempered)
+                        self._describe_draw(token, sampling, tempered)
+                        token.mask = mask
                         token.routed_experts = routing.for_next_token() if routing else None
                     self._results.put(token)
                     if finish:
                         return
         raise RuntimeError("it ended the request early")
 
-    def _describe_draw(
-        self, token: Token, sampling: SamplingParams, table: Mapping[int, Any], tempered: Any
-    ) -> None:
+    def _describe_draw(self, token: Token, sampling: SamplingParams, tempered: Any) -> None:
         token.temperature = sampling.divisor
         if not sampling.is_tempered:
             certain = self._processed and token.logprob == 0
             token.note_tempered(tempered and tempered.logprob, certain)
-        if sampling.mask:
-            token.mask = mask_from(table) if sampling.temperature else [token.token_id]
 
     async def _score(self, task: Scoring, lora: LoRARequest | None) -> None:
         params = VllmSamplingParams(

@@ -26,6 +26,7 @@ from vllm.platforms import current_platform
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 TEMPERED = -1
+WANTS_MASK = "rollgraph_mask"  # a key of a request's `extra_args`
 GREEDY = 1e-5  # vLLM applies no temperature below this one.
 # The arguments that go with `Extension.record_routing`.
 LENT_ROUTING: dict[str, Any] = {
@@ -73,6 +74,14 @@ def take_routing(llm: Any, output: Any) -> list[Routes]:
     return chunks
 
 
+def admit_requests_without_masks(llm: Any) -> None:
+    """With masks on, this process would refuse every request that is greedy or has no top_k.
+
+    The scheduler and the workers have their own copies of this config.
+    """
+    llm.input_processor.model_config.return_sampling_mask = False
+
+
 def lacks_routing() -> bool:
     """Whether vLLM will use its runner for CPUs without Triton, which records no routed experts."""
     return bool(current_platform.is_cpu() and current_platform.uses_standalone_cpu_model_runner())
@@ -101,6 +110,32 @@ class Extension:
             logger.warning("With speculative_config, vLLM cannot report what log_ratio needs.")
         else:
             _extend_runner(runner)
+
+    def mask_on_request(self) -> None:
+        """Make sampling masks only for requests with `WANTS_MASK`. vLLM makes them for all.
+
+        A request with no top_k would get the whole vocabulary, for each of its tokens.
+        """
+        runner = self.model_runner
+        if (sampler := getattr(runner, "sampler", None)) is None:  # an early stage of a pipeline
+            return
+        wanted = np.zeros(runner.vllm_config.scheduler_config.max_num_seqs, bool)
+        add_request, sample = sampler.add_request, runner.sample
+
+        def note_and_add(index: int, params: Any) -> None:
+            wanted[index] = WANTS_MASK in (params.extra_args or {})
+            add_request(index, params)
+
+        def sample_with_masks(hidden: Tensor, batch: Any, *args: Any, **kwargs: Any) -> Any:
+            rows = wanted[batch.idx_mapping_np]
+            sampler.return_sampling_mask = bool(rows.any())
+            result = sample(hidden, batch, *args, **kwargs)
+            if rows.any() and not rows.all():
+                counts = result[0].sampling_mask_tensors.counts
+                counts *= torch.from_numpy(rows).to(counts.device)
+            return result
+
+        sampler.add_request, runner.sample = note_and_add, sample_with_masks
 
     def skip_compilation(self) -> None:
         """On the CPU, the sampler's few small functions would take a minute or two to compile."""

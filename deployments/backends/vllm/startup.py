@@ -10,6 +10,7 @@ from typing import Any
 from vllm import AsyncEngineArgs
 from vllm.config import LoggingConfig, StructuredOutputsConfig
 from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from deployments.backends import proof
@@ -23,12 +24,14 @@ _NO_CAUSE = re.compile(r"EngineDeadError|root cause|^Exception: Call to")
 
 
 class ErrorLog:
-    """A file that vLLM's processes also log their errors to. Its own exceptions name no cause."""
+    """Files that vLLM's processes also log to. It tells its caller of no cause, and of no step."""
 
     def __init__(self, folder: Path) -> None:
         self._file = folder / "errors.log"
         self._settings = folder / "logging.json"
+        self._steps = folder / "steps.log"
         self._file.touch()
+        self._steps.touch()
 
     def logging_config(self) -> LoggingConfig:
         usual = LoggingConfig()
@@ -40,7 +43,11 @@ class ErrorLog:
             "filename": str(self._file),
             "level": "ERROR",
         }
-        settings["loggers"]["vllm"]["handlers"].append("errors")
+        settings["handlers"]["steps"] = {
+            "class": "logging.FileHandler",
+            "filename": str(self._steps),
+        }
+        settings["loggers"]["vllm"]["handlers"] += ["errors", "steps"]
         self._settings.write_text(json.dumps(settings))
         return LoggingConfig(pylogging_config_file=str(self._settings))
 
@@ -48,6 +55,9 @@ class ErrorLog:
         """The latest exception, or nothing if the process was killed."""
         lines: list[str] = _EXCEPTION.findall(self._file.read_text(errors="replace"))
         return next((line[:1000] for line in reversed(lines) if not _NO_CAUSE.search(line)), "")
+
+    def has_loaded_weights(self) -> bool:
+        return b"Model loading took" in self._steps.read_bytes()
 
     def clear(self) -> None:
         self._file.write_text("")
@@ -73,7 +83,11 @@ async def start(arguments: dict[str, Any], spec: EngineSpec, log: ErrorLog, stat
     if lent_routing:
         ours |= private_api.LENT_ROUTING
     try:
-        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments | ours), stat_loggers=[stats])
+        llm = AsyncLLM.from_engine_args(
+            AsyncEngineArgs(**arguments | ours),
+            usage_context=UsageContext.OPENAI_API_SERVER,  # for the batch sizes of `vllm serve`
+            stat_loggers=[stats],
+        )
     except ValueError as error:
         raise proof.refusal("vllm", spec.model, f"vLLM refused its arguments: {error}") from error
     except RuntimeError as error:
@@ -83,6 +97,9 @@ async def start(arguments: dict[str, Any], spec: EngineSpec, log: ErrorLog, stat
         raise proof.refusal("vllm", spec.model, cause) from error
     try:
         await llm.collective_rpc("report_tempered_logprobs")
+        if arguments["return_sampling_mask"]:
+            await llm.collective_rpc("mask_on_request")
+            private_api.admit_requests_without_masks(llm)
         if lent_routing:
             await llm.collective_rpc("record_routing")
         if not spec.gpus:

@@ -2,21 +2,29 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from vllm import SamplingParams as VllmSamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
-from deployments.backends.base import NOT_FINITE, Generation, Result, Sample, SampleError, Token
+from deployments.backends.base import (
+    NOT_FINITE,
+    Generation,
+    Result,
+    Sample,
+    SampleError,
+    SamplingParams,
+    Token,
+)
+from deployments.backends.vllm.private_api import WANTS_MASK
 
 
-def sampling_params(task: Generation, sample: Sample, max_logprobs: int) -> VllmSamplingParams:
+def sampling_params(task: Generation, sample: Sample) -> VllmSamplingParams:
     sampling = task.sampling
     count = len(sample.token_ids)
     grammar = sampling.grammar
-    needs_all = sampling.mask and sampling.temperature  # a mask is read off the top logprobs
-    top = max_logprobs if needs_all else sampling.top_logprobs
+    top = sampling.top_logprobs
     return VllmSamplingParams(
         max_tokens=sampling.max_tokens - count,
         min_tokens=max(0, sampling.min_tokens - count),
@@ -33,6 +41,7 @@ def sampling_params(task: Generation, sample: Sample, max_logprobs: int) -> Vllm
         seed=_seed(sample.seed, count) if sampling.seeded else None,
         structured_outputs=StructuredOutputsParams(grammar=grammar) if grammar else None,
         logprobs=top + 1 if top or not sampling.is_tempered else 0,  # one is TEMPERED
+        extra_args={WANTS_MASK: True} if sampling.mask and sampling.temperature else None,
         routed_experts_prompt_start=0 if sampling.routed_experts else len(task.prompt) + count,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
@@ -60,9 +69,11 @@ def token_from(id: int, token_id: int, table: Mapping[int, Any], top: int, finis
     return token
 
 
-def mask_from(table: Mapping[int, Any]) -> list[int]:
-    """vLLM's own masks need a GPU, and then refuse every request that has no top_k."""
-    possible = sorted(token for token, entry in table.items() if entry.logprob > -math.inf)
-    if len(possible) == len(table):
-        raise RuntimeError("so many tokens tie that the sampling mask is over max_logprobs")
-    return possible
+def masks_from(sampling: SamplingParams, part: Any) -> Sequence[list[int] | None]:
+    """One for each token of a part of vLLM's output."""
+    if not (sampling.mask and part.token_ids):
+        return [None] * len(part.token_ids)
+    if not sampling.temperature:
+        return [[token_id] for token_id in part.token_ids]
+    masks: list[list[int]] = part.sampling_mask.token_ids
+    return masks
