@@ -7,7 +7,7 @@ import httpx
 import openai
 import pytest
 
-from tests.support import models
+from tests.support import memory, models
 from tests.support.graphs import eventually
 from tests.support.models import CONTEXT, EOS, TOLERANCE, gap, ids
 
@@ -253,3 +253,13 @@ def test_health_and_status(graph):
     status = httpx.get(f"{graph.url}/v1/status").json()
     assert status["policies"]["default"] == 0
     assert [replica["state"] for replica in status["replicas"]] == ["ready", "ready"]
+
+
+def test_tokenizer_info_gives_the_default_of_several_templates(tmp_path):
+    tokenizer = models.byte_tokenizer()
+    plain = tokenizer.chat_template
+    tokenizer.chat_template = {"default": plain, "tool_use": models.chat_template("qwen3")}
+    source = models.build(tmp_path, "llama", 0, tokenizer, vocab_size=len(tokenizer))
+    with memory.deploy(model=source) as graph:
+        info = httpx.get(f"{graph.url}/tokenizer_info").json()
+    assert info == {"eos_token": "<|im_end|>", "chat_template": plain}

@@ -81,6 +81,12 @@ class ChatTemplate:
         """To look for words in. A model may have several templates."""
         return str(self._chat.chat_template or "")
 
+    @property
+    def default(self) -> str:
+        """The Jinja that renders a chat with no tools. It is empty if there is none."""
+        own = self._chat.chat_template or ""
+        return str(own.get("default", "") if isinstance(own, dict) else own)
+
     def render(self, messages: list[Any], options: Options) -> str:
         if not self._chat.chat_template:
             raise InvalidRequest(

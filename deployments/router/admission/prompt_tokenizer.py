@@ -32,7 +32,7 @@ class PromptTokenizer:
 
     @property
     def template(self) -> str:
-        return self._template.source
+        return self._template.default
 
     def encode(
         self, prompt: Input, options: Options, must_fit: bool = False, images: Sequence[str] = ()
