@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from rollgraph.errors import InvalidRequest
 from rollgraph.protocol.folders import in_file, in_folder, read_file
 from rollgraph.protocol.tensors import unpack
@@ -25,6 +27,8 @@ from weights.text_weights import loadable
 
 SAMPLED_TENSORS = 32
 SAMPLED_ROWS = 16
+PARAMETERS_PER_THREAD = 50e6
+MOST_THREADS = 16  # More would only wait for memory, and take the replicas' cores.
 
 
 def stored_facts(
@@ -45,10 +49,10 @@ async def judge_stored(
     runtime: Runtime, store: VersionStore, model: ModelInfo, key: VersionKey, evidence: Evidence
 ) -> list[Verification]:
     """Judge the replicas' samples by the stored version, in a process of its own."""
-    if model.quantized or model.gguf:
+    if model.gguf:
         raise InvalidRequest(
-            "verify needs a model that transformers loads in float32: make that the graph's "
-            "model, and the quantized one or the GGUF a pool's; or pass `against`"
+            "verify reads no GGUF file: make the original the graph's model, and the GGUF a "
+            "pool's; or pass `against`"
         )
     base = base_key(store.base_of(key))
     weights = store.path(base) if base.number else None
@@ -63,22 +67,24 @@ def _judge_by_reference(
     import torch
     from transformers.utils.logging import disable_progress_bar
 
+    from weights import reference
+
     disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch:
         if weights:
             source = loadable(info, weights, Path(scratch) / "weights")
             info = replace(info, source=str(source), revision=None)
-        model = info.auto_class().from_pretrained(
-            info.source,
-            revision=info.revision,
-            trust_remote_code=info.trust_remote_code,
-            dtype=torch.float32,
-            use_safetensors=True,
-        )
+        model = reference.load(info)
         if adapter:
             _put_on(model, adapter, info.multimodal)
-        # The reference has the stored adapter itself, so there are no values to compare.
-        return judge(model, replace(evidence, sketches=[]))
+        threads = torch.get_num_threads()  # Ray gives a task one.
+        useful = math.ceil(model.num_parameters() / PARAMETERS_PER_THREAD)
+        torch.set_num_threads(min(useful, psutil.cpu_count(logical=False) or 1, MOST_THREADS))
+        try:
+            # The reference has the stored adapter itself, so there are no values to compare.
+            return judge(model, replace(evidence, sketches=[]))
+        finally:
+            torch.set_num_threads(threads)
 
 
 def _put_on(model: Any, adapter: Path, multimodal: bool) -> None:

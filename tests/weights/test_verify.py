@@ -5,9 +5,11 @@ import copy
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from rollgraph import InvalidRequest
 from tests.support import memory
+from tests.support.engines import need
 from tests.support.faults import FaultyReplica
 from tests.support.graphs import pool
 from tests.support.models import TOLERANCE
@@ -118,3 +120,19 @@ def test_full_weights_in_16_bits_do_not_set_their_own_allowance(micro, tmp_path)
             assert (
                 verdicts(graph.client) == verdicts(graph.client, against=model) == {"cpu": verdict}
             )
+
+
+@pytest.mark.extended
+def test_a_quantized_checkpoint(micro, tmp_path):
+    need("bitsandbytes")
+    packing = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    packed = AutoModelForCausalLM.from_pretrained(micro.source, quantization_config=packing)
+    packed.save_pretrained(tmp_path)
+    micro.tokenizer.save_pretrained(tmp_path)
+    pools = [pool("sound"), pool("deaf")]
+    with memory.deploy(
+        FaultyReplica, model=str(tmp_path), pools=pools, allow_approximate=True
+    ) as graph:
+        graph.wait_for_replicas(2)
+        graph.client.publish(micro.adapter(1))
+        assert verdicts(graph.client) == {"sound": "ok", "deaf": "adapter_missing"}
