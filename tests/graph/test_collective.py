@@ -1,5 +1,7 @@
 """Atropos's /nccl routes, with a trainer in a second process that broadcasts on Gloo."""
 
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import httpx
 import psutil
 import pytest
@@ -97,6 +99,21 @@ def test_steps_become_versions_and_a_dead_trainer_makes_none(receiving, tiny, ad
     trainer(steps.send, torch.tensor([-1]))
     eventually(lambda: status(receiving)["status"] == "disconnected")
     assert_latest(3, mixed, tiny.adapter(2))
+
+
+def test_a_call_waits_for_a_step_that_is_on_its_way(receiving, tiny, address, new_trainer):
+    """NCCL's sender returns before its tensors have arrived, and then samples."""
+    tensors, trainer = lora_tensors(tiny.adapter(3)), new_trainer()
+    trainer(steps.join, receiving.url, address, tensors)
+    trainer(steps.send, torch.tensor([7]))
+    eventually(lambda: status(receiving).get("step") == 7)
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(receiving.client.generate, [ids(40)], max_tokens=3)
+        assert not wait([call], 0.5).done
+        trainer(steps.send, *tensors.values(), torch.tensor([1]))
+        assert_true_to(tiny.adapter(3), call.result()[0], unlike=tiny.base)
+    trainer(steps.send, torch.tensor([-1]))
+    eventually(lambda: status(receiving)["status"] == "disconnected")
 
 
 @pytest.mark.extended

@@ -26,7 +26,7 @@ from weights.publishing.publisher import Publisher
 from weights.sources.atropos.group_member import JOIN_S, Layout, Member, TrainerLeft
 from weights.store.records import Record
 
-CONFIRM_S = 10  # new calls wait meanwhile
+RECEIVE_S = 60  # from a step's first broadcast to its last. New calls wait meanwhile.
 # Names the run while a trainer counts on the receiver, for an actor that restarts meanwhile.
 MARK_FILE = ".receiving"
 
@@ -73,6 +73,11 @@ class Receiver:
                 "in this request, or in the setting collective.lora_alpha",
                 "lora_alpha",
             )
+        if own.device is None and _node_has_gpus():
+            raise InvalidRequest(
+                "the setting collective.device is needed on a head node with GPUs: cuda:N for "
+                "NCCL, on a GPU other than the trainer's, or cpu for Gloo"
+            )
         size = 4 * sum(math.prod(shape) for shape, _ in layout.values())
         if size > self._settings.max_adapter_bytes:
             raise InvalidAdapter("the adapter is over max_adapter_mb")
@@ -117,7 +122,8 @@ class Receiver:
         )
         try:
             async with asyncio.timeout(JOIN_S):
-                await member.join.remote(init_method, world_size, self._settings.collective.device)
+                device = self._settings.collective.device or "cpu"
+                await member.join.remote(init_method, world_size, device)
             self.status["status"] = "connected"
             del self.status["message"]
             await self._follow(member, layout, config)
@@ -136,12 +142,13 @@ class Receiver:
 
     async def _follow(self, member: Any, layout: Layout, config: dict[str, Any]) -> None:
         published = None
-        while update := await member.receive.remote(layout):
-            step, tensors = update
-            # Taken before the trainer's last broadcast returns, so that it reads its own writes.
+        while (step := await member.next_step.remote()) is not None:
+            # Taken at the first broadcast, so that the trainer reads its own writes: NCCL's
+            # sender goes on before its tensors have arrived.
             async with self._publishing:
-                async with asyncio.timeout(CONFIRM_S):
-                    await member.confirm.remote()
+                self.status["step"] = step
+                async with asyncio.timeout(RECEIVE_S):
+                    tensors = await member.receive.remote(layout)
                 contents = step, hashlib.sha256(tensors).digest()
                 try:
                     if contents != published:  # A trainer may send its last step again.
@@ -158,6 +165,11 @@ class Receiver:
         version = await self._publisher.publish(wire.PublishRequest(*head, config, tensors))
         self.status["update_count"] += 1
         self.status |= {"last_update_time": time.time(), "version": version}
+
+
+def _node_has_gpus() -> bool:
+    here = ray.get_runtime_context().get_node_id()
+    return any(node["NodeID"] == here and node["Resources"].get("GPU") for node in ray.nodes())
 
 
 def _config(layout: Layout, alpha: float) -> dict[str, Any]:
