@@ -39,7 +39,9 @@ def _measure(dtype: str, model: Any, rollouts: list[Rollout]) -> tuple[float, fl
     rounded = copy.deepcopy(model)
     for parameter in rounded.parameters():  # Rotary frequencies stay in float32.
         parameter.data = parameter.data.to(getattr(torch, dtype))
-    expected = statistics.fmean(_gaps(_all_logprobs(rounded, rollouts), exact))
+    # A token that could not have been drawn must not widen its own limit.
+    own = [gap for gap in _gaps(_all_logprobs(rounded, rollouts), exact) if gap < MOST_GAP]
+    expected = statistics.fmean(own or [0])
     kept = sorted(gaps)[: math.ceil(KEPT_SHARE * len(gaps))]
     return statistics.fmean(kept), max(MARGIN * expected, FLOAT32_GAP)
 
