@@ -1,11 +1,13 @@
 """Finds the device, and measures its memory."""
 
 import contextlib
+import os
 import platform
 import sys
 import time
 from collections.abc import Iterator
 from importlib import metadata
+from pathlib import Path
 
 import psutil
 import torch
@@ -14,12 +16,15 @@ from deployments.backends.pytorch import device as devices
 from graphs.check.report import Machine
 
 LIBRARIES = ("torch", "triton", "transformers", "peft", "vllm", "mlx-lm", "tinygrad")
+DEVICE_FILES = Path("/dev")
 READ_BYTES = 1 << 30  # more than any processor's caches hold
 READS = 5
 
 
 def survey() -> Iterator[Machine]:
-    has_gpu = torch.cuda.is_available()
+    # A GPU that torch cannot use is an error, or every check would pass on the CPU.
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    has_gpu = torch.cuda.is_available() or (not hidden and any(DEVICE_FILES.glob("nvidia[0-9]*")))
     device = devices.pick_device(None, int(has_gpu))
     versions = {}
     for name in LIBRARIES:

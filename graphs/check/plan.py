@@ -91,6 +91,8 @@ class Plan:
                 case = Case(backend, shape.name, dtype)
                 if backend == "tinygrad":
                     yield case, Finding("speed", "skipped", "it runs one sequence at a time")
+                elif self.machine.device != "cpu" and not self.machine.accelerates(backend):
+                    yield case, Finding("speed", "skipped", "it runs only on this machine's CPU")
                 else:
                     yield from self._run("speed:of_backend", case, track)
 

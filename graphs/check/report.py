@@ -7,6 +7,7 @@ from typing import Literal
 
 Outcome = Literal["ok", "FAILED", "skipped"]
 GB = 1e9
+ON_THE_CPU = {("mlx", "cuda"), ("vllm", "mps")}  # backends, on machines that do not suit them
 DETAIL_WIDTH = 70
 
 
@@ -19,6 +20,14 @@ class Machine:
     cores: int
     half: str  # the type of 16 bits that the device computes in
     versions: dict[str, str]
+
+    def accelerates(self, backend: str) -> bool:
+        """Whether the backend should run on a device other than the CPU."""
+        return self.device != "cpu" and (backend, self.device) not in ON_THE_CPU
+
+    def gpus(self, backend: str) -> int:
+        """As Ray would give them to a replica."""
+        return int(self.device == "cuda" and self.accelerates(backend))
 
     def __str__(self) -> str:
         libraries = ", ".join(f"{name} {version}" for name, version in self.versions.items())

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from deployments.backends import BACKENDS
 from deployments.backends.base import Dtype, EngineSpec
 from deployments.backends.proof import BASE
-from graphs.check import large_model, torch_path
+from graphs.check import large_model, path
 from graphs.check.engine import Engine
 from graphs.check.machine import bandwidth, used_bytes
 from graphs.check.models import prompt
@@ -63,12 +63,11 @@ def of_backend(case: Case, track: Track) -> Iterator[Finding]:
         cast(Dtype, case.dtype),
         max_sequences=shape.sequences,
         cpus=machine.cores,
-        gpus=int(machine.device == "cuda"),
+        gpus=machine.gpus(case.backend),
     )
     engine = Engine(case.backend, spec, options)
     try:
-        if case.backend == "torch":
-            yield torch_path.check(engine.backend, machine)
+        yield path.check(engine.backend, case, machine)
         yield track.finding("speed", case.dtype, *_decode(engine, shape, BASE))
         version = engine.load(large_model.adapter(shape))
         yield track.finding("speed with LoRA", case.dtype, *_decode(engine, shape, version))

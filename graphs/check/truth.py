@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 
 from deployments.backends.base import Dtype, EngineSpec, Sharing, SharingBackend
 from deployments.backends.proof import BASE
-from graphs.check import gguf, models, torch_path, trainer
+from graphs.check import gguf, models, path, trainer
 from graphs.check.engine import Engine, Rollout
 from graphs.check.models import prompt
 from graphs.check.reference import compare
@@ -62,8 +62,7 @@ def check(case: Case, machine: Machine, folder: Path) -> Iterator[Finding]:
         checks |= {"constraint": bench.constraint}
     checks |= {"seeds": bench.seeds, "sleep and wake": bench.sleep}
     try:
-        if case.backend == "torch":
-            yield torch_path.check(bench.engine.backend, machine)
+        yield path.check(bench.engine.backend, case, machine)
         for name, run in checks.items():
             yield _attempt(name, run)
             bench.engine.abort()
@@ -112,7 +111,7 @@ class _Bench:
             info,
             cast(Dtype, case.dtype),
             max_sequences=SEQUENCES,
-            gpus=GPU_SHARE if machine.device == "cuda" else 0,
+            gpus=GPU_SHARE * machine.gpus(case.backend),
             sharing=sharing,
         )
         self.engine = Engine(case.backend, spec, OPTIONS[case.backend])

@@ -16,10 +16,11 @@ from deployments.backends.base import Generation, SamplingParams
 from deployments.backends.pytorch import start
 from deployments.backends.pytorch.engine import TorchBackend
 from graphs.check import __main__ as command
-from graphs.check import large_model, plan, shapes, speed, truth
+from graphs.check import large_model, machine, plan, shapes, speed, truth
 from graphs.check.processes import Died, Processes
 from graphs.check.report import Case, Finding, Machine
 from tests.support.graphs import eventually
+from weights.model.info import SetupError
 
 pytestmark = pytest.mark.extended
 
@@ -127,6 +128,18 @@ def test_a_sleep_that_frees_nothing_fails(monkeypatch, tmp_path):
     track = shapes.Track(shapes.SMALL, large_model.write(shapes.SMALL, tmp_path), CPU, 1e9)
     findings = speed.of_backend(Case("torch", "small", "float32"), track)
     assert [found.check for found in findings if found.outcome != "ok"] == ["memory"]
+
+
+def test_a_gpu_that_torch_cannot_use_is_an_error(monkeypatch, tmp_path):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.accelerator.current_accelerator", lambda **_: None)
+    monkeypatch.setattr(machine, "DEVICE_FILES", tmp_path)
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert next(machine.survey()).device == "cpu"
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    with pytest.raises(SetupError, match=r"a GPU that torch .* cannot use"):
+        next(machine.survey())
 
 
 def test_the_shape_fits_the_device():

@@ -48,6 +48,7 @@ def test_it_waits_in_the_store_for_longer_than_a_join_may_take(monkeypatch):
         sent.wait()
 
 
+@pytest.mark.skipif(sys.platform == "darwin", reason="a Mac has no NCCL")
 def test_a_head_node_with_gpus_must_name_the_device(monkeypatch, tmp_path):
     node = {"NodeID": "head", "Resources": {"GPU": 2.0}}
     context = SimpleNamespace(get_node_id=lambda: "head")

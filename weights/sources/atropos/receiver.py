@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import math
 import re
+import sys
 import time
 import uuid
 from typing import Any
@@ -168,6 +169,8 @@ class Receiver:
 
 
 def _node_has_gpus() -> bool:
+    if sys.platform == "darwin":  # Ray counts a Mac as a GPU, but NCCL does not run there.
+        return False
     here = ray.get_runtime_context().get_node_id()
     return any(node["NodeID"] == here and node["Resources"].get("GPU") for node in ray.nodes())
 
