@@ -10,7 +10,10 @@ import pytest
 import torch
 from PIL import Image
 
+from deployments.backends import BACKENDS
 from rollgraph import InvalidRequest, Prompt, to_tensors
+from rollgraph.export import adapters
+from rollgraph.protocol import tensors
 from rollgraph.protocol.images import pixels, rotary_positions
 from rollgraph.types import ImageSpan
 from tests.support import families, memory
@@ -26,9 +29,11 @@ from tests.support.engines import (
 from tests.support.families import IMAGE, VISION_END, VISION_START, ids
 from tests.support.images import GridReference, chat, data_url
 from tests.support.models import TOLERANCE, gap
+from weights.adapter import from_buffer, to_buffer
 from weights.model import vision
 from weights.model.describe import describe
 from weights.model.info import SetupError
+from weights.validate.lora import LoraChecker
 
 OPTIONS = {
     "torch": {"max_batch_tokens": 13},
@@ -126,16 +131,50 @@ def test_images_are_seen_as_transformers_sees_them(family, tmp_path, backend, na
         assert_true(reference, model.retrained(1), [WIDE], group)
 
 
+@pytest.mark.extended
+def test_vllm_sees_a_hybrids_images_in_bfloat16(tmp_path):
+    """Its kernels for the CPU have no other type, and no smaller heads."""
+    sizes = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "initializer_range": 0.05}
+    model = families.build(tmp_path, "qwen3_5", **sizes)
+    pool = Pool(Engine(model.source, "vllm", 8, 256, "bfloat16", **SMALL_VLLM))
+    with contextlib.closing(pool.backend):
+        [group] = pool.generate([chat(*urls(TALL, WIDE))], n=8, **SAMPLING)
+    batch = to_tensors([group])
+
+    @torch.no_grad()
+    def mean_gap(**changes):
+        logits = model.base(**batch.model_inputs | changes).logits
+        return batch.log_ratio(logits)[batch.mask].abs().mean()
+
+    flat = torch.arange(batch.input_ids.shape[1]).expand_as(batch.input_ids)
+    upside_down = batch.model_inputs["pixel_values"].flip(0)
+    assert 3 * mean_gap() < min(mean_gap(position_ids=flat), mean_gap(pixel_values=upside_down))
+
+
 def test_two_adapters_on_the_encoder_do_not_share_features(family):
     model = family("qwen3_vl")
     pool, reference = Pool(Engine(model.source, context=256)), GridReference(model.source)
     only = {"towers": True, "target_modules": r".*visual.*(qkv|linear_fc\d)"}
-    adapters = [model.new_adapter(seed, **only) for seed in (1, 2)]
-    prompts = [Prompt(chat(*urls(WIDE)), version=pool.load(adapter)) for adapter in adapters]
-    for adapter, group in zip(adapters, pool.generate(prompts, **SAMPLING), strict=True):
+    both = [model.new_adapter(seed, **only) for seed in (1, 2)]
+    prompts = [Prompt(chat(*urls(WIDE)), version=pool.load(adapter)) for adapter in both]
+    for adapter, group in zip(both, pool.generate(prompts, **SAMPLING), strict=True):
         assert_true(reference, adapter, [WIDE], group)
         with pytest.raises(AssertionError):
             assert_true(reference, model.base, [WIDE], group)
+
+
+@pytest.mark.parametrize("backend", ["vllm", "mlx"])
+def test_other_backends_refuse_an_adapter_only_if_it_changes_the_encoder(family, backend):
+    model = family("qwen3_vl")
+    checker = LoraChecker(describe(model.source, model.source, None, None))
+
+    def refusal(towers):
+        config, buffer = adapters.export(model.new_adapter(1, towers=towers))
+        adapter = from_buffer(to_buffer(checker.check(config, tensors.unpack(buffer)[0])[1]))
+        return BACKENDS[backend]().capabilities("processed", 0).adapter_refusal(adapter)
+
+    assert refusal(towers=False) is None
+    assert "no LoRA in the encoder of images" in refusal(towers=True)
 
 
 def test_a_trainer_that_shares_the_weights_may_change_the_encoder(family, tmp_path):
