@@ -10,7 +10,7 @@ from deployments.backends.base import SamplingParams, Stepper, Task
 from deployments.backends.capabilities import Capabilities
 from rollgraph.arrays import Array
 from rollgraph.types import Rollout
-from weights.adapter import VersionKey
+from weights.adapter import CONFIGURED, Base, VersionKey
 from weights.api import Catalog
 from weights.model.info import ModelInfo
 
@@ -19,14 +19,14 @@ from weights.model.info import ModelInfo
 class Serving:
     """The engine runs work on one set of base weights, with adapters on top."""
 
-    base: int  # the number of the version with those weights; 0 is the configured model
+    base: Base
 
 
 @dataclass(frozen=True)
 class Asleep:
     """The engine has given up its memory."""
 
-    base: int  # what it served last
+    base: Base  # what it served last
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ WeightsState = Serving | Asleep | Lent | Dirty
 class Load:
     """Become `Serving(base)`. If the weights cannot be fetched, the state stays as it is."""
 
-    base: int
+    base: Base
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class ReplicaInfo:
     versions: list[str] = field(default_factory=list)
     digests: dict[str, str] = field(default_factory=dict)  # of what it loaded, by version
     stats: dict[str, int] = field(default_factory=dict)
-    weights: WeightsState = Serving(0)
+    weights: WeightsState = Serving(CONFIGURED)
     shards: list[dict[str, Any]] = field(default_factory=list)  # `node` and `pid` of the others
     bridge_file: str | None = None  # on its node, if it shares its weights
 
@@ -134,7 +134,7 @@ class Assignment:
     sent_chars: dict[int, int] = field(default_factory=dict)  # text that the router has, by id
     stream: bool = False
     enough: int | None = None  # hand the rest back once this many have finished
-    base: int = 0
+    base: Base = CONFIGURED
     decoder: Decoder | None = None
     empty_routing: Array | None = None  # the form of its `routed_experts`, if it asks for them
     sent_routing: dict[int, int] = field(default_factory=dict)  # positions the router has, by id

@@ -178,8 +178,8 @@ class Score:
 class Version:
     """A stored version. `digest` is the SHA-256 of its weights file, or of its list of tensors.
 
-    `base` is the version of the default policy whose full weights it runs on: its own number, if it
-    has full weights. `base_digest` is that version's digest, or for 0 the checkpoint's.
+    `base` is the version of `base_policy` whose full weights it runs on: its own number, if it has
+    full weights. `base_digest` is that version's digest, or for 0 the checkpoint's.
     `error` says why it cannot be served, if it was found damaged.
     """
 
@@ -190,6 +190,7 @@ class Version:
     base: int = 0
     base_digest: str = ""
     error: str | None = None
+    base_policy: str = "default"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rollgraph.errors import RollgraphError, Unavailable
@@ -14,7 +15,7 @@ from rollgraph.transport.runtime import Runtime
 from rollgraph.transport.streams import Streaming
 from rollgraph.types import Verification, Version
 from weights import verify
-from weights.adapter import VersionKey, base_key
+from weights.adapter import Base, VersionKey
 from weights.api import (
     Catalog,
     CurrentVersion,
@@ -24,7 +25,7 @@ from weights.api import (
     StoredSession,
     Wanted,
 )
-from weights.checkpoint import Manifest
+from weights.checkpoint.stored import Stored
 from weights.config import Settings
 from weights.model.info import ModelInfo, SetupError
 from weights.publishing.configured import ConfiguredAdapters
@@ -33,6 +34,7 @@ from weights.publishing.publisher import Publisher
 from weights.publishing.rollback import roll_back
 from weights.session_store import SessionStore
 from weights.sources.followed import FollowedSources
+from weights.store.chunks import Chunks
 from weights.store.versions import VersionStore
 
 
@@ -42,6 +44,7 @@ class WeightsActor(Streaming):
     async def __init__(self, runtime: Runtime, settings: Settings) -> None:  # type: ignore[misc]
         super().__init__()
         self._runtime = runtime
+        self._chunks = Chunks(runtime)
         self._pauses: dict[str | None, Any] = {}  # the router's, kept for the next router
         self._failure: str | None = None
         try:
@@ -136,7 +139,7 @@ class WeightsActor(Streaming):
 
     async def lease(
         self, lease_id: str, wanted: Sequence[VersionKey | Wanted]
-    ) -> tuple[list[VersionKey | RollgraphError], dict[VersionKey, int]]:
+    ) -> tuple[list[VersionKey | RollgraphError], dict[VersionKey, Base]]:
         """Find the versions and lease them, in one step. Also returns the base of each."""
         await self._sources.catch_up()
         answers: list[VersionKey | RollgraphError]
@@ -149,6 +152,7 @@ class WeightsActor(Streaming):
         self._publisher.router_refusals = state.refusals
         await self._store.sync_leases(state.leases, state.released)
         await self._full_weights.drop_abandoned()
+        self._chunks.expire()
 
     async def adopt(self, policies: set[str]) -> dict[str, RollgraphError]:
         return {name: error for name in policies if (error := await self._configured.adopt(name))}
@@ -172,16 +176,18 @@ class WeightsActor(Streaming):
         """A replica found the object lost, so the next `fetch` reads the disk."""
         self._store.forget_object(key)
 
-    async def manifest(self, base: int) -> Manifest:
-        return await asyncio.to_thread(self._store.read_manifest, base)
+    async def checkpoint(self, base: Base) -> tuple[VersionKey, Stored]:
+        """A version that has these weights, and how it stores them."""
+        key = self._store.holder(base)
+        return key, await asyncio.to_thread(self._store.read_checkpoint, key)
 
-    async def chunk(self, base: int, part: Manifest, pieces: list[wire.Piece]) -> Buffer:
-        """`part` lists the pieces' tensors. Ray carries the reply through its object store."""
-        return await asyncio.to_thread(self._store.read_pieces, base, part, pieces)
+    async def chunk(self, key: VersionKey, pieces: list[wire.Piece]) -> list[Awaitable[Buffer]]:
+        """Parts of that version's files, as an object in a list."""
+        read = partial(self._store.read_files, self._store.servable(key), pieces)
+        return [await self._chunks.get((key, *pieces), read)]
 
-    async def note_damage(self, base: int, cause: str) -> None:
+    async def note_damage(self, key: VersionKey, cause: str) -> None:
         """A replica found that a tensor is not what was stored."""
-        key = base_key(base)
         self._store.note_damage(key, f"{self._store.path(key)} is damaged: {cause}")
 
     # For the routes of Atropos and mlxsmith.

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from rollgraph.protocol.options import DEFAULT_POLICY
@@ -25,9 +25,15 @@ class VersionKey(NamedTuple):
         return f"{self.policy}@{self.number}"
 
 
-def base_key(number: int) -> VersionKey:
-    """Full weights are always the default policy's, so a number names a base."""
-    return VersionKey(DEFAULT_POLICY, number)
+@dataclass(frozen=True)
+class Base:
+    """A set of base weights. It is known by its digest, since several versions may have it."""
+
+    digest: str
+    key: VersionKey = field(compare=False)  # one of those versions
+
+
+CONFIGURED = Base("", VersionKey(DEFAULT_POLICY, 0))
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from rollgraph.protocol import wire
 from rollgraph.protocol.status import VersionsStatus
 from rollgraph.protocol.tensors import Buffer
 from rollgraph.types import Verification, Version
-from weights.adapter import Adapter, VersionKey
-from weights.checkpoint import Manifest
+from weights.adapter import Adapter, Base, VersionKey
+from weights.checkpoint.stored import Stored
 from weights.model.info import ModelInfo
 
 LOADED_BY = "loaded_by"  # in the metadata of a version that was loaded over HTTP, by name
@@ -42,7 +42,8 @@ class Catalog:
 
     latest: dict[str, int]  # 0 for a restored policy that this run has not gone on with
     stored: frozenset[VersionKey]
-    base: int = 0  # the full weights that new calls run on
+    bases: dict[str, Base]  # of each policy's latest version
+    newest_base: Base  # of the version that was published last
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class WeightsApi(Protocol):
 
     async def lease(
         self, lease_id: str, wanted: Sequence[VersionKey | Wanted], /
-    ) -> tuple[list[VersionKey | RollgraphError], dict[VersionKey, int]]: ...
+    ) -> tuple[list[VersionKey | RollgraphError], dict[VersionKey, Base]]: ...
 
     async def sync(self, state: RouterState, /) -> None: ...
 
@@ -131,11 +132,13 @@ class WeightsApi(Protocol):
 
     async def forget_object(self, key: VersionKey, /) -> None: ...
 
-    async def manifest(self, base: int, /) -> Manifest: ...
+    async def checkpoint(self, base: Base, /) -> tuple[VersionKey, Stored]: ...
 
-    async def chunk(self, base: int, part: Manifest, pieces: list[wire.Piece], /) -> Buffer: ...
+    async def chunk(
+        self, key: VersionKey, pieces: list[wire.Piece], /
+    ) -> list[Awaitable[Buffer]]: ...
 
-    async def note_damage(self, base: int, cause: str, /) -> None: ...
+    async def note_damage(self, key: VersionKey, cause: str, /) -> None: ...
 
     # For the ingress.
 

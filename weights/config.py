@@ -65,6 +65,8 @@ class WeightsConfig(Strict):
     state_dir: Folder = Path(".rollgraph")
     resume: bool | None = None
     keep_versions: int = Field(8, ge=1)
+    keep_gb: float = Field(64, gt=0)
+    whole_copy_every: int = Field(32, ge=1)
     weights_dir: Folder | None = None
     collective: CollectiveConfig = CollectiveConfig()
 

@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import functools
+import os
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from rollgraph.errors import Unavailable
@@ -30,6 +32,14 @@ def with_retries(work: Callable[..., T], *args: Any) -> T:
             logger.warning("a file of weights cannot be used, and is tried again: %s", error)
             time.sleep(pause_s)
     return work(*args)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager

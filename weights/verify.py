@@ -16,8 +16,9 @@ from rollgraph.protocol.wire import Evidence
 from rollgraph.training.judge import EPSILON, judge, sketches
 from rollgraph.transport.runtime import Runtime
 from rollgraph.types import Verification
-from weights.adapter import PEFT_PREFIX, VersionKey, base_key
+from weights.adapter import PEFT_PREFIX, VersionKey
 from weights.api import StoredFacts
+from weights.checkpoint.stored import Stored
 from weights.disk import as_unavailable
 from weights.model.info import ModelInfo
 from weights.names import has_text_names
@@ -35,7 +36,7 @@ def stored_facts(
     store: VersionStore, model: ModelInfo, key: VersionKey, dtypes: set[str | None]
 ) -> StoredFacts:
     """It reads the disk. `dtypes` are the types that the replicas run in."""
-    base = base_key(store.base_of(key))
+    base = store.base_of(key).key
     with as_unavailable(f"the weights of {key} cannot be read"):
         lossy = {d for d in dtypes if base.number and _rounds_away(d, model, store.path(base))}
     digest = store.record(key).digest if key.number else None
@@ -54,7 +55,7 @@ async def judge_stored(
             "verify reads no GGUF file: make the original the graph's model, and the GGUF a "
             "pool's; or pass `against`"
         )
-    base = base_key(store.base_of(key))
+    base = store.base_of(key).key
     weights = store.path(base) if base.number else None
     adapter = store.path(key) if key.number and key != base else None
     return await runtime.run_apart(_judge_by_reference, model, weights, adapter, evidence)
@@ -108,7 +109,7 @@ def _rounds_away(dtype: str | None, original: ModelInfo, trained: Path) -> bool:
         return False
     kind = getattr(torch, dtype)
     before = in_folder(original.folder())
-    after = in_folder(trained)
+    after = Stored.read(trained).tensors(trained)
     names = sorted(name for name in after.keys() & before.keys() if after[name].shape)
     update = lost = 0.0
     for name in names[:: max(1, len(names) // SAMPLED_TENSORS)]:

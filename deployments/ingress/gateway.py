@@ -16,6 +16,7 @@ from deployments.protocol import ReplyStyle, RouterApi
 from deployments.settings import GraphSettings
 from deployments.vocabulary import Vocabulary
 from rollgraph.errors import InvalidAdapter, InvalidRequest, UnknownVersion
+from rollgraph.export.sender import Sender
 from rollgraph.protocol import wire
 from rollgraph.protocol.limits import MAX_DEPTH
 from rollgraph.protocol.wire import Rep, Req, Route
@@ -63,6 +64,7 @@ class Gateway:
         self.weights = self.transport.remote(wire.WEIGHTS).typed(WeightsApi)
         self.listed = {own.model: Gateway(runtime, own) for own in listed}
         self.settings = settings
+        self.sender = Sender()
         self._served: ServedModel | None = None
         self._describing = asyncio.Lock()
 

@@ -12,7 +12,7 @@ from deployments.backends import proof
 from deployments.backends.base import Backend
 from rollgraph.protocol.wire import Disconnected
 from rollgraph.transport.base import retrying
-from weights.adapter import VersionKey, base_key, from_buffer
+from weights.adapter import VersionKey, from_buffer
 from weights.api import Catalog, WeightsApi
 
 IDLE_VERSIONS = 4  # kept in the engine, with their prefix caches, while no work uses them
@@ -45,7 +45,7 @@ class AdapterCache:
         self._catalog = catalog
         new = [VersionKey(p, n) for p, n in catalog.latest.items() if n and known.get(p) != n]
         for version in new[-IDLE_VERSIONS:]:
-            if version != base_key(catalog.base):
+            if version != catalog.bases[version.policy].key:
                 self.ensure(version)
 
     def ensure(self, version: VersionKey) -> bool:

@@ -27,7 +27,6 @@ from rollgraph.process.log import get_logger
 from rollgraph.protocol import wire
 from rollgraph.transport.runtime import Runtime
 from rollgraph.transport.streams import Endpoint
-from weights.adapter import base_key
 from weights.api import WeightsApi, describe_model
 from weights.model.info import ModelInfo, SetupError
 
@@ -185,6 +184,7 @@ class Replica(Endpoint):
     def _serve(self, engine_loop: EngineLoop, loader: WeightLoader, model: ModelInfo) -> None:
         """Let the router's commands reach the engine, through a lender if a trainer shares it."""
         change_weights = loader.obey
+        self._link.on_catalog = loader.note
         if self._pool.shared_weights:
             names = {"model": model.name, "replica": self._info.id}
             lender = Lender(self._graph, self._pool, engine_loop.backend.result(), loader, names)
@@ -211,7 +211,7 @@ class Replica(Endpoint):
         ):
             self._info = replace(self._info, state="dead", error=death)
         adapters = {str(key): digest for key, digest in engine_loop.adapters.digests.items()}
-        bases = {str(base_key(n)): digest for n, digest in self._weight_files.digests.items()}
+        bases = {str(base.key): base.digest for base in self._weight_files.bases}
         return replace(
             self._info,
             weights=engine_loop.weights,

@@ -18,7 +18,7 @@ from deployments.replica.context import within_context
 from deployments.replica.outputs import OutputProcessor
 from rollgraph.errors import PromptTooLong
 from rollgraph.process.log import get_logger
-from weights.adapter import VersionKey
+from weights.adapter import CONFIGURED, VersionKey
 from weights.api import WeightsApi
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ class EngineLoop:
     ) -> None:
         self.backend: Future[Backend] = Future()
         self.backend.set_running_or_notify_cancel()  # a load cannot be called off
-        self.weights: WeightsState = Serving(0)
+        self.weights: WeightsState = Serving(CONFIGURED)
         self.stats: dict[str, int] = {}
         self.outputs = OutputProcessor(tokenizer)
         self.adapters = AdapterCache(self.backend, weights, partial(self._call, self._loaded))

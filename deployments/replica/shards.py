@@ -21,6 +21,7 @@ from deployments.replica.weight_files import WeightFiles
 from deployments.settings import PoolSettings
 from rollgraph.protocol import wire
 from rollgraph.transport.serve import ServeRuntime
+from weights.adapter import Base
 from weights.api import WeightsApi
 from weights.model.info import ModelInfo
 
@@ -55,7 +56,7 @@ class RayShards:
         """The node and the process of each. Raises unless each finds `model` on its node."""
         return await self._gather("describe", model)
 
-    async def fetch(self, base: int) -> None:
+    async def fetch(self, base: Base) -> None:
         await self._gather("fetch", base)
 
     def start(self, create: Callable[[int], Any]) -> None:
@@ -91,7 +92,6 @@ class _Shard:
     def __init__(self, app: str, suffix: str) -> None:
         weights = ServeRuntime(app).remote(wire.WEIGHTS + suffix).typed(WeightsApi)
         self._weight_files = WeightFiles(weights)
-        self._base = 0
         self._folder: Path | None = None
         self._thread = ThreadPoolExecutor(1)  # an engine belongs to one thread
 
@@ -105,13 +105,12 @@ class _Shard:
     async def call(self, method: str, *args: Any) -> Any:
         return await asyncio.wrap_future(self._thread.submit(getattr(self._part, method), *args))
 
-    async def fetch(self, base: int) -> None:
+    async def fetch(self, base: Base) -> None:
         self._folder = await self._weight_files.fetch(base)
-        self._base = base
 
     async def load_weights(self) -> None:
         await self.call("load", self._folder)
-        self._weight_files.keep_only(self._base)
+        await self._weight_files.trim()
 
     async def ping(self) -> None:
         pass

@@ -1,7 +1,8 @@
 """Obeys the router's commands about a replica's base weights: load another set, or sleep."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Coroutine
 from functools import partial
 
 from deployments.protocol import Ack, Asleep, Load, Serving, Sleep, WeightsCommand, WeightsState
@@ -9,6 +10,8 @@ from deployments.replica.engine_loop import EngineLoop
 from deployments.replica.shards import RayShards
 from deployments.replica.weight_files import WeightFiles
 from rollgraph.errors import RollgraphError
+from weights.adapter import CONFIGURED, Base
+from weights.api import Catalog
 from weights.model.info import ModelInfo
 from weights.text_weights import loadable
 
@@ -28,10 +31,20 @@ class WeightLoader:
         self._weight_files = weight_files
         self._shards = shards
         self._model = model
+        self._bases: dict[str, Base] = {}
+        self._background: set[asyncio.Task[object]] = set()
 
     @property
     def state(self) -> WeightsState:
         return self._engine_loop.weights
+
+    def note(self, catalog: Catalog) -> None:
+        """If its weights have been succeeded, fetch the next while the old work ends."""
+        before, self._bases = self._bases, catalog.bases
+        newest = catalog.newest_base
+        is_due = self.state == Serving(before.get(newest.key.policy, CONFIGURED)) != Serving(newest)
+        if is_due and not self._background:
+            self._in_background(self._weight_files.fetch(newest))
 
     async def obey(self, command: WeightsCommand) -> Ack:
         match command, self.state:
@@ -51,7 +64,7 @@ class WeightLoader:
         if isinstance(state, Serving):
             load_lock.release()
 
-    async def _load(self, base: int) -> Ack:
+    async def _load(self, base: Base) -> Ack:
         try:
             folder = await self._weight_files.fetch(base)
             if folder:
@@ -61,5 +74,15 @@ class WeightLoader:
         except (RollgraphError, OSError) as error:  # the engine has not been touched
             return Ack(str(error))
         await self.change(partial(self._engine.load_weights, folder), Serving(base))
-        self._weight_files.keep_only(base)
+        self._in_background(self._weight_files.trim())
         return Ack()
+
+    def _in_background(self, work: Coroutine[None, None, object]) -> None:
+        """A fetch that fails here fails again in the `Load` that needs it, which reports that."""
+
+        async def run() -> None:
+            with contextlib.suppress(RollgraphError, OSError):
+                await work
+
+        self._background.add(task := asyncio.create_task(run()))
+        task.add_done_callback(self._background.discard)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from rollgraph.errors import RollgraphError
 from rollgraph.transport.base import retrying
 from rollgraph.transport.streams import link_broke, reader_died
-from weights.adapter import VersionKey
+from weights.adapter import Base, VersionKey
 from weights.api import LEASE_S, Catalog, RouterState, Wanted, WeightsApi, adapter_policy
 
 RENEW_S = 10.0
@@ -24,7 +24,7 @@ class Lease:
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     answers: dict[Want, VersionKey | RollgraphError] = field(default_factory=dict)
-    bases: dict[VersionKey, int] = field(default_factory=dict)  # of the versions that it holds
+    bases: dict[VersionKey, Base] = field(default_factory=dict)  # of the versions that it holds
     holders: int = 0
 
 

@@ -14,7 +14,7 @@ from rollgraph.arrays import Array
 from rollgraph.errors import RollgraphError
 from rollgraph.protocol.options import Options, ScoreOptions, Selection
 from rollgraph.types import FinishReason, ImageLayout, Rollout
-from weights.adapter import VersionKey, base_key
+from weights.adapter import CONFIGURED, VersionKey
 from weights.api import Wanted
 
 NO_VERSION = -1  # a request's version number until one is chosen
@@ -129,7 +129,7 @@ class Request:
         self.spec = spec
         self.caller = caller
         self.version = VersionKey(spec.options.policy, NO_VERSION)
-        self.base = 0  # the version whose full weights it runs on
+        self.base = CONFIGURED
         self.samples = [SampleState(self, *numbered) for numbered in enumerate(rollouts)]
         self.waiting = [sample for sample in self.samples if not sample.rollout.finish_reason]
         self.unfinished = len(self.waiting)
@@ -166,7 +166,7 @@ class Request:
         spec = self.spec
         images = spec.image_inputs
         # To an engine, the full weights that it has are version 0.
-        version = base_key(0) if self.version == base_key(self.base) else self.version
+        version = CONFIGURED.key if self.version == self.base.key else self.version
         salt = spec.options.cache_salt
         if isinstance(spec, ScoreSpec):
             [(id, sample)] = attempts.items()

@@ -11,7 +11,7 @@ from rollgraph.errors import RollgraphError, Unavailable
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import Options
 from rollgraph.types import Verdict, Verification
-from weights.adapter import VersionKey, base_key
+from weights.adapter import VersionKey
 from weights.api import Wanted, WeightsApi
 
 PROMPTS = ("Once upon a time", "Question: What is 17 times 3?\nAnswer:", "def mean(values):")
@@ -28,7 +28,7 @@ async def examined(
     async with service.leases.lease([wanted]) as lease:
         if isinstance(key := lease.answers[wanted], RollgraphError):
             raise key
-        yield key, await _gather_evidence(key, base_key(lease.bases[key]), service, weights)
+        yield key, await _gather_evidence(key, lease.bases[key].key, service, weights)
 
 
 async def _gather_evidence(
@@ -44,8 +44,11 @@ async def _gather_evidence(
         error = None
         try:
             sampled = await _sample(service, info.id, key)
-            digests = {now.id: now.digests.get(str(key)) for now in service.fleet.ready_replicas()}
-            digest = digests.get(info.id)
+            digests = {now.id: now.digests for now in service.fleet.ready_replicas()}
+            held = digests.get(info.id, {})
+            # It may have these full weights from another version.
+            is_held = not has_adapter and stored.digest in held.values()
+            digest = stored.digest if is_held else held.get(str(key))
             on_base = await _sample(service, info.id, base) if has_adapter else sampled
         except RollgraphError as cause:
             sampled = on_base = []

@@ -25,7 +25,9 @@ from deployments.protocol import (
     WeightsState,
 )
 from deployments.settings import GraphSettings, PoolSettings
+from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.shared_weights.bridge import locked
+from weights.adapter import CONFIGURED
 from weights.api import Catalog
 from weights.model.info import SetupError
 
@@ -56,12 +58,14 @@ class Lender:
         self._engine = cast(SharingBackend, engine)
         self._loader = loader
         self._taking_back: asyncio.Task[None] | None = None
-        self._newest_base = 0  # the highest that the router has announced
+        self._base = CONFIGURED  # the default policy's
+        self._highest = 0  # of its version numbers that the router has announced
         self._announced = asyncio.Event()
         self.bridge_file = _write_bridge_file(graph, pool, self._engine.describe_weights() | names)
 
     def note(self, catalog: Catalog) -> None:
-        self._newest_base = max(self._newest_base, catalog.base)
+        self._base = catalog.bases[DEFAULT_POLICY]
+        self._highest = max(self._highest, catalog.latest[DEFAULT_POLICY])
         self._announced.set()
 
     async def obey(self, command: WeightsCommand) -> Ack:
@@ -83,10 +87,11 @@ class Lender:
         state: WeightsState = Dirty()
         if made:
             # A router that has not heard of the version yet would order the one before.
-            while self._newest_base < made:
+            while self._highest < made:
                 self._announced.clear()
                 await self._announced.wait()
-            state = Asleep(made) if asleep else Serving(made)
+            if self._base.key == (DEFAULT_POLICY, made):  # Otherwise newer weights have come.
+                state = Asleep(self._base) if asleep else Serving(self._base)
         await self._loader.change(lambda: None, state)
 
 

@@ -14,6 +14,7 @@ from deployments.protocol import Asleep, Command, Lend, Lent, Serving, WeightsCo
 from rollgraph.errors import InvalidRequest, Unavailable
 from rollgraph.protocol.wire import Disconnected, Loan, StepRequest
 from rollgraph.transport.base import retrying
+from weights.adapter import Base
 
 Hold = Callable[[bool], AbstractAsyncContextManager[Callable[[], bool]]]
 """Holds work back, and aborts accepted work if told to. It yields a test of whether all is held."""
@@ -25,7 +26,7 @@ class Replica(Protocol):
     id: str
     weights: WeightsState
     changing: WeightsCommand | None
-    failed_base: int | None
+    failed_base: Base | None
     bridge_file: str | None
 
     @property
@@ -41,7 +42,7 @@ class Fleet(Protocol):
     """The part of the router's `Fleet` that a step uses."""
 
     @property
-    def latest_base(self) -> int: ...
+    def default_base(self) -> Base: ...
 
     @property
     def replicas(self) -> Sequence[Replica]: ...
@@ -68,7 +69,9 @@ class SharedStep:
         replica = await self._find(replica.id)
         version = None
         if self._sharing == "announced" and isinstance(replica.weights, Serving | Asleep):
-            version = replica.weights.base
+            # Several versions may have the same weights.
+            base = self._fleet.default_base
+            version = (base if base == replica.weights.base else replica.weights.base).key.number
         return Loan(replica.id, str(replica.bridge_file), version)
 
     async def begin(self, request: StepRequest) -> None:
@@ -100,7 +103,7 @@ class SharedStep:
 
     async def _settle(self, replica: Replica, may_be_lent: bool) -> None:
         def is_settled() -> bool:
-            latest = self._fleet.latest_base
+            latest = self._fleet.default_base
             current = replica.weights == Serving(latest) or isinstance(replica.weights, Asleep)
             if not replica.ready or (current and not replica.changing and not self._in_step):
                 return True

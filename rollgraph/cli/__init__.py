@@ -59,6 +59,7 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     weights.rollback,
     weights.status,
     weights.verify,
+    weights.unpack,
     worker,
     check,
 )

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import operator
+import os
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -119,6 +121,15 @@ def verify(
         print_table(head, map(_report_row, reports))
     if not all(report.ok for report in reports):
         raise typer.Exit(1)
+
+
+def unpack(
+    folder: Annotated[Path, typer.Argument(help="A version's folder under state_dir.")],
+    out: Annotated[Path, typer.Argument(help="The folder to make.")],
+) -> None:
+    """Write a stored version of full weights as a checkpoint that transformers opens."""
+    # -P keeps the working directory off the import path: it may have a weights.py of its own.
+    os.execv(sys.executable, [sys.executable, "-P", "-m", "weights.checkpoint", folder, out])
 
 
 def _version_row(version: Version) -> tuple[object, ...]:

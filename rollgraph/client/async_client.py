@@ -19,6 +19,7 @@ from rollgraph.client.prompts import (
 from rollgraph.client.submit import AsyncGroupFuture, Submitter
 from rollgraph.errors import InvalidRequest, Unavailable
 from rollgraph.export import adapters, checkpoints, values
+from rollgraph.export.sender import Sender
 from rollgraph.process.forks import PerProcess
 from rollgraph.protocol import wire
 from rollgraph.protocol.options import DEFAULT_POLICY, Options, ScoreOptions, Selection, parse
@@ -47,6 +48,7 @@ class AsyncClient:
         """There is a transport for each model, the graph's default first."""
         self._transports = transports
         self._transport = next(iter(transports.values()))
+        self._sender = Sender()
         self.url = self._transport.url
         self.max_model_len = context
         self._defaults = defaults
@@ -251,8 +253,8 @@ class AsyncClient:
         expected = None if expect_latest is None else _integer(expect_latest, "expect_latest")
         head = *self._model_and_policy(model, policy), uuid.uuid4().hex, plain, expected
         if isinstance(exported, checkpoints.Checkpoint):
-            return await exported.send(
-                partial(self._call, model=model), wire.NewVersionRequest(*head)
+            return await self._sender.send(
+                exported, partial(self._call, model=model), wire.NewVersionRequest(*head)
             )
         return await self._call(wire.PUBLISH, wire.PublishRequest(*head, *exported), model)
 

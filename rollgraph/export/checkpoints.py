@@ -1,15 +1,13 @@
-"""Reads full weights from whatever `publish` was given, and sends the tensors that are new.
+"""Reads full weights from whatever `publish` was given.
 
 Only a few tensors and one chunk are ever copied at a time.
 """
 
-import asyncio
-import hashlib
 import json
 import os
 import re
 import sys
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -17,16 +15,16 @@ from typing import Any
 import numpy as np
 
 from rollgraph import private_api
-from rollgraph.errors import InvalidAdapter, Unavailable
+from rollgraph.errors import InvalidAdapter
 from rollgraph.export import adapter_folders
 from rollgraph.export.values import check_whole, is_mlx_module, plain_config
-from rollgraph.protocol import folders, wire
+from rollgraph.protocol import folders
 from rollgraph.protocol.folders import INDEX_FILE, WEIGHTS_FILE, Checked
+from rollgraph.protocol.patches import digest_of
 from rollgraph.protocol.tensors import Buffer, split
 from rollgraph.protocol.wire import Piece, Recipe, TensorInfo
 
 CHUNK_BYTES = 16 << 20
-MAX_ROUNDS = 4  # of uploads: a restart of the weights actor loses a round
 
 WRAPPERS = re.compile(
     r"^(module\.)+|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
@@ -49,16 +47,16 @@ class Checkpoint:
         self.config = config
         self.manifest = []
         self._tensors = tensors
-        self._read = lru_cache(1)(lambda name: tensors[name][2]())
+        self.read = lru_cache(1)(lambda name: tensors[name][2]())
         for name, (stored_as, shape, _) in sorted(tensors.items()):
             dtype: Any = _DTYPES.get(stored_as, stored_as)
             if dtype not in _DTYPES.values():
                 raise InvalidAdapter(f"{name} has type {dtype}; weights have {', '.join(_DTYPES)}")
-            digest = (digests or {}).get(name) or hashlib.sha256(self._read(name).data).hexdigest()
+            digest = (digests or {}).get(name) or digest_of(self.read(name))
             self.manifest.append(TensorInfo(name, dtype, tuple(shape), digest))
 
     def gather(self, pieces: list[Piece]) -> Buffer:
-        return np.concatenate([self._read(name)[start:end] for name, start, end in pieces])
+        return np.concatenate([self.read(name)[start:end] for name, start, end in pieces])
 
     def remade(self, recipes: list[Recipe]) -> "Checkpoint":
         """The same weights, under other names and with their experts fused or apart."""
@@ -83,33 +81,15 @@ class Checkpoint:
                 digests[recipe.name] = source.digest
         return Checkpoint(tensors, self.config, digests)
 
-    async def send(self, call: Callable[..., Awaitable[Any]], head: wire.NewVersionRequest) -> int:
-        """Returns the version's number. `call` takes a route and its request."""
-        offer = wire.OfferRequest(**vars(head), manifest=self.manifest, config=self.config)
-        for _ in range(MAX_ROUNDS):
-            reply: wire.OfferReply = await call(wire.OFFER, offer)
-            if reply.recipes:
-                remade = await asyncio.to_thread(self.remade, reply.recipes)
-                return await remade.send(call, head)
-            while reply.version is None and not reply.missing:  # It is not this upload's turn yet.
-                reply = await call(wire.OFFER, offer)
-            if reply.version is not None:
-                return reply.version
-            missing = set(reply.missing)
-            for pieces in chunks(tensor for tensor in self.manifest if tensor.name in missing):
-                data = await asyncio.to_thread(self.gather, pieces)
-                await call(wire.UPLOAD, wire.UploadRequest(head.request_id, pieces, data))
-        raise Unavailable("nothing was stored: the weights actor kept losing the upload")
 
-
-def chunks(tensors: Iterable[TensorInfo]) -> Iterator[list[Piece]]:
-    """Small tensors share a chunk, and a large one spans several."""
+def chunks(sizes: Mapping[str, int]) -> Iterator[list[Piece]]:
+    """Small tensors or files share a chunk, and a large one spans several."""
     pieces, room = list[Piece](), CHUNK_BYTES
-    for tensor in tensors:
+    for name, size in sizes.items():
         start = 0
-        while start < tensor.size:
-            end = min(tensor.size, start + room)
-            pieces.append((tensor.name, start, end))
+        while start < size:
+            end = min(size, start + room)
+            pieces.append((name, start, end))
             start, room = end, room - (end - start)
             if not room:
                 yield pieces

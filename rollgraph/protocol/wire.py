@@ -209,7 +209,7 @@ class TensorInfo:
     name: str
     dtype: Literal["F32", "F16", "BF16"]
     shape: tuple[int, ...]
-    digest: str  # the SHA-256 of its bytes
+    digest: str  # of its bytes, by `patches.hasher`
 
     @property
     def size(self) -> int:
@@ -220,12 +220,36 @@ Piece = tuple[str, int, int]
 """Part of a tensor: its name, and the start and the end in bytes."""
 
 
+PATCHES = ""  # the name in a `Piece` of an upload's patches, which travel end to end
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Where a tensor's patch is among them, and the digests that it leads from and to."""
+
+    before: str
+    after: str
+    start: int
+    end: int
+
+
+@dataclass
+class Changes:
+    """The patches of one upload, by tensor."""
+
+    patches: dict[str, Patch] = field(default_factory=dict)
+    size: int = 0
+    digest: str = ""
+
+
 @dataclass
 class OfferRequest(NewVersionRequest):
     """Full weights. It is sent again after each round of uploads, until it makes a version."""
 
     manifest: list[TensorInfo]
     config: dict[str, Any] | None
+    earlier: dict[str, str] = field(default_factory=dict)  # digests that it can patch from
+    changes: Changes | None = None  # once it has uploaded the patches
 
 
 @dataclass
@@ -243,6 +267,7 @@ class OfferReply:
     version: int | None = None
     recipes: list[Recipe] = field(default_factory=list)  # The sender is to offer these instead.
     missing: list[str] = field(default_factory=list)
+    patchable: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -344,6 +344,7 @@ def brisk():
         patch.setattr("deployments.replica.link.REPORT_GAP_S", 0.002)
         patch.setattr("deployments.replica.outputs.QUIET_S", 0)
         patch.setattr("deployments.router.leases.RELEASE_GAP_S", 0.01)
+        patch.setattr("deployments.router.fleet.weight_sync.LINGER_S", 1)
         patch.setattr("deployments.router.deployment.REVIEW_S", 0.1)
         patch.setattr("rollgraph.client.connect.POLL_S", 0.02)
         patch.setattr("rollgraph.transport.streams.LIVENESS_CHECK_S", 0.1)

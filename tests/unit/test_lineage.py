@@ -20,10 +20,11 @@ from deployments.config import load
 from deployments.settings import resolve
 from rollgraph import InvalidAdapter, Unavailable
 from rollgraph.export import adapters, checkpoints
+from rollgraph.export.sender import Sender
 from rollgraph.protocol import wire
 from tests.support import hub, memory, models
 from tests.support.engines import need
-from weights.adapter import VersionKey, base_key
+from weights.adapter import VersionKey
 from weights.model.describe import describe
 from weights.publishing.full_weights import FullWeightsPublisher
 from weights.publishing.publisher import Publisher
@@ -46,7 +47,9 @@ class Desk:
         """Returns the number of the base that the new version runs on."""
         head = wire.NewVersionRequest(None, "default", uuid.uuid4().hex, {}, None)
         if full := checkpoints.read(source, config):
-            sending = full.send(lambda route, r: getattr(self._full_weights, route.method)(r), head)
+            sending = Sender().send(
+                full, lambda route, r: getattr(self._full_weights, route.method)(r), head
+            )
         else:
             config, tensors = adapters.export(source, config)
             request = wire.PublishRequest(**vars(head), config=config, tensors=tensors)
@@ -54,7 +57,7 @@ class Desk:
         return self.store.record(VersionKey("default", asyncio.run(sending))).base
 
     def folder(self, number):
-        return self.store.path(base_key(number))
+        return self.store.path(VersionKey("default", number))
 
 
 @pytest.fixture(scope="module")

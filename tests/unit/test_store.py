@@ -20,7 +20,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from rollgraph import InvalidRequest, Unavailable, UnknownVersion
 from rollgraph.protocol.wire import NewVersionRequest
 from tests.support import memory
-from weights.adapter import VersionKey
+from weights.adapter import CONFIGURED, VersionKey
 from weights.api import LEASE_S
 from weights.model.info import SetupError
 from weights.store.versions import VersionStore
@@ -31,7 +31,7 @@ KEEP = 2
 
 def open_store(state_dir, source="model", fingerprint="fingerprint", run="only", resume=True):
     settings = SimpleNamespace(
-        state_dir=state_dir, source=source, run=run, resume=resume, keep_versions=KEEP
+        state_dir=state_dir, source=source, run=run, resume=resume, keep_versions=KEEP, keep_gb=1
     )
     store = VersionStore(memory.Runtime(None), settings, fingerprint)
     store.record_run()
@@ -49,7 +49,7 @@ def contents(key):
 async def add(store, key):
     request = NewVersionRequest(None, key.policy, "id", {}, None)
     async with store.transaction():
-        assert await store.add_adapter(request, {"r": 1}, contents(key), 0) == key.number
+        assert await store.add_adapter(request, {"r": 1}, contents(key), CONFIGURED) == key.number
 
 
 class Crash(BaseException):
@@ -183,7 +183,7 @@ def test_metadata_comes_back_as_json_wrote_it(tmp_path):
     metadata = {"loss": float("inf"), "deep": json.loads("[" * 220 + "]" * 220), "text": "\ud800"}
     store = open_store(tmp_path)
     request = NewVersionRequest(None, "default", "id", metadata, None)
-    asyncio.run(store.add_adapter(request, {}, contents("a"), 0))
+    asyncio.run(store.add_adapter(request, {}, contents("a"), CONFIGURED))
     close(store)
     [record] = open_store(tmp_path).versions("default")
     assert (record.metadata, record.error) == (metadata, None)
@@ -215,7 +215,7 @@ def test_the_folder_is_locked_and_carries_a_format(tmp_path, monkeypatch):
     with pytest.raises(SetupError, match="state_dir is in use"):
         open_store(tmp_path)
     close(store)
-    assert json.loads((store.root / "format.json").read_text())["format"] == 1
-    (store.root / "format.json").write_text('{"format": 2}')
-    with pytest.raises(SetupError, match="has format 2"):
+    assert json.loads((store.root / "format.json").read_text())["format"] == 2
+    (store.root / "format.json").write_text('{"format": 3}')
+    with pytest.raises(SetupError, match="has format 3"):
         open_store(tmp_path)

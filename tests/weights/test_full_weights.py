@@ -22,7 +22,7 @@ from tests.support import memory, models
 from tests.support.engines import ALL, SMALL_VLLM, need
 from tests.support.faults import FaultyReplica
 from tests.support.graphs import eventually, pool
-from tests.support.models import assert_spans_true, assert_true_to, ids
+from tests.support.models import TOLERANCE, assert_spans_true, assert_true_to, gap, ids, logprobs
 
 NORM = "model.norm.weight"
 
@@ -124,14 +124,36 @@ def test_adapters_run_on_the_base_that_they_record(full, tiny):
         assert_served(client, adapter, tiny.retrained(1), policy=policy)
     first, *_, last = client.versions()
     assert (first.number, last.base, last.base_digest) == (base, base, first.digest)
-    for change in (
-        lambda: client.publish(tiny.retrained(2)),
-        lambda: client.delete_policy("default"),
-    ):
-        with pytest.raises(InvalidAdapter, match="would break the policy 'other'"):
-            change()
-    with pytest.raises(InvalidAdapter, match="would break the policy 'default'"):
-        client.publish(tiny.retrained(2), policy="other")
+    client.pin(last.number)
+    client.publish(tiny.retrained(2))
+    client.rollback(last.number)
+    assert_served(client, adapter, tiny.retrained(2))
+    client.unpin(last.number)
+    client.delete_policy("default")
+    assert_served(client, adapter, tiny.retrained(1), policy="other")
+
+
+def test_any_policy_takes_full_weights_and_a_new_one_starts_on_the_configured(full, tiny):
+    client = full.client
+    client.publish(tiny.retrained(1))
+    number = client.publish(tiny.retrained(2), policy="second")
+    client.publish(tiny.adapter(1), policy="lora")
+    adapter = on_top(tiny.new_retrained(2), 0)
+    client.publish(adapter, policy="on-second")
+    [version] = client.versions(policy="on-second")
+    assert (version.base_policy, version.base) == ("second", number)
+    expected = {
+        "default": tiny.retrained(1),
+        "second": tiny.retrained(2),
+        "lora": tiny.adapter(1),
+        "on-second": adapter,
+    }
+    calls = {name: client.submit(ids(9), n=2, max_tokens=3, policy=name) for name in expected}
+    [reference] = client.score([ids(9)], version=0)
+    assert gap(reference.logprobs, logprobs(tiny.base, ids(9)[:1], ids(9)[1:])) < TOLERANCE
+    for name, weights in expected.items():
+        assert_true_to(weights, calls[name].result(100), unlike=tiny.base)
+    assert {report.verdict for report in client.verify(policy="second")} == {"ok"}
 
 
 def test_only_changed_tensors_travel_and_in_bounded_chunks(full, tiny, monkeypatch):
@@ -217,9 +239,10 @@ def test_a_refused_update_leaves_the_last_good_version(full, tiny, root):
 
 
 def test_a_tensor_damaged_on_disk_is_never_served(full, tiny):
+    """The weights are new, since a replica that had them already would not read the disk."""
     client = full.client
     client.sleep()
-    number = client.publish(tiny.retrained(1))
+    number = client.publish(tiny.retrained(7))
     [folder] = full.state_dir.glob(f"*/default/v{number:06d}")
     index = json.loads((folder / "model.safetensors.index.json").read_text())
     file = folder / index["weight_map"][NORM]
@@ -231,8 +254,8 @@ def test_a_tensor_damaged_on_disk_is_never_served(full, tiny):
         future.result(60)
     with pytest.raises(UnknownVersion, match=f"damaged: {NORM}"):
         client.generate(["a"])
-    client.publish(tiny.retrained(1))
-    assert_served(client, tiny.retrained(1), tiny.base)
+    client.publish(tiny.retrained(7))
+    assert_served(client, tiny.retrained(7), tiny.base)
 
 
 def test_prime_rls_update_from_a_folder(full, tiny, root, tmp_path):

@@ -12,6 +12,7 @@ from rollgraph.errors import InvalidAdapter, RollgraphError
 from rollgraph.export import adapter_folders, values
 from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.protocol.wire import NewVersionRequest, PublishRequest
+from weights.adapter import CONFIGURED
 from weights.model.info import SetupError
 from weights.publishing.publisher import Publisher
 
@@ -36,7 +37,7 @@ class ConfiguredAdapters:
         try:
             adapter = _export(source)
             async with self._store.transaction():
-                await self._publisher.add_adapter(request, adapter, base=0)
+                await self._publisher.add_adapter(request, adapter, CONFIGURED)
         except Exception as error:  # The hub's errors have no one base class.
             raise SetupError(f"adapter {source!r} cannot be used: {error}") from error
 

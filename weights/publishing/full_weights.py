@@ -3,17 +3,17 @@
 import asyncio
 import contextlib
 import shutil
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from functools import partial
 from pathlib import Path
 
-from rollgraph.errors import InvalidAdapter
+from rollgraph.errors import InvalidAdapter, Unavailable, UnknownVersion
 from rollgraph.export import checkpoints
 from rollgraph.protocol import wire
-from rollgraph.protocol.options import DEFAULT_POLICY
-from rollgraph.protocol.tensors import Buffer
-from weights.checkpoint import CheckpointWriter
-from weights.disk import as_unavailable, uninterrupted, with_retries
+from weights.adapter import VersionKey
+from weights.checkpoint.manifest import Manifest
+from weights.checkpoint.writer import CheckpointWriter, Parent
+from weights.disk import as_unavailable, uninterrupted
 from weights.publishing.publisher import Publisher
 from weights.publishing.uploads import Uploads
 
@@ -37,22 +37,24 @@ class FullWeightsPublisher:
         async with self._step_of(upload_id):
             if made_before := self._publisher.check_request(request):
                 return wire.OfferReply(made_before)
-            self._check_policy(request.policy)
+            self._check_model()
             offered = request.manifest
             recipes = await asyncio.to_thread(self._layout.recipes, offered, request.config)
             if {(r.name, r.shape) for r in recipes} != {(t.name, t.shape) for t in offered}:
                 return wire.OfferReply(recipes=recipes)
             manifest = await asyncio.to_thread(self._layout.complete, offered)
             changed = self._store.changed
-            earlier = self._stored_folders()
-            writer = await asyncio.to_thread(self._uploads.open, upload_id, manifest, earlier)
+            start = partial(self._start, self._stored_keys(), request.earlier)
+            opening = upload_id, manifest, request.changes, start
+            writer = await asyncio.to_thread(self._uploads.open, *opening)
             if writer is None:  # It is not its turn. An empty reply has the sender offer again.
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(changed.wait(), TURN_WAIT_S)
                 return wire.OfferReply()
             await asyncio.to_thread(self._layout.fill, writer)
-            if missing := writer.missing:
-                return wire.OfferReply(missing=[tensor.name for tensor in missing])
+            missing = [tensor.name for tensor in writer.missing]
+            if missing or writer.patchable:
+                return wire.OfferReply(missing=missing, patchable=list(writer.patchable))
             return wire.OfferReply(await self._complete(request, writer))
 
     async def upload(self, request: wire.UploadRequest) -> None:
@@ -64,12 +66,12 @@ class FullWeightsPublisher:
         if self._uploads:
             await asyncio.to_thread(self._uploads.drop_idle, ABANDONED_S)
 
-    async def add_copy(self, request: wire.NewVersionRequest, base: int) -> int:
-        """Store earlier full weights, or the base model, again, in the caller's transaction."""
-        self._check_policy(request.policy)
+    async def add_copy(self, request: wire.NewVersionRequest, key: VersionKey) -> int:
+        """Store a version's full weights again, in the caller's transaction."""
+        self._check_model()
         folder = self._store.scratch_path()
         try:
-            writer = await asyncio.to_thread(self._copy, base, folder)
+            writer = await asyncio.to_thread(self._copy, self._stored_keys(), key, folder)
             return await self._store.add_full_weights(request, writer)
         finally:
             await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
@@ -80,18 +82,11 @@ class FullWeightsPublisher:
             if made_before := self._publisher.check_request(request):
                 await asyncio.to_thread(self._uploads.drop, request.request_id)
                 return made_before
-            self._check_policy(request.policy)
+            self._check_model()
             await asyncio.to_thread(self._uploads.take, request.request_id)
             return await self._store.add_full_weights(request, writer)
 
-    def _check_policy(self, policy: str) -> None:
-        if policy != DEFAULT_POLICY:
-            raise InvalidAdapter(
-                f"full weights under {policy!r} would break the policy {DEFAULT_POLICY!r}: "
-                "publish them to that one",
-                "policy",
-            )
-        self._store.check_base_may_change()
+    def _check_model(self) -> None:
         if self._publisher.model.quantized:
             raise InvalidAdapter("the graph's model is quantized, and takes only adapters")
         if pools := self._publisher.settings.own_copies:
@@ -107,22 +102,39 @@ class FullWeightsPublisher:
             await asyncio.to_thread(self._uploads.drop, upload_id)
             raise
 
-    def _stored_folders(self) -> list[Path]:
-        return [self._store.path(record.key) for record in self._store.full_versions()]
+    def _stored_keys(self) -> list[VersionKey]:
+        return [record.key for record in self._store.full_versions()]
 
-    def _copy(self, base: int, folder: Path) -> CheckpointWriter:
-        """It links to the tensors that are stored, and copies the others."""
-        gather: Callable[[list[wire.Piece]], Buffer]
-        if base:
-            manifest = self._store.read_manifest(base)
-            gather = partial(self._store.read_pieces, base, manifest)
-        else:
-            original = checkpoints.from_folder(self._publisher.model.folder())
-            manifest = self._layout.manifest(original.manifest)
-            gather = partial(with_retries, original.gather)
-        writer = CheckpointWriter(folder, manifest, self._stored_folders())
-        if base:  # A tensor that could not be linked to may be a damaged one.
-            self._store.check_tensors(base, writer.missing)
-        for pieces in checkpoints.chunks(writer.missing):
-            writer.write(pieces, gather(pieces))
+    def _start(
+        self, keys: list[VersionKey], before: dict[str, str], folder: Path, manifest: Manifest
+    ) -> CheckpointWriter:
+        folders = [self._store.path(key) for key in keys]
+        return CheckpointWriter(folder, manifest, folders, self._parent(keys, before, manifest))
+
+    def _parent(
+        self, keys: list[VersionKey], before: dict[str, str], manifest: Manifest
+    ) -> Parent | None:
+        """The newest version that has what the sender had before, unless a whole copy is due."""
+        # A sender keeps no earlier form of float32 tensors, and some 16-bit models have a few.
+        narrow = [one for one in manifest.tensors if one.dtype != "F32"]
+        wanted = {(one.name, before.get(one.name, one.digest)) for one in narrow}
+        for key in keys if wanted else ():
+            with contextlib.suppress(UnknownVersion, Unavailable):  # It is gone, or damaged.
+                stored = self._store.read_checkpoint(key)
+                if not wanted <= {(one.name, one.digest) for one in stored.manifest.tensors}:
+                    continue
+                # Both limits bound what a new replica has to fetch and apply.
+                is_due = len(stored.steps) + 1 >= self._publisher.settings.whole_copy_every
+                patched = sum(changes.size for changes in stored.steps.values())
+                if is_due or patched > sum(one.size for one in manifest.tensors) / 2:
+                    return None
+                return Parent(self._store.path(key), stored, before)
+        return None
+
+    def _copy(self, keys: list[VersionKey], key: VersionKey, folder: Path) -> CheckpointWriter:
+        """It links to the files that are stored, and copies the tensors that it cannot link to."""
+        writer = self._start(keys, {}, folder, self._store.read_checkpoint(key).manifest)
+        self._store.check_tensors(key, writer.missing)  # Damage may be the reason.
+        for pieces in checkpoints.chunks({one.name: one.size for one in writer.missing}):
+            writer.write(pieces, self._store.read_tensors(key, pieces))
         return writer

@@ -11,7 +11,7 @@ from rollgraph.process import imports
 from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.protocol.tensors import Buffer, unpack
 from rollgraph.protocol.wire import NewVersionRequest, PublishRequest
-from weights.adapter import to_buffer
+from weights.adapter import Base, to_buffer
 from weights.api import UNVERSIONED, Refusal
 from weights.config import Settings
 from weights.disk import uninterrupted
@@ -28,7 +28,7 @@ class _Checked(NamedTuple):
 
     config: dict[str, Any]
     buffer: Buffer
-    base: int  # the version whose full weights it was made on
+    base: Base  # the weights that it was made on
 
 
 class Publisher:
@@ -54,10 +54,10 @@ class Publisher:
         async with self.store.transaction():
             if made_before := self.check_request(request):
                 return made_before
-            base = self.store.current_base(request.run)
+            base = self.store.current_base(request.policy, request.run)
             return await self.add_adapter(request, (request.config, request.tensors), base)
 
-    async def add_adapter(self, request: NewVersionRequest, adapter: Export, base: int) -> int:
+    async def add_adapter(self, request: NewVersionRequest, adapter: Export, base: Base) -> int:
         """Check and store, in the caller's transaction. The adapter itself may overrule `base`."""
         checked = await asyncio.to_thread(self._check_adapter, *adapter, base)
         return await self.store.add_adapter(request, *checked)
@@ -87,7 +87,7 @@ class Publisher:
             )
         return None
 
-    def _check_adapter(self, config: dict[str, Any], tensors: Buffer, usual_base: int) -> _Checked:
+    def _check_adapter(self, config: dict[str, Any], tensors: Buffer, usual_base: Base) -> _Checked:
         if len(tensors) > self.settings.max_adapter_bytes:
             raise InvalidAdapter(f"the adapter has {len(tensors) >> 20} MB, over max_adapter_mb")
         matrices, _ = unpack(tensors)

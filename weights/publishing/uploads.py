@@ -4,16 +4,20 @@ import math
 import shutil
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollgraph.protocol.tensors import Buffer
-from rollgraph.protocol.wire import Piece
-from weights.checkpoint import CheckpointWriter, Manifest
+from rollgraph.protocol.wire import Changes, Piece
+from weights.checkpoint.manifest import Manifest
+from weights.checkpoint.writer import CheckpointWriter
 from weights.store.versions import VersionStore
 
 MAX_UPLOADS = 4  # Each takes the disk space of a model. Others wait for their turn.
 IDLE_S = 60.0  # A sender that is silent for so long loses its turn to one that waits.
+
+Start = Callable[[Path, Manifest], CheckpointWriter]
 
 
 @dataclass
@@ -35,7 +39,9 @@ class Uploads:
     def __len__(self) -> int:
         return len(self._uploads)
 
-    def open(self, id: str, manifest: Manifest, earlier: list[Path]) -> CheckpointWriter | None:
+    def open(
+        self, id: str, manifest: Manifest, changes: Changes | None, start: Start
+    ) -> CheckpointWriter | None:
         """None if it has to wait for its turn. An upload that is complete stays until `drop`."""
         with self._admitting:
             if id not in self._uploads and len(self._uploads) >= MAX_UPLOADS:
@@ -47,8 +53,10 @@ class Uploads:
         with upload.lock:
             if not upload.writer or upload.writer.manifest != manifest:
                 shutil.rmtree(upload.folder, ignore_errors=True)
-                upload.writer = CheckpointWriter(upload.folder, manifest, earlier)
-            if upload.writer.missing:
+                upload.writer = start(upload.folder, manifest)
+            if changes:
+                upload.writer.take_changes(changes)
+            if upload.writer.missing or upload.writer.patchable:
                 upload.idle_since = time.monotonic()
             return upload.writer
 

@@ -17,17 +17,20 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from rollgraph.process.log import get_logger
-from rollgraph.protocol.options import invalid
+from rollgraph.protocol.folders import read_file
+from rollgraph.protocol.options import DEFAULT_POLICY, invalid
 from rollgraph.protocol.tensors import Buffer
 from rollgraph.protocol.wire import Piece, TensorInfo
 from weights.adapter import VersionKey
-from weights.checkpoint import CheckpointWriter, Manifest, fault_in
-from weights.disk import MISSING, with_retries
+from weights.checkpoint.manifest import fault_in
+from weights.checkpoint.stored import Stored
+from weights.checkpoint.writer import CheckpointWriter
+from weights.disk import MISSING, sync, with_retries
 from weights.model.info import SetupError
 from weights.store.records import Policy, Record
 from weights.store.runs import Run
 
-FORMAT = 1
+FORMAT = 2  # It only adds to format 1, so the one step from that is the new number.
 FORMAT_FILE = "format.json"
 RUNS_FILE = "runs.json"
 POLICY_FILE = "policy.json"
@@ -67,6 +70,7 @@ class _VersionFile(BaseModel):
     base_fingerprint: str
     base: int
     base_digest: str
+    base_policy: str = DEFAULT_POLICY
     request_id: str
     metadata: dict[Any, Any]
     created: float = 0
@@ -84,10 +88,10 @@ class StateFolder:
             self.root.mkdir(parents=True, exist_ok=True)
             self._lock = (self.root / ".lock").open("a")
             self._acquire_lock()
-            self._check_format()
+            found = self._check_format()
             shutil.rmtree(self._scratch, ignore_errors=True)  # what a crash left half done
             self._scratch.mkdir()
-            if not (self.root / FORMAT_FILE).exists():
+            if found != FORMAT:
                 self._replace(self.root / FORMAT_FILE, _FormatFile(format=FORMAT, model=source))
 
     def close(self) -> None:
@@ -115,11 +119,10 @@ class StateFolder:
 
     def write_full_weights(self, record: Record, writer: CheckpointWriter) -> None:
         """The same, for full weights, which are their own base."""
-        record.base = record.key.number
+        record.base_policy, record.base = record.key
         record.digest = record.base_digest = writer.manifest.digest
         try:
-            for file in writer.finish():
-                _sync(file)
+            writer.finish()
             self._commit(record, writer.folder, writer.manifest.config.encode())
         finally:
             shutil.rmtree(writer.folder, ignore_errors=True)
@@ -127,7 +130,7 @@ class StateFolder:
     def write_policy(self, policy: Policy) -> None:
         folder = self.root / _slug(policy.name)
         folder.mkdir(exist_ok=True)
-        _sync(self.root)
+        sync(self.root)
         content = _PolicyFile(name=policy.name, deleted_through=policy.deleted_through)
         self._replace(folder / POLICY_FILE, content)
 
@@ -136,7 +139,7 @@ class StateFolder:
             (self.path(key) / PIN_FILE).touch()
         else:
             (self.path(key) / PIN_FILE).unlink(missing_ok=True)
-        _sync(self.path(key))
+        sync(self.path(key))
 
     def write_runs(self, runs: list[Run]) -> None:
         with _setting_up():
@@ -171,24 +174,29 @@ class StateFolder:
                 raise Damaged(f"{folder / WEIGHTS_FILE} is damaged: its digest has changed")
             return json.loads(config), buffer
 
-    def read_manifest(self, record: Record) -> Manifest:
+    def read_checkpoint(self, record: Record) -> Stored:
         with self._reading(record) as folder:
-            manifest = Manifest.read(folder)
-            self._check_version_file(record, manifest.config.encode(), "config.json")
-            if manifest.digest != record.digest:
+            stored = Stored.read(folder)
+            self._check_version_file(record, stored.manifest.config.encode(), "config.json")
+            if stored.manifest.digest != record.digest:
                 raise Damaged(f"{folder} is damaged: its list of tensors has changed")
-            manifest.check_sizes(folder)
-            return manifest
+            stored.check_sizes(folder)
+            return stored
 
-    def read_pieces(self, record: Record, manifest: Manifest, pieces: list[Piece]) -> Buffer:
+    def read_tensors(self, record: Record, stored: Stored, pieces: list[Piece]) -> Buffer:
         with self._reading(record) as folder:
-            return manifest.gather(folder, pieces)
+            return stored.gather(folder, pieces)
 
-    def check_tensors(self, record: Record, tensors: list[TensorInfo]) -> None:
+    def read_files(self, record: Record, pieces: list[Piece]) -> Buffer:
         with self._reading(record) as folder:
-            for tensor in tensors:
-                if fault := fault_in(folder, tensor):
-                    raise Damaged(f"{folder} is damaged: {tensor.name} {fault}")
+            parts = [read_file(folder / name, start, end) for name, start, end in pieces]
+            return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def check_tensors(self, record: Record, stored: Stored, tensors: list[TensorInfo]) -> None:
+        with self._reading(record) as folder:
+            for name in (tensor.name for tensor in tensors):
+                if fault := fault_in(folder / stored.file(name), stored.source(name)):
+                    raise Damaged(f"{folder} is damaged: {name} {fault}")
 
     def _commit(self, record: Record, scratch: Path, config: bytes) -> None:
         content = _VersionFile(
@@ -202,10 +210,11 @@ class StateFolder:
             self.write_policy(Policy(record.key.policy))
         # It is not indented: deeply nested metadata would take many times its size.
         _write(scratch / VERSION_FILE, json.dumps(dict(content)).encode())
-        _sync(scratch)
+        record.files = _files(scratch)
+        sync(scratch)
         scratch.rename(final)
         try:
-            _sync(final.parent)
+            sync(final.parent)
         except OSError:  # The caller is told that it failed, so it must not come back.
             final.rename(scratch)
             raise
@@ -255,7 +264,8 @@ class StateFolder:
         shared = {name: value for name, value in stored if name in Record.__annotations__}
         record = Record(key, pinned=pinned, **shared)
         try:
-            with_retries(self.read_manifest if record.is_full else self.read_adapter, record)
+            record.files = with_retries(_files, self.path(key))
+            with_retries(self.read_checkpoint if record.is_full else self.read_adapter, record)
         except Damaged as error:
             record.error = str(error)
         except OSError as error:
@@ -274,20 +284,21 @@ class StateFolder:
                     ) from None
                 time.sleep(0.1)
 
-    def _check_format(self) -> None:
+    def _check_format(self) -> int | None:
         path = self.root / FORMAT_FILE
         try:
-            found = _parse(_FormatFile, path).format if path.exists() else FORMAT
+            found = _parse(_FormatFile, path).format if path.exists() else None
         except ValueError as error:
             raise SetupError(f"{path} is damaged: {error!r}") from error
-        if found != FORMAT:
-            raise SetupError(f"{self.root} has format {found}; this rollgraph reads {FORMAT}")
+        if found not in (None, 1, FORMAT):
+            raise SetupError(f"{self.root} has format {found}; this rollgraph reads 1 and {FORMAT}")
+        return found
 
     def _replace(self, path: Path, content: BaseModel) -> None:
         scratch = self.scratch_path()
         _write(scratch, _indented(content.model_dump()))
         scratch.replace(path)
-        _sync(path.parent)
+        sync(path.parent)
 
 
 @contextlib.contextmanager
@@ -318,6 +329,11 @@ def _listing(folder: Path) -> list[Path]:
     return with_retries(lambda: sorted(folder.iterdir()))
 
 
+def _files(folder: Path) -> frozenset[tuple[int, int]]:
+    facts = (entry.stat() for entry in os.scandir(folder))
+    return frozenset((one.st_ino, one.st_size) for one in facts)
+
+
 def _indented(content: dict[str, Any]) -> bytes:
     return json.dumps(content, indent=2).encode() + b"\n"
 
@@ -327,11 +343,3 @@ def _write(path: Path, data: bytes | memoryview) -> None:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -4,8 +4,9 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.types import Version
-from weights.adapter import VersionKey, base_key
+from weights.adapter import CONFIGURED, Base, VersionKey
 
 
 @dataclass
@@ -19,13 +20,20 @@ class Record:
     created: float = field(default_factory=time.time)
     pinned: bool = False
     error: str | None = None  # how it is damaged
-    base: int = 0  # the version whose full weights it runs on
+    base: int = 0  # with `base_policy`, the version whose full weights it runs on
+    base_policy: str = DEFAULT_POLICY
     base_digest: str = ""
     run: int = 0  # the number of the run that made it
+    files: frozenset[tuple[int, int]] = frozenset()  # inodes and sizes: versions share files
 
     @property
     def is_full(self) -> bool:
-        return self.key == base_key(self.base)
+        return self.key == self.runs_on.key
+
+    @property
+    def runs_on(self) -> Base:
+        key = VersionKey(self.base_policy, self.base)
+        return Base(self.base_digest, key) if self.base else CONFIGURED
 
     def as_version(self) -> Version:
         """What a client is told."""
@@ -35,6 +43,7 @@ class Record:
             metadata=self.metadata,
             pinned=self.pinned,
             base=self.base,
+            base_policy=self.base_policy,
             base_digest=self.base_digest,
             error=self.error,
         )

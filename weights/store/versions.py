@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import os
+import threading
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rollgraph.errors import InvalidAdapter, InvalidRequest, Unavailable, UnknownVersion
+from cachetools import LRUCache, cached
+
+from rollgraph.errors import InvalidRequest, Unavailable, UnknownVersion
 from rollgraph.process.log import get_logger
 from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.protocol.probe import BASE_NAME
@@ -17,9 +20,10 @@ from rollgraph.protocol.status import VersionsStatus
 from rollgraph.protocol.tensors import Buffer
 from rollgraph.protocol.wire import NewVersionRequest, Piece, TensorInfo
 from rollgraph.transport.runtime import Runtime
-from weights.adapter import VersionKey, base_key
+from weights.adapter import CONFIGURED, Base, VersionKey
 from weights.api import UNVERSIONED, Catalog, Wanted
-from weights.checkpoint import CheckpointWriter, Manifest
+from weights.checkpoint.stored import Stored
+from weights.checkpoint.writer import CheckpointWriter
 from weights.config import Settings
 from weights.disk import as_unavailable, uninterrupted, with_retries
 from weights.store import retention
@@ -28,6 +32,7 @@ from weights.store.records import Policy, Record
 from weights.store.runs import Runs
 
 HOT_POLICIES = 16  # whose latest versions stay in the object store
+CHECKPOINTS = 32  # whose lists of tensors stay in memory
 
 logger = get_logger()
 T = TypeVar("T")
@@ -49,6 +54,9 @@ class VersionStore:
         self._leases = retention.LeaseTable()
         self._leases_known = False  # After a restart, only the router knows what is leased.
         self._objects: dict[VersionKey, Awaitable[Buffer]] = {}  # a cache of the adapters on disk
+        self._checkpoint = cached(LRUCache(CHECKPOINTS), lock=threading.Lock())(
+            self._read_checkpoint
+        )
         self._lock = asyncio.Lock()
         self._locked_at = 0.0
         self._publishes = 0
@@ -68,6 +76,10 @@ class VersionStore:
         """Oldest first."""
         return self._policies[policy].versions if policy in self._policies else []
 
+    def policy_names(self) -> list[str]:
+        """Deleted ones too."""
+        return list({DEFAULT_POLICY, *self._policies})
+
     def latest(self, policy: str) -> int:
         versions = self.versions(policy)
         return versions[-1].key.number if versions else 0
@@ -82,7 +94,7 @@ class VersionStore:
 
     def full_versions(self) -> list[Record]:
         """The undamaged versions of full weights, newest first."""
-        records = reversed(self.versions(DEFAULT_POLICY))
+        records = sorted(self._records(), key=lambda record: record.created, reverse=True)
         return [record for record in records if record.is_full and not record.error]
 
     def record(self, key: VersionKey) -> Record:
@@ -91,8 +103,15 @@ class VersionStore:
         except KeyError:
             raise UnknownVersion(f"version {key} is not stored any more", "version") from None
 
-    def base_of(self, key: VersionKey) -> int:
-        return self.record(key).base if key.number else 0
+    def base_of(self, key: VersionKey) -> Base:
+        return self.record(key).runs_on if key.number else CONFIGURED
+
+    def holder(self, base: Base) -> VersionKey:
+        """A version that has these weights: an undamaged one, if there is any."""
+        if base == CONFIGURED:
+            return base.key
+        keys = [record.key for record in self.full_versions() if record.digest == base.digest]
+        return keys[0] if keys and base.key not in keys else base.key
 
     def goes_on(self, policy: str, run: str | None = None) -> bool | None:
         """Whether a request that names no version gets the latest. See `Runs.goes_on`."""
@@ -101,16 +120,19 @@ class VersionStore:
     def is_of_this_run(self, record: Record) -> bool:
         return record.run == self._runs.present.number
 
-    def current_base(self, run: str | None = None) -> int:
-        """The version whose full weights the default policy runs on, and new adapters too."""
-        versions = self.versions(DEFAULT_POLICY)
-        return versions[-1].base if versions and self._runs.goes_on(versions, run) else 0
+    def current_base(self, policy: str, run: str | None = None) -> Base:
+        """The base of a policy's latest version. Its next adapter runs on that too, as a rule."""
+        versions = self.versions(policy)
+        return versions[-1].runs_on if versions and self.goes_on(policy, run) else CONFIGURED
 
     def catalog(self) -> Catalog:
         names = [name for name in self._policies if self.versions(name)]
         latest = {name: self.latest(name) if self.goes_on(name) else 0 for name in names}
         stored = frozenset(record.key for record in self._records())
-        return Catalog({DEFAULT_POLICY: 0, **latest}, stored, self.current_base())
+        bases = {name: self.current_base(name) for name in (DEFAULT_POLICY, *names)}
+        live = [record.runs_on for record in self.latest_of_each() if latest[record.key.policy]]
+        newest = live[-1] if live else CONFIGURED
+        return Catalog({DEFAULT_POLICY: 0, **latest}, stored, bases, newest)
 
     async def watch(self) -> AsyncGenerator[Catalog, None]:
         """The catalog, now and at each change."""
@@ -159,7 +181,7 @@ class VersionStore:
 
     def servable(self, key: VersionKey) -> VersionKey:
         """Returns `key` if that version and its base are undamaged. It may be a deleted one."""
-        for needed in (key, base_key(self.base_of(key))):
+        for needed in (key, self.holder(self.base_of(key))):
             if needed.number and (error := self.record(needed).error):
                 raise UnknownVersion(f"version {needed} cannot be served: {error}", "version")
         return key
@@ -175,7 +197,7 @@ class VersionStore:
         except UnknownVersion as error:
             return error
 
-    def lease(self, lease_id: str, keys: list[VersionKey]) -> dict[VersionKey, int]:
+    def lease(self, lease_id: str, keys: list[VersionKey]) -> dict[VersionKey, Base]:
         """Keep these versions from being erased. Returns the base of each."""
         self._leases.renew({lease_id: keys}, time.monotonic())
         return {key: self.base_of(key) for key in keys}
@@ -205,15 +227,16 @@ class VersionStore:
             await self._apply_retention()
 
     async def add_adapter(
-        self, request: NewVersionRequest, config: dict[str, Any], buffer: Buffer, base: int
+        self, request: NewVersionRequest, config: dict[str, Any], buffer: Buffer, base: Base
     ) -> int:
         """Store a checked adapter as its policy's next version. The caller has a transaction."""
         record = self._next_record(request)
-        record.base = base
         record.base_digest = self._folder.fingerprint
-        if base:
-            record.base_digest = self.record(base_key(base)).digest
-            config = {**config, BASE_NAME: str(self.path(base_key(base)))}
+        if base != CONFIGURED:
+            holder = self.holder(base)
+            record.base_policy, record.base = holder
+            record.base_digest = self.record(holder).digest
+            config = {**config, BASE_NAME: str(self.path(holder))}
         # The object is made first, because nothing may fail after the write.
         reference = await asyncio.to_thread(self._runtime.put, buffer)
         await asyncio.to_thread(self._folder.write_adapter, record, config, buffer)
@@ -239,21 +262,12 @@ class VersionStore:
         async with self.transaction():
             if pinned := [record.key for record in self.versions(name) if record.pinned]:
                 raise InvalidRequest(f"nothing was deleted: {pinned[0]} is pinned; unpin it first")
-            if name == DEFAULT_POLICY and self.current_base():
-                self.check_base_may_change()
             if policy := self._policies.get(name):
                 emptied = replace(policy, deleted_through=policy.last_number)
                 await asyncio.to_thread(self._folder.write_policy, emptied)
                 self._policies[name] = emptied
             else:
                 self.check_policy(name)
-
-    def check_base_may_change(self) -> None:
-        for name, latest in self.catalog().latest.items():
-            if name != DEFAULT_POLICY and latest:
-                raise InvalidAdapter(
-                    f"other base weights would break the policy {name!r}: delete it first"
-                )
 
     def note_damage(self, key: VersionKey, cause: str) -> None:
         logger.error("version %s will not be served: %s", key, cause)
@@ -274,14 +288,18 @@ class VersionStore:
     def read_adapter(self, key: VersionKey) -> tuple[dict[str, Any], Buffer]:
         return self._read(key, self._folder.read_adapter)
 
-    def read_manifest(self, base: int) -> Manifest:
-        return self._read(base_key(base), self._folder.read_manifest)
+    def read_checkpoint(self, key: VersionKey) -> Stored:
+        """Versions with the same weights may store them in different ways, so it takes a key."""
+        return self._checkpoint(self.servable(key))
 
-    def read_pieces(self, base: int, manifest: Manifest, pieces: list[Piece]) -> Buffer:
-        return self._read(base_key(base), self._folder.read_pieces, manifest, pieces)
+    def read_tensors(self, key: VersionKey, pieces: list[Piece]) -> Buffer:
+        return self._read(key, self._folder.read_tensors, self.read_checkpoint(key), pieces)
 
-    def check_tensors(self, base: int, tensors: list[TensorInfo]) -> None:
-        self._read(base_key(base), self._folder.check_tensors, tensors)
+    def read_files(self, key: VersionKey, pieces: list[Piece]) -> Buffer:
+        return self._read(key, self._folder.read_files, pieces)
+
+    def check_tensors(self, key: VersionKey, tensors: list[TensorInfo]) -> None:
+        self._read(key, self._folder.check_tensors, self.read_checkpoint(key), tensors)
 
     def path(self, key: VersionKey) -> Path:
         return self._folder.path(key)
@@ -298,6 +316,9 @@ class VersionStore:
         except OSError as error:
             logger.error("version %s cannot be read at present: %s", key, error)
             raise Unavailable(f"version {key} cannot be read at present: {error}") from None
+
+    def _read_checkpoint(self, key: VersionKey) -> Stored:
+        return self._read(key, self._folder.read_checkpoint)
 
     def _records(self) -> list[Record]:
         return [record for policy in self._policies.values() for record in policy.records.values()]
@@ -330,7 +351,11 @@ class VersionStore:
             return
         leased = self._leases.versions()
         erased = retention.expendable(
-            self._policies.values(), leased, self._settings.keep_versions, self._runs.present.number
+            self._policies.values(),
+            leased,
+            self._settings.keep_versions,
+            self._settings.keep_gb * 2**30,
+            self._runs.present.number,
         )
         for key in erased:
             del self._policies[key.policy].records[key.number]

@@ -6,7 +6,6 @@ towers and whatever else transformers does not load. Those come from the configu
 """
 
 import contextlib
-import hashlib
 import math
 from collections.abc import Iterator
 from functools import cached_property
@@ -17,9 +16,11 @@ import numpy as np
 from rollgraph.errors import InvalidAdapter, Unavailable
 from rollgraph.export.checkpoints import CHUNK_BYTES, chunks
 from rollgraph.protocol.folders import StoredTensor
+from rollgraph.protocol.patches import hasher
 from rollgraph.protocol.tensors import Buffer
 from rollgraph.protocol.wire import Piece, Recipe, TensorInfo
-from weights.checkpoint import CheckpointWriter, Manifest
+from weights.checkpoint.manifest import Manifest
+from weights.checkpoint.writer import CheckpointWriter
 from weights.model.hub_tensors import configured_tensors
 from weights.model.info import ModelInfo
 from weights.names import is_in_tower, text_name
@@ -73,7 +74,7 @@ class Layout:
 
     def fill(self, writer: CheckpointWriter) -> None:
         """Write the tensors that `complete` added."""
-        borrowed = [t for t in writer.missing if self._borrowed.get(t.name) == t]
+        borrowed = {t.name: t.size for t in writer.missing if self._borrowed.get(t.name) == t}
         for pieces in chunks(borrowed):
             writer.write(pieces, np.concatenate([self._read(*piece) for piece in pieces]))
 
@@ -174,7 +175,7 @@ class Layout:
         if name not in self._borrowed:
             dtype: Any = self._original[name].dtype
             size = TensorInfo(name, dtype, self._shapes[name], "").size
-            digest = hashlib.sha256()
+            digest = hasher()
             for start in range(0, size, CHUNK_BYTES):
                 digest.update(self._read(name, start, min(size, start + CHUNK_BYTES)).data)
             self._borrowed[name] = TensorInfo(name, dtype, self._shapes[name], digest.hexdigest())

@@ -14,7 +14,7 @@ from rollgraph.errors import InvalidAdapter, RollgraphError, Unavailable, Unknow
 from rollgraph.protocol.folders import StoredTensor
 from rollgraph.protocol.probe import BASE_NAME, PROBE_KEY, Probe, Sample, plain_name, probe_stored
 from rollgraph.protocol.tensors import Array, Buffer
-from weights.adapter import base_key
+from weights.adapter import CONFIGURED, Base, VersionKey
 from weights.disk import with_retries
 from weights.model.hub_tensors import HubModel, configured_tensors
 from weights.model.info import ModelInfo
@@ -39,36 +39,40 @@ class Lineage:
         self._opened = LRUCache[Any, BaseWeights](16)
         self._hub_probes = LRUCache[Any, Probe](64)
 
-    def choose(self, config: Mapping[str, Any], usual: int) -> int:
-        """The number of the adapter's base. `usual` is the one that it gets if nothing is known."""
+    def choose(self, config: Mapping[str, Any], usual: Base) -> Base:
+        """The adapter's base. `usual` is the one that it gets if nothing is known."""
         name = str(config.get(BASE_NAME) or "")
         probe = _probe_in(config)
         named = self._stored_as(name)
-        if not (probe and self._evidence(probe, 0)):
+        if not (probe and self._evidence(probe, CONFIGURED)):
             if named is not None:
-                if named != usual and named not in self._stored_digests():
+                if named not in self._stored():
                     raise InvalidAdapter(
                         f"the adapter was made on {name!r:.300}, whose weights are not stored any "
                         "more, or are damaged: publish them first"
                     )
-                return named
+                return self._stored()[named]
             if name in (self._model.name, self._model.source) or not _HUB_ID.fullmatch(name):
                 return usual
             probe = self._hub_probe(name, str(config.get("revision") or "") or None)
-            if not self._evidence(probe, 0):
+            if not self._evidence(probe, CONFIGURED):
                 return usual
         if (base := self._first_fit(probe, usual, named)) is None:
             with self._reading():
-                tensor = self._weights(0).differences(self._evidence(probe, 0), True)[0]
+                tensor = self._weights(CONFIGURED).differences(
+                    self._evidence(probe, CONFIGURED), True
+                )[0]
             raise InvalidAdapter(
                 f"the adapter was made on {name or 'a model'!r:.300}, with other weights than the "
                 f"graph's model {self._model.name!r} (see {tensor}) and its stored full versions: "
                 "serve that model, or publish its full weights first"
             )
         # A model keeps its first name while it is trained, so that name fits every later base too.
-        return base if base or probe.direct else usual
+        return base if base != CONFIGURED or probe.direct else usual
 
-    def check_saved(self, base: int, tensors: Mapping[str, Array], tied: Mapping[str, str]) -> None:
+    def check_saved(
+        self, base: Base, tensors: Mapping[str, Array], tied: Mapping[str, str]
+    ) -> None:
         """peft loads the base layers that an adapter's file holds, so they must change nothing."""
         sources = {plain_name(name): plain_name(source) for name, source in tied.items()}
         for name, tensor in tensors.items():
@@ -78,41 +82,42 @@ class Lineage:
                 own = own if own in weights else sources.get(own, own)
                 same = own in weights and weights.holds(own, tensor)
             if not same:
-                owner = f"version {base_key(base)}" if base else repr(self._model.name)
+                owner = repr(self._model.name) if base == CONFIGURED else f"version {base.key}"
                 raise InvalidAdapter(
                     f"{name} is not a LoRA matrix, nor an unchanged tensor of {owner}: "
                     "to train the embeddings or the head, name them in modules_to_save"
                 )
 
-    def _first_fit(self, probe: Probe, usual: int, named: int | None) -> int | None:
-        digests = self._stored_digests()
+    def _first_fit(self, probe: Probe, usual: Base, named: VersionKey | None) -> Base | None:
+        stored = self._stored()
         # The name settles what a quantized model's few plain tensors cannot.
-        first = named if named in digests and digests[named] != digests.get(usual) else usual
+        first = stored[named] if named in stored and stored[named] != usual else usual
         for after_merge in (False, True):
-            for base in dict.fromkeys([first, usual, 0, *digests]):
+            for base in dict.fromkeys([first, usual, CONFIGURED, *stored.values()]):
                 with contextlib.suppress(UnknownVersion), self._reading():  # if it is damaged
-                    self._store.servable(base_key(base))
+                    self._store.servable(self._store.holder(base))
                     samples = self._evidence(probe, base)
                     if samples and not self._weights(base).differences(samples, after_merge):
                         return base
         return None
 
-    def _stored_digests(self) -> dict[int, str]:
-        return {record.key.number: record.digest for record in self._store.full_versions()}
+    def _stored(self) -> dict[VersionKey, Base]:
+        return {record.key: record.runs_on for record in self._store.full_versions()}
 
-    def _evidence(self, probe: Probe, base: int) -> dict[str, Sample]:
+    def _evidence(self, probe: Probe, base: Base) -> dict[str, Sample]:
         with self._reading():
             samples = self._weights(base).comparable(probe)
         matrices = {name: sample for name, sample in samples.items() if len(sample.shape) > 1}
         # AWQ and its like rescale the norms of the copy that they quantize.
         return matrices if matrices and self._quantized else samples
 
-    def _stored_as(self, name: str) -> int | None:
-        """The number of the full version whose folder `name` is."""
-        home = self._store.path(base_key(0)).parent
+    def _stored_as(self, name: str) -> VersionKey | None:
+        """The version whose folder `name` is, or was."""
         if not (match := re.fullmatch(r"(/[^\0]*)/v(\d{6,12})/?", name)):
             return None
-        return int(match[2]) if os.path.realpath(match[1]) == os.path.realpath(home) else None
+        keys = (VersionKey(policy, int(match[2])) for policy in self._store.policy_names())
+        folder = os.path.realpath(name)
+        return next((k for k in keys if os.path.realpath(self._store.path(k)) == folder), None)
 
     @cachedmethod(lambda self: self._hub_probes)
     def _hub_probe(self, name: str, revision: str | None) -> Probe:
@@ -129,16 +134,16 @@ class Lineage:
             ) from None
 
     @cachedmethod(lambda self: self._opened)
-    def _weights(self, base: int) -> BaseWeights:
-        if base:
+    def _weights(self, base: Base) -> BaseWeights:
+        if base != CONFIGURED:
             return BaseWeights(self._stored_tensors(base))
         return BaseWeights(with_retries(configured_tensors, self._model))
 
-    def _stored_tensors(self, base: int) -> dict[str, StoredTensor]:
-        manifest = self._store.read_manifest(base)
+    def _stored_tensors(self, base: Base) -> dict[str, StoredTensor]:
+        manifest = self._store.read_checkpoint(self._store.holder(base)).manifest
 
         def read(name: str, start: int, end: int) -> Buffer:
-            return self._store.read_pieces(base, manifest, [(name, start, end)])
+            return self._store.read_tensors(self._store.holder(base), [(name, start, end)])
 
         return {
             t.name: StoredTensor(t.dtype, t.shape, functools.partial(read, t.name))

@@ -42,7 +42,7 @@ async def publish_checkpoint(gateway: Gateway, path: str, param: str) -> int:
         request = wire.PublishRequest(**vars(head), config=config, tensors=tensors)
         return await gateway.call(wire.PUBLISH, request)
     weights = await asyncio.to_thread(checkpoints.from_folder, folder, checked)
-    return await weights.send(gateway.call, head)
+    return await gateway.sender.send(weights, gateway.call, head)
 
 
 def available(settings: GraphSettings) -> list[str]:

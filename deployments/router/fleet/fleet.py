@@ -26,9 +26,11 @@ from deployments.router.scheduling.stragglers import Stragglers
 from deployments.settings import GraphSettings
 from rollgraph.errors import Unavailable
 from rollgraph.process.log import get_logger
+from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.protocol.status import ReplicaStatus
 from rollgraph.protocol.wire import Disconnected
 from rollgraph.transport.runtime import Runtime
+from weights.adapter import CONFIGURED, Base
 from weights.api import Catalog
 
 STALL_S = 5.0
@@ -101,7 +103,7 @@ class Fleet:
         self.meter.note(replica, report.progress)
         self._stragglers.note(replica, report.progress, link.heard_at)
         self._scheduler.report(replica, report.progress)
-        self.weight_sync.note(replica, report)
+        self.weight_sync.note(replica, report, link.heard_at)
         if info.state == "ready":
             replica.tags = frozenset((link.pool.tag_of(info), info.id))
         elif replica.ready:
@@ -114,8 +116,8 @@ class Fleet:
         return [link.replica for link in self._links.values()]
 
     @property
-    def latest_base(self) -> int:
-        return self._catalog.base if self._catalog else 0
+    def default_base(self) -> Base:
+        return self._catalog.bases[DEFAULT_POLICY] if self._catalog else CONFIGURED
 
     @property
     def latest(self) -> dict[str, int]:
@@ -123,6 +125,7 @@ class Fleet:
 
     def announce(self, catalog: Catalog) -> None:
         self._catalog = catalog
+        self.weight_sync.announce(catalog)
         for replica in self.replicas:
             replica.commands.catalog = catalog
         self.dispatch()
@@ -204,7 +207,7 @@ class Fleet:
         self._dispatch_due = False
         self._setbacks.fail_unloadable()
         if self._catalog:
-            self.weight_sync.plan(self._catalog.base)
+            self.weight_sync.plan(time.monotonic())
         self._scheduler.assign()
         for link in self._links.values():
             if link.replica.commands:
@@ -250,7 +253,7 @@ class Fleet:
 def _replica_status(info: ReplicaInfo, running: int) -> ReplicaStatus:
     weights = info.weights
     facts = vars(info) | {
-        "base": weights.base if isinstance(weights, Serving | Asleep) else -1,
+        "base": weights.base.key.number if isinstance(weights, Serving | Asleep) else -1,
         "asleep": weights.asleep if isinstance(weights, Lent) else isinstance(weights, Asleep),
         "running": running,
     }

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from deployments.router.request import Caller, Request, Tags
-from weights.adapter import VersionKey
+from weights.adapter import Base, VersionKey
 
 SUSPECT_CRASHES = 2
 
@@ -21,7 +21,7 @@ class Lane(NamedTuple):
     version: VersionKey
     eligible_tags: Tags
     suspect: bool  # they may be what makes replicas crash
-    base: int
+    base: Base
 
 
 class _Line:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 from dataclasses import dataclass, field
 
 from deployments.protocol import (
@@ -15,7 +16,7 @@ from deployments.protocol import (
 )
 from deployments.router.request import Request, SampleState, Tags
 from deployments.router.scheduling.queue import SUSPECT_CRASHES, Lane
-from weights.adapter import VersionKey
+from weights.adapter import CONFIGURED, Base, VersionKey
 
 _command_ids = itertools.count()
 
@@ -30,10 +31,13 @@ class ReplicaState:
     tags: frozenset[str] = frozenset()  # none unless it is ready
     samples: dict[int, SampleState] = field(default_factory=dict)  # by attempt id
     commands: Commands = field(default_factory=Commands)  # not yet sent
-    weights: WeightsState = Serving(0)  # noqa: RUF009 (it is frozen)
+    weights: WeightsState = Serving(CONFIGURED)  # noqa: RUF009 (it is frozen)
     changing: WeightsCommand | None = None  # not yet acknowledged
     closed: bool = False  # to new work, so that it runs dry and can load other weights
-    failed_base: int | None = None  # what its last command failed to load
+    failed_base: Base | None = None  # what its last command failed to load
+    claimed: bool = False  # Work has asked for its base, since any policy's base last changed.
+    load_sent_at: float = 0.0
+    worked_at: float = -math.inf
     bridge_file: str | None = None  # if it has one, its weights are a trainer's too
     unloadable: dict[VersionKey, tuple[float, str]] = field(default_factory=dict)  # when, and why
     _awaited: dict[int, tuple[Command, asyncio.Future[Ack | None]]] = field(default_factory=dict)
@@ -51,7 +55,7 @@ class ReplicaState:
         return len(self.samples) / self.capacity
 
     @property
-    def base(self) -> int | None:
+    def base(self) -> Base | None:
         """The base weights that it serves, if any."""
         return self.weights.base if isinstance(self.weights, Serving) else None
 
@@ -83,7 +87,7 @@ class ReplicaState:
         for id in list(self._awaited):
             self.acknowledge(id, None)
 
-    def suits(self, eligible_tags: Tags, base: int, version: VersionKey) -> bool:
+    def suits(self, eligible_tags: Tags, base: Base, version: VersionKey) -> bool:
         if self.changing or self.closed or version in self.unloadable:
             return False
         return self.base == base and not self.tags.isdisjoint(eligible_tags)

@@ -18,7 +18,7 @@ from deployments.router.scheduling.replica_state import ReplicaState
 from deployments.router.scheduling.results import Results
 from rollgraph.errors import RollgraphError
 from rollgraph.types import FinishReason, PauseMode, Rollout, Span
-from weights.adapter import VersionKey
+from weights.adapter import CONFIGURED, Base, VersionKey
 
 MAX_CRASHES = 4
 MAX_HOST_FILL = 1.5  # of its capacity: a replica that is fuller takes in no moved sample
@@ -130,7 +130,7 @@ class Scheduler:
         request.failure = error
         self.cut(request, "error", str(error))
 
-    def switch(self, request: Request, version: VersionKey, base: int = 0) -> None:
+    def switch(self, request: Request, version: VersionKey, base: Base = CONFIGURED) -> None:
         """Go on under `version`."""
         request.version = version
         request.base = base

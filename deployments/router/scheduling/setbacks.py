@@ -77,7 +77,8 @@ class Setbacks:
     def _candidates(self, lane: Lane) -> list[ReplicaState]:
         """Those that could run the lane's work, now or once they have changed their weights."""
         suited = [one for one in self._scheduler.replicas.values() if one.tags & lane.eligible_tags]
-        return [one for one in suited if one.changing or (one.base or 0) <= lane.base]
+        # While one has the lane's base, the others load it only if they happen to be idle.
+        return [one for one in suited if one.changing or one.base == lane.base] or suited
 
     def _detour(self, replica: ReplicaState, sample: SampleState, progress: Progress) -> bool:
         """Sends the sample's request to the replicas that have not failed it, if there are any."""
