@@ -214,10 +214,15 @@ def test_the_tokens_fit_the_pixels_at_any_size(family, options):
 
 
 @pytest.fixture(scope="module")
-def seeing(family):
+def seeing_graph(family):
     config = {"max_model_len": 512, "images": {"max_pixels": 128 * 128}}
     with memory.deploy(model=family("qwen3_5").source, **config) as graph:
-        yield graph.client
+        yield graph
+
+
+@pytest.fixture(scope="module")
+def seeing(seeing_graph):
+    return seeing_graph.client
 
 
 @pytest.fixture(scope="module")
@@ -252,12 +257,13 @@ def test_a_trainer_recomputes_a_session_that_shows_an_image_in_each_turn(seeing,
         assert part.log_ratio(part.forward(trained).logits).abs().max() < TOLERANCE
 
 
-def test_a_chat_with_images_has_a_true_trajectory(seeing, trained):
+def test_a_chat_keeps_its_images_when_the_router_dies(seeing_graph, seeing, trained):
     messages = []
     for file in (WIDE, TALL):
         messages += chat(*urls(file))
         [group] = seeing.generate([messages], session="chat", regex="[a-z]{4}")
         messages.append({"role": "assistant", "content": group.rollouts[0].text})
+    seeing_graph.kill("router")
     assert seeing.trajectory("chat")[-1].images == urls(WIDE, TALL)
     assert_ratio_is_1(trained, seeing.trajectory("chat"))
 
