@@ -73,7 +73,7 @@ def _matrices_as_stored(folder: Path) -> Iterator[None]:
             return nn.Parameter(parameter.to(NARROW[usual]))
         return None
 
-    with register_module_parameter_registration_hook(narrowed):
+    with register_module_parameter_registration_hook(narrowed):  # type: ignore[arg-type]
         yield
 
 

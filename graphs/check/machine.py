@@ -6,6 +6,7 @@ import platform
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -45,7 +46,7 @@ def bandwidth(device: str) -> float:
     """The most bytes a second that a plain sum, or a product with one vector, reads."""
     matrix = torch.ones(READ_BYTES // 4 // 4096, 4096, device=device)
     best = 0.0
-    for read in (matrix.sum, lambda: matrix @ matrix[0]):
+    for read in (matrix.sum, partial(torch.mv, matrix, matrix[0])):
         for _ in range(3):  # The first round warms up.
             start = time.perf_counter()
             results = [read() for _ in range(READS)]

@@ -19,7 +19,7 @@ CONTEXT = 256
 RANK = 8
 
 # Heads have the widths of real models, since GPU kernels are built only for those.
-_DENSE = {
+_DENSE: dict[str, Any] = {
     "vocab_size": 512,
     "hidden_size": 256,
     "intermediate_size": 256,
@@ -31,20 +31,20 @@ _DENSE = {
     "initializer_range": 0.08,  # peaked distributions, in which a wrong attention shows
     "eos_token_id": 0,
 }
-_EXPERTS = {
+_EXPERTS: dict[str, Any] = {
     "num_experts": 8,
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 128,
     "norm_topk_prob": True,
 }
-_RECURRENT = {
+_RECURRENT: dict[str, Any] = {
     "layer_types": ["linear_attention", "full_attention"],
     "full_attention_interval": 2,
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 2,
     "shared_expert_intermediate_size": 128,
 }
-FAMILIES = {
+FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     "dense": ("qwen3", _DENSE),
     "mixture": ("qwen3_moe", _DENSE | _EXPERTS),
     "hybrid": ("qwen3_next", _DENSE | _EXPERTS | _RECURRENT),
