@@ -51,6 +51,9 @@ def test_a_family_is_served_as_the_table_says(family, tmp_path, backend, name):
         version = check_adapter_beside_base(engine, model, adapter)
         check_later_turns(engine, adapter, version)
         check_no_adapter(engine, model)
+        if (backend, name) == ("vllm", "deepseek_v3"):
+            with pytest.raises(proof.Unapplied, match="kv_b_proj"):
+                engine.load(model.new_adapter(2, target_modules=["kv_b_proj", "o_proj"]))
         if name in families.MIXTURES and engine.capabilities.returns_routed_experts:
             check_routing(engine, adapter, version)
         check_full_weights(engine, model, tmp_path)
@@ -77,12 +80,12 @@ def for_vllm(name, folder):
 
 
 def widest_adapter(engine, model):
-    """On all linear layers. It leaves routed experts as they are, if the backend refuses those."""
-    if engine.capabilities.adapts_experts:
+    """On all linear layers. On vLLM, it changes none of those that the docs' notes name."""
+    if engine.name != "vllm":
         return model.adapter(1)
     adapter = model.new_adapter(1)
     for name, parameter in adapter.named_parameters():
-        if ".experts." in name and "lora_B" in name:
+        if (".experts." in name or ".kv_b_proj." in name) and "lora_B" in name:
             parameter.data.zero_()
     return adapter
 

@@ -149,12 +149,12 @@ def test_vllms_parts_that_only_a_gpu_runs():
 @pytest.mark.extended
 def test_vllms_outputs_and_stats():
     need("vllm")
-    from vllm.v1.metrics.stats import IterationStats, SchedulerStats
+    from vllm.v1.metrics.stats import SchedulerStats
     from vllm.v1.outputs import LogprobsTensors, SamplerOutput
 
     assert {"logprob_token_ids", "logprobs"} <= set(LogprobsTensors._fields)
     assert "logprobs_tensors" in [field.name for field in dataclasses.fields(SamplerOutput)]
-    assert SchedulerStats().kv_cache_usage == IterationStats().num_preempted_reqs == 0
+    assert SchedulerStats().kv_cache_usage == SchedulerStats().num_preempted_reqs == 0
 
 
 @pytest.mark.extended

@@ -36,7 +36,7 @@ from rollgraph.protocol.options import ScoreOptions, parse
 from rollgraph.protocol.rollouts import extend
 from rollgraph.protocol.wire import GenerateRequest, ScoreRequest
 from tests.support.models import TOLERANCE, assert_true_to, gap, ids, logprobs
-from weights.adapter import ExpertsLora, VersionKey, from_buffer, to_buffer
+from weights.adapter import SavedRows, VersionKey, from_buffer, to_buffer
 from weights.model.describe import describe
 from weights.validate.lora import LoraChecker
 
@@ -92,10 +92,8 @@ class Engine:
         _, adapter = LoraChecker(self.info).check(config, tensors.unpack(buffer)[0])
         number = next(self._numbers)
         layers = from_buffer(to_buffer(adapter))
-        if not self.capabilities.adapts_experts:  # Those that change nothing can be left out.
-            layers = {
-                m: x for m, x in layers.items() if not isinstance(x, ExpertsLora) or x.b.any()
-            }
+        if self.name == "vllm":  # It cannot take every layer, so leave out those that do nothing.
+            layers = {m: x for m, x in layers.items() if isinstance(x, SavedRows) or x.b.any()}
         require_applied(layers, self.backend.load_adapter(VersionKey("default", number), layers))
         return number
 
@@ -112,7 +110,8 @@ class Engine:
     ):
         """Returns a group, which `run` fills."""
         samples = [Sample(next(self._ids), stream + i, list(so_far)) for i in range(n)]
-        sampling = SamplingParams(**{"max_tokens": 8, **sampling})
+        # vLLM would ignore the seeds, and some draws would then meet a near tie between experts.
+        sampling = SamplingParams(**{"max_tokens": 8, "seeded": self.name == "vllm", **sampling})
         key = VersionKey("default", version)
         self.backend.add(Generation(key, prompt, sampling, samples, "", image_inputs, steering))
         rollouts = [self._rollouts[sample.id] for sample in samples]

@@ -75,7 +75,7 @@ def _lora_targets(model: ModelInfo, capabilities: Capabilities) -> list[str]:
             if name.endswith(".router"):  # vLLM's experts have a `router` too, which is no matrix.
                 targets.remove("router")
                 targets |= {text_name(name), f"language_model.{text_name(name)}"}
-    return sorted(targets)
+    return sorted(targets - {"kv_b_proj"})  # vLLM would skip its LoRA in a prefill.
 
 
 def _for_experts(model: ModelInfo, capabilities: Capabilities) -> dict[str, Any]:
@@ -102,7 +102,10 @@ def _for_gpu(spec: EngineSpec) -> dict[str, Any]:
 
 
 def _for_cpu(spec: EngineSpec) -> dict[str, Any]:
+    # The CPU's kernel for RoPE misreads the sliced queries of latent attention, as in DeepSeek's.
+    is_latent = hasattr(spec.model.config().get_text_config(), "kv_lora_rank")
     return {
+        **({"compilation_config": {"custom_ops": ["-rotary_embedding"]}} if is_latent else {}),
         "dtype": "float32" if spec.dtype == "auto" else spec.dtype,
         "enforce_eager": True,
         "block_size": 32,

@@ -65,7 +65,7 @@ class Checkpoints:
 
 
 def _tensors(folder: Path) -> Sources:
-    sources = {}
+    sources: Sources = {}
     for file in weights_files(folder):
         with safe_open(folder / file, "numpy") as opened:
             sources |= {name: (str(folder / file), name) for name in opened.keys()}  # noqa: SIM118

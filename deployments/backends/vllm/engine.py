@@ -100,8 +100,12 @@ class VllmBackend:
         # vLLM keys weights by id, and its prefix cache by name and path: all three are new.
         number = next(self._numbers)
         path = self._folders.write(number, adapter)
-        request = {"lora_name": f"v{number}", "lora_int_id": number, "lora_path": path}
-        request["is_3d_lora_weight"] = any(isinstance(x, ExpertsLora) for x in adapter.values())
+        request: dict[str, Any] = {
+            "lora_name": f"v{number}",
+            "lora_int_id": number,
+            "lora_path": path,
+            "is_3d_lora_weight": any(isinstance(x, ExpertsLora) for x in adapter.values()),
+        }
         try:
             # Now, when a failure is an exception. Inside a step it would kill the engine.
             applied = self._ask_workers("add_and_read_lora", request, names)

@@ -52,11 +52,11 @@ def logger_into(stats: dict[str, int]) -> type[StatLoggerBase]:
             blocks = (self._cache.num_gpu_blocks or 0) * self._cache.block_size
             stats["cache_tokens"] = getattr(self._cache, "kv_cache_size_tokens", None) or blocks
 
-        def record(self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any) -> None:
-            # Either may be None, and vLLM does not promise their fields. An error here is fatal.
+        def record(self, scheduler_stats: Any, *_: Any, **__: Any) -> None:
+            # It may be None, and vLLM does not promise its fields. An error here is fatal.
             if (usage := getattr(scheduler_stats, "kv_cache_usage", None)) is not None:
                 stats["cache_tokens_used"] = round(usage * stats["cache_tokens"])
-            stats["preemptions"] += getattr(iteration_stats, "num_preempted_reqs", 0)
+            stats["preemptions"] += getattr(scheduler_stats, "num_preempted_reqs", 0)
 
     stats |= {"cache_tokens": 0, "cache_tokens_used": 0, "preemptions": 0}
     return Logger
@@ -169,7 +169,8 @@ class Extension:
         copies = _Copies()
 
         def tensors() -> Iterator[tuple[str, Tensor]]:
-            files = {file: safe_open(file, "pt") for file in {at[0] for at in sources.values()}}
+            paths = {file for file, _ in sources.values()}
+            files: dict[str, Any] = {path: safe_open(path, "pt") for path in paths}
             for name in sorted(sources):  # vLLM holds a layer's tensors until it has them all.
                 file, stored = sources[name]
                 tensor = files[file].get_tensor(stored)
@@ -215,7 +216,7 @@ class _Copies(TorchDispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.written: set[str] = set()
         self._origins: dict[StorageWeakRef, set[str]] = {}
 
@@ -290,6 +291,8 @@ def _held_by_layers(manager: Any, number: int) -> set[str]:
     for name, layer in manager.modules.items():
         if not (weights := manager._get_lora_layer_weights(adapter, name)):
             continue
+        if getattr(layer, "is_mla_kv_b_proj", False):
+            continue  # A prefill goes round this layer's LoRA, and only decoding applies it.
         members = [name]
         if hasattr(layer, "adapter_enabled"):  # These are routed experts.
             arrived = layer.adapter_enabled[slot]

@@ -75,7 +75,7 @@ def check_arguments(arguments: dict[str, Any], spec: EngineSpec) -> None:
 
 async def start(arguments: dict[str, Any], spec: EngineSpec, log: ErrorLog, stats: Any) -> Any:
     """vLLM's engine with our extensions. `stats` is the class of its stat logger."""
-    ours = {
+    ours: dict[str, Any] = {
         "structured_outputs_config": StructuredOutputsConfig(backend="guidance"),  # as on torch
         "logging_config": log.logging_config(),
     }
