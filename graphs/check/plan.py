@@ -64,13 +64,16 @@ class Plan:
     def _cases(self, backend: str) -> list[Case]:
         if backend == "tinygrad":  # It serves no other.
             return [Case(backend, "dense", "float32")]
-        dtypes = ["float32", self.machine.half]
-        if backend == "vllm" and self.machine.device == "cuda":  # It has LoRA only in 16 bits.
-            dtypes.remove("float32")
-        if self._small:
-            others = [Case(backend, model, self._usual_dtype) for model in MODELS[1:]]
-            return [Case(backend, "dense", dtype) for dtype in dtypes] + others
-        return [Case(backend, model, dtype) for model in MODELS for dtype in dtypes]
+        cases = []
+        for model in MODELS:
+            dtypes = ["float32", self.machine.half]
+            # vLLM needs 16 bits for LoRA on a GPU, and for recurrent layers on a CPU.
+            if backend == "vllm" and (self.machine.gpus(backend) or model == "hybrid"):
+                dtypes.remove("float32")
+            if self._small and model != "dense":
+                dtypes = [self._usual_dtype] if self._usual_dtype in dtypes else dtypes
+            cases += [Case(backend, model, dtype) for dtype in dtypes]
+        return cases
 
     def _large_model(self) -> Rows:
         """One at a time, since each measures the whole device."""

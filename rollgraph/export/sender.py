@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from cachetools import LRUCache
 
 from rollgraph.errors import Unavailable
 from rollgraph.export import checkpoints
@@ -29,6 +28,8 @@ class Sender:
     """Owns a shadow of the last weights that it sent to each policy."""
 
     def __init__(self) -> None:
+        from cachetools import LRUCache  # An engine imports this package, and may not have it.
+
         self._shadows = LRUCache[tuple[str | None, str], Shadow](MAX_SHADOWS)
 
     async def send(self, weights: Checkpoint, call: Call, head: wire.NewVersionRequest) -> int:
