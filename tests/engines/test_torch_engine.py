@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 from deployments.backends.base import Sample, SamplingParams, Steering
 from deployments.backends.pytorch import bundle_attention, bundles, device, sampler
 from deployments.backends.pytorch.batched import BatchedModel
-from tests.support import decoders, models
+from tests.support import decoders, families, models
 from tests.support.engines import Engine, need
 from tests.support.models import LLAMA3_ROPE, TOLERANCE, assert_true_to, gap, ids
 from weights.adapter import VersionKey
@@ -258,3 +258,22 @@ def test_steering_moves_only_its_own_rows(tmp_path, family, kernels):
     blocks = model.base.transformer.h if family == "gpt2" else model.base.model.layers
     with decoders.steered(blocks[0], vector, 12):
         assert_true_to(model.base, steered, unlike=model.load())
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("llama", {}), ("llama", {"kernels": False}), ("qwen2", {}), ("gpt2", {}), ("gemma2", {})],
+)
+def test_new_weights_are_copied_over_the_old(tmp_path, name, options):
+    """In bfloat16 twice, since the kernels then keep them narrow, and then in float32."""
+    model = families.unnamed(tmp_path / "first", name)
+    engine = Engine(model.source, context=128, **options)
+    loaded = engine.backend._model._model
+    for seed, dtype in enumerate((torch.bfloat16, torch.bfloat16, torch.float32), 1):
+        model.new_retrained(seed).to(dtype).save_pretrained(tmp_path / str(seed))
+        engine.backend.load_weights(tmp_path / str(seed))
+        group = engine.add(families.ids(40), n=2)
+        engine.run()
+        saved = type(model.base).from_pretrained(tmp_path / str(seed), dtype=torch.float32)
+        assert_true_to(saved, group, unlike=model.base)
+    assert engine.backend._model._model is loaded

@@ -82,9 +82,11 @@ class TorchBackend:
         self._scheduler.cache.forget_version(version)
 
     def load_weights(self, folder: Path | None) -> None:
-        self.sleep()  # first, so that there are never two copies
-        self._model.load(folder)
-        self.wake()
+        self.reset_prefix_cache()
+        if not self._model.overwrite(folder):
+            self.sleep()  # first, so that there are never two copies
+            self._model.load(folder)
+            self.wake()
 
     def describe_weights(self) -> dict[str, Any]:
         assert self._model.shared

@@ -44,6 +44,10 @@ class Experts:
                     shapes[f"{name}.{part}"] = count, outputs, inputs
         return shapes
 
+    @property
+    def exist(self) -> bool:
+        return bool(self._count)
+
     def reserve(self, slots: int) -> None:
         self._slots, self._table = slots, None
 

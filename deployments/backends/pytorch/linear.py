@@ -5,7 +5,7 @@ adapters. Adapters are never merged into the base weights: 16 bits would round a
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,13 +77,31 @@ class Projection:
     def _take(self, layers: dict[str, Any], pack: bool) -> None:
         weights = [m.weight.T if isinstance(m, Conv1D) else m.weight for m in layers.values()]
         biases = [m.bias for m in layers.values() if m.bias is not None]
-        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
-        weight = weight.contiguous()
+        weight = joined(weights)
         self._transposed = isinstance(layers[self.name], Conv1D)
         self._like = weight.new_empty(0)
         self._packed = pack and private_api.can_pack(weight)
         self._weight = private_api.packed(weight) if self._packed else weight
         self._bias = torch.cat(biases) if biases else None
+
+    def overwrite(self, state: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+        """Take its layers' tensors from a stock model's state, as the model's `dtype` has them."""
+        weights, biases = (
+            [_rounded(state[key], dtype) for name in self.widths if (key := name + kind) in state]
+            for kind in (".weight", ".bias")
+        )
+        self._refill([weight.T if self._transposed else weight for weight in weights], biases)
+
+    def _refill(self, weights: list[Tensor], biases: list[Tensor]) -> None:
+        if self._packed:
+            self._weight = self._like  # first, so that there are never two
+            self._weight = private_api.packed(joined(weights).to(self._like))
+        else:
+            parts = self._weight.split(list(self.widths.values()))
+            for part, weight in zip(parts, weights, strict=True):
+                part.copy_(weight)
+        if self._bias is not None:
+            self._bias.copy_(torch.cat(biases))
 
     def __call__(self, x: Tensor) -> Tensor:
         y = self.product(x.reshape(-1, x.shape[-1]))
@@ -153,6 +171,15 @@ class Projection:
 
     def _prepare(self, values: Array) -> Any:
         return on_device(values, self._like)
+
+
+def joined(weights: list[Tensor]) -> Tensor:
+    return (weights[0] if len(weights) == 1 else torch.cat(weights)).contiguous()
+
+
+def _rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A head in float32 still has a 16-bit model's values. Widening changes none, and can wait."""
+    return tensor if dtype == torch.float32 else tensor.to(dtype)
 
 
 def on_device(values: Array, like: Tensor) -> Tensor:

@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers.utils import logging as transformers_logging
 
 from deployments.backends import proof
 from deployments.backends.pytorch import quantized
+from rollgraph.protocol.folders import in_folder
 from weights.model.info import ModelInfo, SetupError
 from weights.names import is_in_tower
 
+STORED_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 UNPACKED = ("mxfp4", "fp8")  # Trainers unpack these, since their kernels have no backward pass.
 
 
@@ -39,6 +42,25 @@ class Loader:
 
     def read(self, folder: Path | None) -> Any:
         """`folder` is None for the configured checkpoint."""
+        model = self._open(folder, self._dtype)
+        return (model if self._packing else model.to(self._device)).eval().requires_grad_(False)
+
+    def mapped(self, folder: Path | None, has_experts: bool) -> dict[str, Tensor] | None:
+        """A checkpoint's state, to copy into a loaded model. It is None if that would not serve.
+
+        In the type that they are stored in, tensors stay in their files until they are read.
+        """
+        if self._packing:
+            return None
+        stored = {tensor.dtype for tensor in in_folder(folder or self._info.folder()).values()}
+        dtype = STORED_TYPES[stored.pop()] if len(stored) == 1 else None
+        # Mixed types, and experts that are stored apart, would be a second copy in the same memory.
+        if self._device.type != "cuda" and (dtype is None or has_experts):
+            return None
+        state: dict[str, Tensor] = self._open(folder, dtype or self._dtype).state_dict()
+        return state
+
+    def _open(self, folder: Path | None, dtype: torch.dtype) -> Any:
         transformers_logging.disable_progress_bar()
         source = folder or self._info.folder()
         try:
@@ -46,7 +68,7 @@ class Loader:
                 source,
                 trust_remote_code=False,
                 config=copy.deepcopy(self._config),  # quantizing changes it
-                dtype=self._dtype,
+                dtype=dtype,
                 use_safetensors=True,
                 output_loading_info=True,
                 **self._packing,
@@ -59,7 +81,7 @@ class Loader:
         # The configured checkpoint may have more, such as a value head. A trainer drops them too.
         if folder and (unused := sorted(report["unexpected_keys"])):
             raise SetupError(f"the engine did not apply {len(unused)} tensors, such as {unused[0]}")
-        return (model if self._packing else model.to(self._device)).eval().requires_grad_(False)
+        return model
 
 
 def _check_rope(info: ModelInfo, config: Any) -> None:

@@ -57,6 +57,18 @@ class Model(ABC):
         for tensor in model.parameters():  # let go of the mapped checkpoint, which may change
             tensor.data = tensor.data.clone() if tensor.is_cpu else tensor.data
 
+    def overwrite(self, folder: Path | None) -> bool:
+        """Copy other weights over the loaded ones. False if the model must be loaded anew."""
+        if self._model is None or self.shared:
+            return False
+        if (state := self._loader.mapped(folder, self.experts.exist)) is None:
+            return False
+        for name, tensor in self._model.state_dict().items():
+            tensor.copy_(state[name])
+        for projection in self._projections:
+            projection.overwrite(state, self.dtype)
+        return True
+
     def reserve(self, slots: int, states: int) -> None:
         """Make the cache, for this many tokens and this many recurrent states."""
         self.experts.reserve(slots)

@@ -28,6 +28,7 @@ _ARGUMENTS = {
     "lanes": "",
     "fits_bfloat16": "pi",
     "pack": "ppiiii",
+    "refill": "ppiii",
     "project": "ppipi",
     "adapt": "pppiipi",
     "attend": "ppipi",

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deployments.backends.pytorch.linear import AdapterRuns, Projection, Rows
+from deployments.backends.pytorch.linear import AdapterRuns, Projection, Rows, joined
 from rollgraph.protocol.tensors import Array
 
 
@@ -60,6 +60,20 @@ class KernelProjection(Projection):
                 a, b = change
                 kernels.adapt(a.address, b.address, x_at, run.start, run.stop, y_at, threads)
         return y if matrix.width == self._width else y[:, : self._width].contiguous()
+
+    def _refill(self, weights: list[Tensor], biases: list[Tensor]) -> None:
+        matrix = self._matrix
+        assert matrix is not None
+        if matrix.narrow and not biases and all(w.dtype == torch.bfloat16 for w in weights):
+            first, threads = 0, torch.get_num_threads()
+            for weight in map(Tensor.contiguous, weights):
+                end = first + len(weight)
+                self._kernels.refill(matrix.address, weight.data_ptr(), first, end, threads)
+                first = end
+            return
+        self._matrix = matrix = None  # first, so that there are never two
+        bias = torch.cat(biases).to(self._like) if biases else None
+        self._matrix = Matrix(self._kernels, joined(weights).to(self._like).numpy().T, bias)
 
     def release(self) -> None:
         self._matrix = None

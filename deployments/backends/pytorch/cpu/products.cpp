@@ -107,6 +107,25 @@ void pack(const Matrix* m, const float* from, long depth, long width, long strid
   });
 }
 
+// Overwrites the columns of a narrow `m` from `first` to `end`, with the rows of a layer's weight.
+void refill(const Matrix* m, const BFloat16* weight, long first, long end, long threads) {
+  constexpr long RUN = CACHE_LINE / sizeof(BFloat16);
+  const long depth = m->depth;
+#pragma omp parallel for num_threads(threads)
+  for (long column = first / PANEL * PANEL; column < end; column += PANEL) {
+    long size = std::min(PANEL, m->width - column);
+    BFloat16* panel = (BFloat16*)m->data + column * depth;
+    for (long start = 0; start < depth; start += RUN) {
+      for (long i = std::max(first, column); i < std::min(end, column + size); i++) {
+        const BFloat16* from = weight + (i - first) * depth;
+        BFloat16* to = panel + (i - column);
+        for (long k = start; k < std::min(depth, start + RUN); k++) to[k * size] = from[k];
+      }
+    }
+    m->spans[2 * column / PANEL] = 0, m->spans[2 * column / PANEL + 1] = depth;
+  }
+}
+
 // y = x m + bias
 void project(const Matrix* m, float* x, long rows, float* y, long threads) {
   multiply(*m, {x, m->depth}, rows, {y, m->width}, false, threads);
