@@ -17,9 +17,8 @@ from benchmarks import contest
 from benchmarks.server import serve_run
 from benchmarks.tiny import save_tiny
 
-EPISODES = 3
-MEASURED = range(81, 121)  # The system's clock is too coarse for turn 100 alone.
-RESULT_WORDS = 100
+MEASURED = range(71, 130)  # The system's clock is too coarse for turn 100 alone.
+RESULT_WORDS = 130
 WORDS = ["the", "file", "test", "line", "error", "passed", "in", "of", "value", "return"]
 SCHEMA = {
     "type": "object",
@@ -31,7 +30,7 @@ TOOLS = [{"type": "function", "function": {"name": "read", "parameters": SCHEMA}
 
 
 class Agent:
-    """Calls a tool in every turn, over the chat API."""
+    """Gets a tool's result after each reply. Replies are one token, so little else is measured."""
 
     def __init__(self, http: httpx.Client, router: psutil.Process) -> None:
         self.session = uuid.uuid4().hex
@@ -40,50 +39,37 @@ class Agent:
         self._router = router
         self._messages: list[Any] = [{"role": "user", "content": "Find the fault."}]
 
-    def turn(self, in_session: bool = True) -> float:
-        """The router's milliseconds. A turn outside the session leaves the chat as it was."""
-        body = {"messages": self._messages, "tools": TOOLS, "tool_choice": "required"}
-        headers = {"X-Session-ID": self.session} if in_session else {}
+    def turn(self) -> float:
+        """Returns the router's milliseconds."""
+        body = {"messages": self._messages, "tools": TOOLS, "max_tokens": 1}
         before = sum(self._router.cpu_times()[:2])
-        reply = self._http.post(
-            "/v1/chat/completions", json=body | {"parallel_tool_calls": False}, headers=headers
-        )
+        reply = self._http.post(f"/sessions/{self.session}/v1/chat/completions", json=body)
         spent = sum(self._router.cpu_times()[:2]) - before
         answer = reply.raise_for_status().json()
         self.prompt_tokens = answer["usage"]["prompt_tokens"]
-        if in_session:
-            message = answer["choices"][0]["message"]
-            result = " ".join(random.choices(WORDS, k=RESULT_WORDS))
-            call_id = message["tool_calls"][0]["id"]
-            self._messages += [
-                message,
-                {"role": "tool", "tool_call_id": call_id, "content": result},
-            ]
+        result = " ".join(random.choices(WORDS, k=RESULT_WORDS))
+        self._messages += [answer["choices"][0]["message"], {"role": "tool", "content": result}]
         return float(1000 * spent)
 
 
 def measure(client: rollgraph.Client, http: httpx.Client) -> None:
     router = psutil.Process(client.status()["router"]["pid"])
-    samples: dict[tuple[str, bool], list[tuple[float, int]]] = defaultdict(list)
-    for _ in range(EPISODES):
-        old = Agent(http, router)
-        for _ in range(1, MEASURED.start):
-            old.turn()
-        for _ in MEASURED:  # The two take turns, since the machine's speed changes.
-            young = Agent(http, router)
-            young.turn()
-            for name, agent in ("2", young), ("100", old):
-                for in_session in False, True:
-                    samples[name, in_session].append((agent.turn(in_session), agent.prompt_tokens))
-        [trajectory] = client.trajectory(old.session)
-        assert len(trajectory.turns) == MEASURED[-1]
-    for (name, in_session), pairs in samples.items():
+    samples: dict[int, list[tuple[float, int]]] = defaultdict(list)
+    old = Agent(http, router)
+    for _ in range(1, MEASURED.start):
+        old.turn()
+    for _ in MEASURED:  # The two take turns, since the machine's speed changes.
+        young = Agent(http, router)
+        young.turn()
+        for number, agent in (2, young), (100, old):
+            samples[number].append((agent.turn(), agent.prompt_tokens))
+    [trajectory] = client.trajectory(old.session)
+    assert len(trajectory.turns) == MEASURED[-1]
+    for number, pairs in samples.items():
         times, tokens = zip(*pairs, strict=True)
         error = statistics.stdev(times) / len(times) ** 0.5
-        print(
-            f"turn {name}, {'in a' if in_session else 'no'} session: "
-            f"{statistics.mean(times):.1f} ± {error:.1f} ms, {statistics.mean(tokens):.0f} tokens"
-        )
+        mean = f"{statistics.mean(times):.1f} ± {error:.1f} ms"
+        print(f"turn {number}: {mean}, with {statistics.mean(tokens):.0f} tokens in the prompt")
 
 
 def main() -> None:
