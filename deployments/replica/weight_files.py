@@ -98,12 +98,12 @@ class WeightFiles:
             asking = asyncio.create_task(retrying(partial(self._chunk, key, pieces)))
             try:
                 if arrived:
-                    await asyncio.to_thread(with_retries, _write, folder, *arrived)
+                    await asyncio.to_thread(with_retries, _write, folder, arrived)
                 arrived = pieces, await asking
             finally:
                 asking.cancel()
         if arrived:
-            await asyncio.to_thread(with_retries, _write, folder, *arrived)
+            await asyncio.to_thread(with_retries, _write, folder, arrived)
 
     async def _chunk(self, key: VersionKey, pieces: list[Piece]) -> Buffer:
         [reference] = await self._weights.chunk(key, pieces)
@@ -124,7 +124,8 @@ def _lacking(stored: Stored, at_hand: dict[TensorInfo, Path]) -> dict[str, int]:
     return sizes
 
 
-def _write(folder: Path, pieces: list[Piece], data: Buffer) -> None:
+def _write(folder: Path, chunk: tuple[list[Piece], Buffer]) -> None:
+    pieces, data = chunk
     at = 0
     for name, start, end in pieces:
         with (folder / name).open("r+b" if start else "wb") as file:

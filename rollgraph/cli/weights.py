@@ -129,7 +129,8 @@ def unpack(
 ) -> None:
     """Write a stored version of full weights as a checkpoint that transformers opens."""
     # -P keeps the working directory off the import path: it may have a weights.py of its own.
-    os.execv(sys.executable, [sys.executable, "-P", "-m", "weights.checkpoint", folder, out])
+    module = [sys.executable, "-P", "-m", "weights.checkpoint"]
+    os.execv(sys.executable, [*module, str(folder), str(out)])
 
 
 def _version_row(version: Version) -> tuple[object, ...]:

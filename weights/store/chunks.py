@@ -11,6 +11,8 @@ from rollgraph.transport.runtime import Runtime
 MAX_CHUNKS = 16
 KEPT_S = 10.0
 
+_Making = asyncio.Task[Awaitable[Buffer]]
+
 
 class Chunks:
     """Owns the objects of the chunks that were asked for last."""
@@ -18,7 +20,7 @@ class Chunks:
     def __init__(self, runtime: Runtime) -> None:
         self.made = 0
         self._runtime = runtime
-        self._objects = TTLCache[Hashable, asyncio.Task[Awaitable[Buffer]]](MAX_CHUNKS, KEPT_S)
+        self._objects: TTLCache[Hashable, _Making] = TTLCache(MAX_CHUNKS, KEPT_S)
 
     async def get(self, name: Hashable, read: Callable[[], Buffer]) -> Awaitable[Buffer]:
         if (making := self._objects.get(name)) is None:
