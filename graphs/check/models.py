@@ -78,12 +78,13 @@ def build(name: str, folder: Path, seed: int = 0) -> Any:
 
 def adapted(base: Any, capabilities: Capabilities, seed: int, rank: int = RANK) -> Any:
     """A copy of `base` with LoRA on its linear layers, and on its experts if those are served."""
+    experts = [name for name, _ in base.named_parameters() if ".experts." in name]
     modules = [
         name
         for name, module in base.named_modules()
-        if isinstance(module, torch.nn.Linear) and "proj" in name
+        # peft would take a shared expert's layers to mean the routed ones too, at twice the rank.
+        if isinstance(module, torch.nn.Linear) and "proj" in name and "shared_expert" not in name
     ]
-    experts = [name for name, _ in base.named_parameters() if ".experts." in name]
     config = LoraConfig(
         r=rank,
         lora_alpha=2 * rank,
