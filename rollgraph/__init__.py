@@ -3,6 +3,7 @@
 from rollgraph.client.async_client import AsyncClient
 from rollgraph.client.blocking import Client
 from rollgraph.client.connect import connect, connect_async
+from rollgraph.client.dynamic import AsyncSampler, Sampler
 from rollgraph.client.start import start
 from rollgraph.client.submit import AsyncGroupFuture, GroupFuture
 from rollgraph.errors import (
@@ -35,6 +36,7 @@ from rollgraph.types import (
 __all__ = [
     "AsyncClient",
     "AsyncGroupFuture",
+    "AsyncSampler",
     "AsyncSharedWeights",
     "Batch",
     "Client",
@@ -47,6 +49,7 @@ __all__ = [
     "PromptTooLong",
     "RollgraphError",
     "Rollout",
+    "Sampler",
     "Score",
     "SharedWeights",
     "Span",

@@ -1,5 +1,7 @@
 """What the client uses of a trainer's libraries beyond their public API. Each is imported late."""
 
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 
@@ -34,3 +36,35 @@ def backward_pass() -> int | None:
 
     id = torch._C._current_graph_task_id()
     return None if id < 0 else id
+
+
+def trl_prompt_ids(trainer: Any, prompts: list[Any]) -> tuple[list[list[int]], bool]:
+    """The prompts as a `GRPOTrainer` renders them with its tools, and whether they have images."""
+    token_ids, images, _ = trainer._tokenize_prompts(prompts)
+    return token_ids, images is not None
+
+
+def stand_in_for_vllm(
+    trainer: Any,
+    sample: Callable[[list[list[int]], bool], tuple[list[list[int]], list[list[float]]]],
+    max_model_len: int,
+) -> None:
+    """Make a `GRPOTrainer` take the graph for a vLLM in its own process.
+
+    Only under `use_vllm` does it correct for the sampler's logprobs, and sample the turns after a
+    tool call elsewhere than on its own model. It has no public way to give it another engine.
+    `sample` takes prompts and whether they have images, and gives completions and logprobs.
+    """
+
+    def generate(prompts: list[list[int]], images: Any, **_: Any) -> tuple[Any, ...]:
+        completions, logprobs = sample(prompts, any(images or ()))
+        return prompts, completions, [[[one] for one in row] for row in logprobs], None, None
+
+    config = SimpleNamespace(max_model_len=max_model_len)
+    trainer.vllm_generation = SimpleNamespace(
+        generate=generate,
+        sync_weights=lambda: None,
+        llm=SimpleNamespace(llm_engine=SimpleNamespace(model_config=config)),
+    )
+    trainer.use_vllm, trainer.vllm_mode = True, "colocate"
+    trainer._last_loaded_step = trainer.state.global_step

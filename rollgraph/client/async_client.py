@@ -1,24 +1,36 @@
 """The client, as coroutines. `Client` is the same for callers with no event loop."""
 
+import asyncio
 import contextlib
 import json
-import operator
 import uuid
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    Callable,
+    Coroutine,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from functools import partial
 from typing import Any, Self, get_args
 
-from rollgraph.client.call import Call, scores
+from rollgraph.client import scoring
+from rollgraph.client.call import Call
+from rollgraph.client.dynamic import MAX_DROPPED, AsyncSampler, Backlog
 from rollgraph.client.prompts import (
     checked_ids,
     continuations,
+    integer,
     plain_input,
     prompt_requests,
     restore_routing,
 )
 from rollgraph.client.submit import AsyncGroupFuture, Submitter
 from rollgraph.errors import InvalidRequest, Unavailable
-from rollgraph.export import adapters, checkpoints, values
+from rollgraph.export import adapters, checkpoints
+from rollgraph.export.ranks import Exported, Ranks
 from rollgraph.export.sender import Sender
 from rollgraph.process.forks import PerProcess
 from rollgraph.protocol import wire
@@ -81,18 +93,26 @@ class AsyncClient:
                 restore_routing(rollout, earlier)
         return result
 
+    def sampler(
+        self,
+        prompts: Iterable[PromptInput | Prompt] | AsyncIterable[PromptInput | Prompt],
+        keep: Callable[[Group], object],
+        *,
+        in_flight: int | None = None,
+        max_dropped: int = MAX_DROPPED,
+        **options: Any,
+    ) -> AsyncSampler:
+        return AsyncSampler(self._backlog(in_flight, max_dropped, options), prompts, keep)
+
     async def score(
-        self, sequences: Iterable[Sequence[int]], *, start: int | Iterable[int] = 1, **options: Any
+        self,
+        sequences: Iterable[Sequence[int] | Group | Trajectory],
+        *,
+        start: int | Iterable[int] | None = None,
+        **options: Any,
     ) -> list[Score]:
         parsed = parse(ScoreOptions, self._with_defaults(options))
-        if isinstance(sequences, str) or not isinstance(sequences, Iterable):
-            raise InvalidRequest("sequences must be a list of lists of token ids", "sequences")
-        ids = [checked_ids(s, f"sequences[{i}]") for i, s in enumerate(sequences)]
-        starts = list(start) if isinstance(start, Iterable) else [start] * len(ids)
-        if len(starts) != len(ids):
-            raise InvalidRequest(f"start has {len(starts)} items for {len(ids)} sequences", "start")
-        request = wire.ScoreRequest(ids, [_integer(s, "start") for s in starts], parsed)
-        return await scores(self._transport_for(parsed.model), request)
+        return await scoring.score(self._transport_for(parsed.model), sequences, start, parsed)
 
     async def trajectory(self, session: str, *, model: str | None = None) -> list[Trajectory]:
         return await self._call(wire.TRAJECTORY, _session(session), model)
@@ -107,12 +127,26 @@ class AsyncClient:
         config: Any = None,
         metadata: Mapping[str, Any] | None = None,
         expect_latest: int | None = None,
+        all_ranks: bool = False,
         policy: str | None = None,
         model: str | None = None,
     ) -> int:
-        # Read on this thread, before the first await lets a training step change the tensors.
-        exported = checkpoints.read(adapter, config) or adapters.export(adapter, config)
-        return await self._publish(exported, metadata, expect_latest, policy, model)
+        def send(exported: Exported) -> Coroutine[Any, Any, int]:
+            return self._publish(exported, metadata, expect_latest, policy, model)
+
+        if not all_ranks:
+            # Read on this thread, before the first await lets a training step change the tensors.
+            return await send(checkpoints.read(adapter, config) or adapters.export(adapter, config))
+        loop = asyncio.get_running_loop()
+        part = loop.run_in_executor(
+            None,
+            Ranks(adapter, config).run,
+            lambda exported: asyncio.run_coroutine_threadsafe(send(exported), loop).result(),
+        )
+        try:
+            return await asyncio.shield(part)
+        finally:  # A rank that was cancelled must not leave the others waiting.
+            await asyncio.wait([part])
 
     async def attach(self) -> AsyncSharedWeights:
         graph = self._trainer_calls()
@@ -129,7 +163,7 @@ class AsyncClient:
         self, version: int, *, policy: str | None = None, model: str | None = None
     ) -> None:
         request = wire.PinRequest(
-            *self._model_and_policy(model, policy), _integer(version, "version"), True
+            *self._model_and_policy(model, policy), integer(version, "version"), True
         )
         await self._call(wire.PIN, request, model)
 
@@ -137,14 +171,14 @@ class AsyncClient:
         self, version: int, *, policy: str | None = None, model: str | None = None
     ) -> None:
         request = wire.PinRequest(
-            *self._model_and_policy(model, policy), _integer(version, "version"), False
+            *self._model_and_policy(model, policy), integer(version, "version"), False
         )
         await self._call(wire.PIN, request, model)
 
     async def rollback(
         self, version: int, *, policy: str | None = None, model: str | None = None
     ) -> int:
-        number = _integer(version, "version")
+        number = integer(version, "version")
         request = wire.RollbackRequest(
             *self._model_and_policy(model, policy),
             uuid.uuid4().hex,
@@ -240,7 +274,7 @@ class AsyncClient:
 
     async def _publish(
         self,
-        exported: values.Export | checkpoints.Checkpoint,
+        exported: Exported,
         metadata: Mapping[str, Any] | None,
         expect_latest: int | None,
         policy: str | None,
@@ -250,7 +284,7 @@ class AsyncClient:
             plain = json.loads(json.dumps(dict(metadata or {}), allow_nan=False))
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"metadata must be a JSON object: {error}", "metadata") from None
-        expected = None if expect_latest is None else _integer(expect_latest, "expect_latest")
+        expected = None if expect_latest is None else integer(expect_latest, "expect_latest")
         head = *self._model_and_policy(model, policy), uuid.uuid4().hex, plain, expected
         if isinstance(exported, checkpoints.Checkpoint):
             return await self._sender.send(
@@ -291,6 +325,16 @@ class AsyncClient:
             raise wire.unknown_model(model, self._transports)
         return self._transports[name]
 
+    def _backlog(
+        self, in_flight: int | None, max_dropped: int, options: Mapping[str, Any]
+    ) -> Backlog:
+        return Backlog(
+            prepare=lambda prompt: self._one_request(prompt, options),
+            submit=lambda *request: self._submitter.get().submit(*request),
+            in_flight=in_flight,
+            max_dropped=max_dropped,
+        )
+
     def _one_request(
         self, prompt: Any, options: Mapping[str, Any]
     ) -> tuple[Transport, PromptRequest, Any]:
@@ -315,13 +359,6 @@ class AsyncClient:
 async def _in_order(groups: AsyncGenerator[Group, None]) -> list[Group]:
     async with contextlib.aclosing(groups):
         return sorted([group async for group in groups], key=lambda group: group.index)
-
-
-def _integer(value: Any, name: str) -> int:
-    try:
-        return operator.index(value)
-    except TypeError:
-        raise InvalidRequest(f"{name} must be an integer, not {value!r:.80}", name) from None
 
 
 def _mode(mode: PauseMode) -> PauseMode:

@@ -5,13 +5,23 @@ import concurrent.futures
 import contextlib
 import os
 import threading
-from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from typing import Any, Self, TypeVar
 
 from rollgraph.client.async_client import AsyncClient, _in_order
+from rollgraph.client.dynamic import MAX_DROPPED, Sampler
 from rollgraph.client.submit import GroupFuture
 from rollgraph.errors import Unavailable
 from rollgraph.export import adapters, checkpoints
+from rollgraph.export.ranks import Exported, Ranks
 from rollgraph.process.forks import PerProcess, check_same_process
 from rollgraph.protocol import wire
 from rollgraph.shared_weights.trainer import SharedWeights
@@ -86,10 +96,30 @@ class Client:
         """Copies of `groups`, their unfinished rollouts continued under the latest version."""
         return self._run(self._async.continue_rollouts(groups, **options))
 
+    def sampler(
+        self,
+        prompts: Iterable[PromptInput | Prompt],
+        keep: Callable[[Group], object],
+        *,
+        in_flight: int | None = None,
+        max_dropped: int = MAX_DROPPED,
+        **options: Any,
+    ) -> Sampler:
+        """Dynamic sampling: its `take(count)` returns that many groups which `keep` accepts."""
+        backlog = self._async._backlog(in_flight, max_dropped, options)
+        return Sampler(backlog, prompts, keep, self._run)
+
     def score(
-        self, sequences: Iterable[Sequence[int]], *, start: int | Iterable[int] = 1, **options: Any
+        self,
+        sequences: Iterable[Sequence[int] | Group | Trajectory],
+        *,
+        start: int | Iterable[int] | None = None,
+        **options: Any,
     ) -> list[Score]:
-        """The logprobs of each sequence's tokens from `start` on."""
+        """The logprobs of each list of ids from `start` on, which is 1 by default.
+
+        Groups and trajectories get a score for each row of their batch: see `Batch.align`.
+        """
         return self._run(self._async.score(sequences, start=start, **options))
 
     def trajectory(self, session: str, *, model: str | None = None) -> list[Trajectory]:
@@ -107,16 +137,23 @@ class Client:
         config: Any = None,
         metadata: Mapping[str, Any] | None = None,
         expect_latest: int | None = None,
+        all_ranks: bool = False,
         policy: str | None = None,
         model: str | None = None,
     ) -> int:
         """Store an adapter or full weights as the policy's next version, and return its number.
 
-        Every request made after this returns runs on that version or a later one.
+        Every request made after this returns runs on that version or a later one. With `all_ranks`,
+        every rank of torch.distributed makes this call, and gets the same number or the same error.
         """
+
+        def send(exported: Exported) -> int:
+            return self._run(self._async._publish(exported, metadata, expect_latest, policy, model))
+
+        if all_ranks:
+            return Ranks(adapter, config).run(send)
         # Read on the caller's thread, whose CUDA or MLX stream has the pending updates.
-        exported = checkpoints.read(adapter, config) or adapters.export(adapter, config)
-        return self._run(self._async._publish(exported, metadata, expect_latest, policy, model))
+        return send(checkpoints.read(adapter, config) or adapters.export(adapter, config))
 
     def attach(self) -> SharedWeights:
         """Open the parameters of the replica with `shared_weights`, to train them in place."""

@@ -119,3 +119,10 @@ def checked_ids(ids: Any, name: str) -> list[int]:
         return [operator.index(token) for token in ids]
     except TypeError:
         raise InvalidRequest(f"{name} must be a list of token ids, not {ids!r:.80}", name) from None
+
+
+def integer(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise InvalidRequest(f"{name} must be an integer, not {value!r:.80}", name) from None

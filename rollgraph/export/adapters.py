@@ -11,7 +11,7 @@ from typing import Any
 
 from rollgraph.errors import InvalidAdapter
 from rollgraph.export import adapter_folders, mlx
-from rollgraph.export.values import GATHER, Export, as_array, is_mlx_module, plain_config
+from rollgraph.export.values import GATHER, Export, Whole, as_array, is_mlx_module, plain_config
 from rollgraph.protocol.probe import probe_torch
 from rollgraph.protocol.tensors import pack
 
@@ -19,12 +19,12 @@ from rollgraph.protocol.tensors import pack
 _OF_AN_ADAPTER = re.compile(r"\.(?:lora_\w+|modules_to_save|trainable_tokens_delta)\.([^.]+)")
 
 
-def export(adapter: Any, config: Any = None) -> Export:
+def export(adapter: Any, config: Any = None, whole: Whole | None = None) -> Export:
     """The result is a copy: the caller may go on training at once."""
     if isinstance(adapter, Mapping) and not is_mlx_module(adapter):
         if config is None:
             raise InvalidAdapter("a state dict needs its LoraConfig: pass config=", "config")
-        tensors = pack({name: as_array(name, tensor) for name, tensor in adapter.items()})
+        tensors = pack({name: as_array(name, tensor, whole) for name, tensor in adapter.items()})
         return adapter_folders.with_named_base(plain_config(config)), tensors
     if config is not None:
         raise InvalidAdapter("config goes only with a state dict", "config")
@@ -32,10 +32,10 @@ def export(adapter: Any, config: Any = None) -> Export:
         return adapter_folders.read(Path(adapter).expanduser())
     if is_mlx_module(adapter):
         return mlx.from_model(adapter)
-    return _from_peft_model(adapter)
+    return _from_peft_model(adapter, whole)
 
 
-def _from_peft_model(model: Any) -> Export:
+def _from_peft_model(model: Any, whole: Whole | None) -> Export:
     given = type(model).__name__
     while not hasattr(model, "peft_config") and hasattr(model, "module"):  # DDP and its like
         model = model.module
@@ -52,7 +52,7 @@ def _from_peft_model(model: Any) -> Export:
     for name, parameter in model.named_parameters():
         if owner := _OF_AN_ADAPTER.search(name):
             if owner[1] == active[0]:
-                tensors[name] = as_array(name, parameter)
+                tensors[name] = as_array(name, parameter, whole)
         elif "_flat_param" in name:
             raise InvalidAdapter(f"the model is sharded by FSDP: {GATHER}")
         elif parameter.requires_grad:

@@ -17,7 +17,7 @@ import numpy as np
 from rollgraph import private_api
 from rollgraph.errors import InvalidAdapter
 from rollgraph.export import adapter_folders
-from rollgraph.export.values import check_whole, is_mlx_module, plain_config
+from rollgraph.export.values import Whole, check_whole, is_mlx_module, plain_config
 from rollgraph.protocol import folders
 from rollgraph.protocol.folders import INDEX_FILE, WEIGHTS_FILE, Checked
 from rollgraph.protocol.patches import digest_of
@@ -98,7 +98,7 @@ def chunks(sizes: Mapping[str, int]) -> Iterator[list[Piece]]:
         yield pieces
 
 
-def read(source: Any, config: Any) -> Checkpoint | None:
+def read(source: Any, config: Any, whole: Whole | None = None) -> Checkpoint | None:
     """None if `source` is not full weights: then it must be an adapter."""
     if config is not None:
         return None
@@ -111,14 +111,16 @@ def read(source: Any, config: Any) -> Checkpoint | None:
         state = dict(sys.modules["mlx.utils"].tree_flatten(source.parameters()))
         return _from_state(state, None)
     if isinstance(source, Mapping):
-        return _from_state(source, None)
+        return _from_state(source, None, whole)
     while not hasattr(source, "config") and hasattr(source, "module"):  # DDP and its like
         source = source.module
     source = private_api.uncompiled(source)
     if hasattr(source, "peft_config") or not hasattr(source, "save_pretrained"):
         return None
     for name, tensor in source.named_parameters():  # on a sharded model, state_dict() is collective
-        check_whole(name, tensor)
+        check_whole(name, tensor, whole is not None)
+    if whole:  # `as_saved` would gather all fused experts at once. The graph's recipes do its work.
+        return _from_state(source.state_dict(keep_vars=True), plain_config(source.config), whole)
     state = {
         WRAPPERS.sub("", name): tensor.detach() for name, tensor in source.state_dict().items()
     }
@@ -144,20 +146,23 @@ def from_folder(folder: Path, checked: Checked = Path) -> Checkpoint:
         raise InvalidAdapter(f"{folder} is not a whole checkpoint: {error}") from None
 
 
-def _from_state(state: Mapping[Any, Any], config: dict[str, Any] | None) -> Checkpoint | None:
+def _from_state(
+    state: Mapping[Any, Any], config: dict[str, Any] | None, whole: Whole | None = None
+) -> Checkpoint | None:
     tensors: dict[str, _Stored] = {}
     for name, tensor in state.items():
-        check_whole(name, tensor)
+        check_whole(name, tensor, whole is not None)
         if "lora_" in name:
             return None
         if not hasattr(tensor, "dtype"):
             raise InvalidAdapter(f"{name} is not a tensor")
         dtype = str(tensor.dtype).rpartition(".")[2]
-        tensors[WRAPPERS.sub("", name)] = dtype, tensor.shape, partial(_bytes, tensor)
+        tensors[WRAPPERS.sub("", name)] = dtype, tensor.shape, partial(_bytes, tensor, whole)
     return Checkpoint(tensors, config)
 
 
-def _bytes(tensor: Any) -> Buffer:
+def _bytes(tensor: Any, whole: Whole | None) -> Buffer:
+    tensor = whole(tensor) if whole else tensor
     if hasattr(tensor, "detach"):
         tensor = (
             tensor.detach().cpu().contiguous().view(-1).view(sys.modules["torch"].uint8).numpy()

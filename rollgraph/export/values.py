@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,9 @@ from rollgraph.protocol.tensors import Array, Buffer
 
 Export = tuple[dict[str, Any], Buffer]
 """An adapter as it is sent: a PEFT config, and one flat buffer."""
+
+Whole = Callable[[Any], Any]
+"""Gives all of a tensor, with the other ranks' help if FSDP2 has sharded it."""
 
 GATHER = (
     "gather it on every rank with torch.distributed.checkpoint.state_dict.get_model_state_dict("
@@ -24,17 +27,20 @@ def is_mlx_module(adapter: Any) -> bool:
     return "mlx.nn" in sys.modules and isinstance(adapter, sys.modules["mlx.nn"].Module)
 
 
-def check_whole(name: Any, tensor: Any) -> None:
+def check_whole(name: Any, tensor: Any, can_gather: bool = False) -> None:
     if not isinstance(name, str):
         raise InvalidAdapter(f"a state dict's keys are strings, not {name!r}")
-    sharded = type(tensor).__name__ in ("DTensor", "ShardedTensor") or hasattr(tensor, "ds_id")
+    if type(tensor).__name__ == "DTensor" and not can_gather:
+        raise InvalidAdapter(f"{name} is sharded: call publish on every rank, with all_ranks=True")
+    sharded = type(tensor).__name__ == "ShardedTensor" or hasattr(tensor, "ds_id")
     if sharded or "_flat_param" in name:
         raise InvalidAdapter(f"{name} is sharded: {GATHER}")
     if getattr(tensor, "is_meta", False):
         raise InvalidAdapter(f"{name} is on the meta device, and has no values")
 
 
-def as_array(name: Any, tensor: Any) -> Array:
+def as_array(name: Any, tensor: Any, whole: Whole | None = None) -> Array:
+    tensor = whole(tensor) if whole else tensor
     check_whole(name, tensor)
     if hasattr(tensor, "detach") and tensor.is_floating_point():
         tensor = tensor.detach().cpu().float().numpy()

@@ -67,18 +67,31 @@ def probe_torch(model: Any, active: str) -> Probe:
         for name, layer in model.named_modules()
         if vars(layer).get("merged_adapters") == [active]
     )
-    found = {}
+    found, starts = {}, {}
     for name, parameter in model.named_parameters():
-        # Quantized, sharded and offloaded weights have a class or a type of their own.
-        is_plain = type(parameter) is torch.nn.Parameter and not parameter.is_meta
+        # Quantized and offloaded weights have a class or a type of their own.
+        start = parameter if type(parameter) is torch.nn.Parameter else _first_shard(parameter)
+        is_plain = start is not None and not parameter.is_meta
         is_float = parameter.dtype in (torch.float32, torch.float16, torch.bfloat16)
         if is_plain and is_float and not name.startswith(merged):
-            found[name] = parameter
+            found[name], starts[name] = parameter, start
     samples = {}
     for name in choose(found):
-        values = start_of(found[name].detach()).cpu().float().numpy()
+        values = start_of(starts[name].detach()).cpu().float().numpy()
         samples[plain_name(name)] = Sample.of(found[name].shape, values, ".base_layer." in name)
     return Probe(samples, direct=True)
+
+
+def _first_shard(tensor: Any) -> Any:
+    """This rank's rows of a tensor that FSDP2 has sharded, if they hold its first values."""
+    if type(tensor).__name__ != "DTensor" or any(tensor.device_mesh.get_coordinate()):
+        return None
+    shard = tensor.detach().to_local()
+    is_plain = type(shard) is sys.modules["torch"].Tensor and all(
+        type(placement).__name__ in ("Shard", "Replicate") for placement in tensor.placements
+    )
+    has_start = shard.shape[1:] == tensor.shape[1:] and shard.numel() >= min(VALUES, tensor.numel())
+    return shard if is_plain and has_start else None
 
 
 def probe_stored(tensors: Mapping[str, StoredTensor], direct: bool) -> Probe:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rollgraph.errors import InvalidRequest
-from rollgraph.types import FinishReason, Group, ImageLayout, Rollout, Trajectory
+from rollgraph.types import FinishReason, Group, ImageLayout, Rollout, Score, Trajectory
 
 if TYPE_CHECKING:
     from torch import Tensor, device, nn
@@ -64,6 +64,20 @@ class Batch:
 
         with hiding_strays(model, self.input_ids, self.image_layouts) as input_ids:
             return model(**inputs | {"input_ids": input_ids}, **arguments)
+
+    def align(self, scores: Sequence[Score]) -> "Tensor":
+        """What `score` gave for this batch's items, in the shape of `mask`. It is 0 outside it."""
+        import torch
+
+        if len(scores) != len(self.mask):
+            raise InvalidRequest(f"{len(scores)} scores for {len(self.mask)} rows", "scores")
+        mask, values = self.mask.cpu(), torch.zeros(self.mask.shape, dtype=torch.float32)
+        for row, length in enumerate(self.attention_mask.sum(1).tolist()):
+            start = length - len(scores[row].logprobs)  # A score runs to the end of its sequence.
+            if start < 1 or mask[row, :start].any():
+                raise InvalidRequest(f"scores[{row}] does not fit row {row} of the batch", "scores")
+            values[row, start:length] = torch.tensor(scores[row].logprobs)
+        return values.masked_fill(~mask, 0).to(self.mask.device)
 
     def log_ratio(self, logits: "Tensor") -> "Tensor":
         """For each sampled token, the log of the trainer's probability over the sampler's.

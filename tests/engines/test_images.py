@@ -117,6 +117,9 @@ def test_images_go_with_a_continuation_and_a_scoring(seeing, trained):
     assert client.tokenize(chat(data_url(RED))) == prompt
     with pytest.raises(InvalidRequest, match="tokens of an image that images lacks"):
         client.score(sequences)
+    groups = [group, *client.generate(["No image"], max_tokens=2, **options), group]
+    for score, scored in zip(client.score(groups), groups, strict=True):
+        assert gap(score.logprobs, scored.rollouts[0].logprobs) < TOLERANCE
 
 
 def test_a_session_takes_no_turn_that_saw_another_image(seeing):

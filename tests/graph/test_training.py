@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-import textwrap
 from functools import partial
 from importlib import import_module
 from typing import Literal
@@ -17,13 +16,14 @@ from ray.serve.schema import ServeDeploySchema
 import rollgraph
 from benchmarks.server import ROOT
 from deployments.config import load
-from tests.support.docs import BLOCKS, block
+from tests.support.docs import BLOCKS
 from tests.support.engines import need
-from tests.support.models import EOS, TOLERANCE, assert_sampled_from, assert_true_to, ids
+from tests.support.models import EOS, TOLERANCE, assert_true_to, ids
 
 OWN_TESTS = (
     "GRPOTrainer(",
     "get_model_state_dict",
+    "all_ranks=True",
     "client.attach()",
     "SmolLM2-360M",
     "photo.png",
@@ -86,80 +86,6 @@ def test_the_docs_code_runs(code, graph, tiny, policy, tmp_path, monkeypatch):
             assert (given["ratio"] - 1).abs().max() < TOLERANCE
         # Whatever it did, the sampler and the trainer agree.
         assert_true_to(model, client.generate(["a"], max_tokens=3)[0], unlike=tiny.base)
-
-
-@pytest.mark.extended
-def test_trls_grpo_trainer(graph, tiny, policy, tmp_path):
-    from datasets import Dataset
-
-    model, batches = tiny.new_adapter(1), []
-
-    def reward_function(prompts, completion_ids, **_):
-        assert len({tuple(output) for output in completion_ids}) == len(prompts) == 4
-        return [float(output[0] % 7) for output in completion_ids]
-
-    settings = {"per_device_train_batch_size": 4, "num_generations": 2, "learning_rate": 0.01}
-    settings |= {"use_cpu": True, "bf16": False, "temperature": 0.8, "save_strategy": "no"}
-    rows = [{"prompt": [{"role": "user", "content": f"Count to {n}"}]} for n in range(8)]
-    with graph.connect(policy=policy) as client:
-        generate = client.generate
-
-        def checked(prompts, **options):
-            batches.append(groups := generate(prompts, **options))
-            for group in groups:
-                assert_true_to(model, group, 0.8, unlike=tiny.base)
-            return groups
-
-        client.generate = checked
-        given = {"client": client, "peft_model": model, "dataset": Dataset.from_list(rows)}
-        given |= {"output_dir": str(tmp_path), "your_settings": settings}
-        exec(block("GRPOTrainer("), given := {**given, "reward_function": reward_function})
-        assert [[len(group.rollouts) for group in groups] for groups in batches] == [[2, 2]] * 3
-        assert len({version.digest for version in client.versions()}) == 3
-        for _ in range(2):  # the last step's weights, and then no change
-            given["trainer"].rollout_func([rows[0]["prompt"]], given["trainer"])
-        assert client.versions()[-1].number == 4
-
-
-@pytest.mark.extended
-def test_publishing_from_two_fsdp_ranks(graph, tiny, policy, tmp_path):
-    setup = f"""
-        import sys, pytest, torch, rollgraph
-        import torch.distributed as dist
-        from torch.distributed.fsdp import fully_shard
-        from tests.support.models import Model
-
-        store = "file://{tmp_path}/store"
-        dist.init_process_group("gloo", store, rank=int(sys.argv[1]), world_size=2)
-        client = rollgraph.connect({graph.url!r}, policy={policy!r})
-        sharded_model = Model({tiny.source!r}).new_adapter(1)
-        mesh = dist.init_device_mesh("cpu", (2,))
-        for part in (*sharded_model.base_model.model.model.layers, sharded_model):
-            fully_shard(part, mesh=mesh)
-        with pytest.raises(rollgraph.InvalidAdapter, match="get_model_state_dict"):
-            client.publish(sharded_model)
-        sharded_model(torch.tensor([[5, 6, 7 + dist.get_rank()]])).logits.square().mean().backward()
-        torch.optim.SGD(sharded_model.parameters(), lr=0.1).step()
-    """
-    check = f"""
-        with torch.no_grad():
-            table = sharded_model(torch.tensor([{ids(9)}])).logits[0, :-1].log_softmax(-1)
-        [score] = client.score([{ids(9)}])
-        assert score.version == 1
-        gaps = table[range(8), {ids(9)[1:]}] - torch.tensor(score.logprobs)
-        assert gaps.abs().max() < {TOLERANCE}
-        dist.destroy_process_group()
-    """
-    code = textwrap.dedent(setup) + block("get_model_state_dict") + textwrap.dedent(check)
-    ranks = [subprocess.Popen([sys.executable, "-c", code, str(rank)]) for rank in (0, 1)]
-    try:
-        assert [rank.wait(200) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    [score] = graph.client.score([ids(9)], policy=policy)
-    with pytest.raises(AssertionError):  # the step changed it
-        assert_sampled_from(tiny.adapter(1), ids(9)[:1], ids(9)[1:], score.logprobs)
 
 
 @pytest.mark.parametrize(

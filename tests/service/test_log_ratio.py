@@ -67,9 +67,14 @@ def as_trls_trainer(model, **settings):
     return SimpleNamespace(
         model=model,
         args=SimpleNamespace(**args | settings),
-        accelerator=SimpleNamespace(is_main_process=True, unwrap_model=lambda model: model),
+        accelerator=SimpleNamespace(
+            num_processes=1, process_index=0, unwrap_model=lambda model: model
+        ),
         state=SimpleNamespace(global_step=0),
-        processing_class=SimpleNamespace(eos_token_id=EOS),
+        eos_token_ids=[EOS],
+        tools=[],
+        vllm_importance_sampling_correction=False,
+        vllm_importance_sampling_mode="sequence_mask",
     )
 
 
