@@ -1,9 +1,13 @@
 """The code in the docs that publishes to the default policy, and so needs a graph of its own."""
 
+import re
+import runpy
+
 import pytest
 import torch
 
 import rollgraph
+from benchmarks.server import ROOT
 from tests.support import memory
 from tests.support.docs import TUTORIAL, block, blocks_in
 from tests.support.models import assert_true_to
@@ -33,3 +37,16 @@ def test_publishing_full_weights(client, micro):
     exec(block("full_model"), {"client": client, "full_model": micro.retrained(1)})
     [group] = client.generate(["Once"], max_tokens=4, ignore_eos=True)
     assert_true_to(micro.retrained(1), group, unlike=micro.base)
+
+
+def test_the_full_fine_tuning_example(micro, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    # A random model never names the right number, so every group would be dropped.
+    monkeypatch.setattr("task.reward", lambda group, rollout: rollout.token_ids[0] % 2.0)
+    with memory.deploy(model=micro.source) as graph:
+        monkeypatch.setattr("sys.argv", ["full_grpo.py", "--url", graph.url, "--steps=2"])
+        runpy.run_path(ROOT / "examples" / "full_grpo.py", run_name="__main__")
+    steps = re.findall(r"KL (\S+)  published version (\d)", capsys.readouterr().out)
+    [(first_kl, first), (second_kl, second)] = steps
+    assert (first, second) == ("2", "3")
+    assert abs(float(first_kl)) < 1e-7 < float(second_kl)  # Version 0 stays the reference.
