@@ -19,17 +19,15 @@ from weights.sources.atropos import group_member, receiver
 
 
 def test_it_waits_in_the_store_for_longer_than_a_join_may_take(monkeypatch):
-    """NCCL waits there for the first broadcast. Gloo waits there too, for a group that is late."""
+    """NCCL reads a key there that the trainer sets only at its first broadcast."""
     monkeypatch.setattr(group_member, "JOIN_S", 1)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    # torch lets a process be only one member of a named group.
-    monkeypatch.setattr(
-        private_api,
-        "process_group",
-        lambda name, size, rank, backend, store, wait: dist.ProcessGroupGloo(
-            store, rank, size, wait
-        ),
-    )
+
+    def as_nccl(name, size, rank, backend, store, wait):
+        store.get("unique id")  # This takes the store's own timeout, which Gloo's waits do not.
+        return dist.ProcessGroupGloo(store, rank, size, wait)
+
+    monkeypatch.setattr(private_api, "process_group", as_nccl)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
         store = dist.TCPStore(
@@ -41,6 +39,7 @@ def test_it_waits_in_the_store_for_longer_than_a_join_may_take(monkeypatch):
         time.sleep(2)
         assert not joined.done(), joined.exception()
         own = dist.PrefixStore(group_member.GROUP_NAME, store)
+        own.set("unique id", "1")
         trainer = dist.ProcessGroupGloo(own, 0, 2, timedelta(seconds=60))
         joined.result()
         sent = trainer.broadcast(torch.tensor([5]), 0)
