@@ -9,7 +9,6 @@ import hashlib
 from typing import Protocol
 
 import numpy as np
-import xxhash
 
 from rollgraph.protocol.tensors import Buffer
 
@@ -25,11 +24,15 @@ class Hasher(Protocol):
 
 def hasher(like: str = "") -> Hasher:
     """For a tensor's bytes. XXH3 runs at the speed of memory; format 1 stored SHA-256 digests."""
+    import xxhash  # An engine imports this package, and may not have it.
+
     return hashlib.sha256() if len(like) == 64 else xxhash.xxh3_128()
 
 
 def digest_of(data: Buffer) -> str:
-    return xxhash.xxh3_128_hexdigest(data.data)
+    digest = hasher()
+    digest.update(data.data)
+    return digest.hexdigest()
 
 
 class Differ:

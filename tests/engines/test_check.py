@@ -29,7 +29,7 @@ CPU = Machine("cpu", "", 8 << 30, 8 << 30, 1, "bfloat16", {})
 # A GPU image has none of these.
 ABSENT = [
     *("ray", "httpx", "fastapi", "starlette", "cachetools", "PIL", "torchvision", "pyarrow"),
-    *("prometheus_client", "webencodings", "vllm", "mlx_lm", "tinygrad", "bitsandbytes"),
+    *("prometheus_client", "webencodings", "xxhash", "vllm", "mlx_lm", "tinygrad", "bitsandbytes"),
 ]
 BARE = f"""
 import sys
