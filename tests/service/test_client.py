@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import rollgraph
-from rollgraph import InvalidRequest, Prompt, UnknownVersion
+from rollgraph import InvalidRequest, Prompt, PromptTooLong, UnknownVersion
 from tests.support import models
 from tests.support.graphs import ENDLESS, eventually
 from tests.support.models import CONTEXT, assert_true_to, ids
@@ -84,7 +84,7 @@ def test_tokenize_and_detokenize(client, tiny):
 def test_bad_input_is_refused_by_name(client, prompts, options, message):
     with pytest.raises(InvalidRequest, match=message) as caught:
         client.generate(prompts, **options)
-    assert type(caught.value) is InvalidRequest
+    assert type(caught.value) is (PromptTooLong if "max_model_len" in message else InvalidRequest)
     again = pickle.loads(pickle.dumps(caught.value))
     assert (str(again), again.param) == (str(caught.value), caught.value.param)
     assert caught.value.param
