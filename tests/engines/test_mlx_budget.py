@@ -1,12 +1,17 @@
 """The MLX backend keeps the caches of running work within a budget of bytes."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from deployments.backends.base import EngineSpec
 from tests.engines.test_families import routing
 from tests.support.engines import Engine, need
 from tests.support.families import ids
 from tests.support.models import assert_true_to
+from weights.model.describe import describe
+from weights.model.info import SetupError
 
 pytestmark = pytest.mark.extended
 
@@ -28,6 +33,19 @@ def peak_bytes_and_rows(engine, *groups):
         now = sum(x.generator.prompt_cache_nbytes for x in lanes), sum(len(x.rows) for x in lanes)
         peaks = list(map(max, peaks, now))
     return peaks
+
+
+def test_an_open_context_fits_a_third_of_the_free_memory(tiny, monkeypatch):
+    from deployments.backends.mlx import budget
+
+    size = SimpleNamespace(of_row=lambda length: 100 * length)
+    monkeypatch.setattr(budget, "_free", lambda: 3 * 100 * 2000)
+    model = describe("m", tiny.source, None, None)
+    assert budget.longest_context(EngineSpec(model, may_shorten=True), size, 0) == 1024
+    assert budget.longest_context(EngineSpec(model), size, 0) == model.max_model_len == 2048
+    monkeypatch.setattr(budget, "_free", lambda: 100 * 2000)
+    with pytest.raises(SetupError, match="holds 2000 tokens"):
+        budget.longest_context(EngineSpec(model), size, 0)
 
 
 def test_rows_that_outgrow_the_budget_wait_and_give_the_same_rollouts(family):

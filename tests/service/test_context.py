@@ -1,6 +1,7 @@
 """A context that the config leaves open fits the memory, and every caller learns its length."""
 
 import dataclasses
+import threading
 
 import httpx
 import pytest
@@ -10,7 +11,9 @@ from deployments.backends.base import EngineSpec, Generation, Sample, SamplingPa
 from deployments.backends.proof import BASE
 from deployments.backends.pytorch import Options, device
 from deployments.replica.context import within_context
+from deployments.replica.deployment import Replica
 from rollgraph import PromptTooLong, Unavailable
+from rollgraph.process import progress
 from rollgraph.protocol.status import ready_line
 from tests.support import memory
 from tests.support.graphs import eventually, pool
@@ -68,6 +71,24 @@ def test_work_that_came_before_the_replica_is_fitted_to_it(micro, small_caches, 
         assert (len(fits.token_ids), fits.finish_reason) == (4, "length")
         assert (too_long.finish_reason, "64 tokens" in too_long.error) == ("error", True)
         eventually(graph.is_idle)
+
+
+def test_the_health_names_the_step_of_a_slow_start(micro):
+    go_on = threading.Event()
+
+    class SlowReplica(Replica):
+        def wrap_backend(self, backend):
+            with progress.step("compiling"):
+                go_on.wait(100)
+            return backend
+
+    with memory.deploy(SlowReplica, model=micro.source) as graph:
+        try:
+            message = "pool 'cpu' is starting: compiling"
+            eventually(lambda: message in httpx.get(f"{graph.url}/health").text)
+        finally:
+            go_on.set()
+        assert graph.replicas()[0]["device"] == "cpu"
 
 
 def test_a_continuation_or_a_scoring_that_cannot_fit_is_refused():
