@@ -3,7 +3,7 @@
 import signal
 import time
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -14,7 +14,7 @@ from rollgraph.client.blocking import Client
 from rollgraph.client.connect import ready_client
 from rollgraph.client.start import LocalGraph
 from rollgraph.protocol.options import DEFAULT_POLICY
-from rollgraph.protocol.status import ready_line
+from rollgraph.protocol.status import Status, ready_line
 
 
 def _option(help: str, default: str | bool = False, **limits: Any) -> Any:
@@ -150,5 +150,5 @@ def _wait(graph: LocalGraph) -> tuple[str, str]:
         say("starting Ray")
         url = graph.wait_for_url()
         with Client(ready_client(transport(url), None, DEFAULT_POLICY, None, check)) as client:
-            status = client.status()
+            status = cast(Status, client.status())
     return url, ready_line(status, url)

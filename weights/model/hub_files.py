@@ -98,7 +98,7 @@ def download_bar(total: int) -> type[tqdm]:
 
     class Bar(tqdm):
         def __init__(self, **options: Any) -> None:
-            super().__init__(**options | {"disable": True})
+            super().__init__(**options | {"disable": True})  # type: ignore[no-untyped-call]
             # A download through Xet has a second bar, for the same bytes on the network.
             self._counts = not (options.get("name") or "").endswith(".transfer")
             self.update(options.get("initial", 0))
