@@ -1,6 +1,7 @@
 """A context that the config leaves open fits the memory, and every caller learns its length."""
 
 import dataclasses
+import itertools
 import threading
 
 import httpx
@@ -74,15 +75,21 @@ def test_work_that_came_before_the_replica_is_fitted_to_it(micro, small_caches, 
 
 
 def test_the_health_names_the_step_of_a_slow_start(micro):
+    """One replica compiles, and the other waits for it without a word."""
     go_on = threading.Event()
+    first = threading.Lock()
 
     class SlowReplica(Replica):
         def wrap_backend(self, backend):
-            with progress.step("compiling"):
+            if first.acquire(blocking=False):
                 go_on.wait(100)
+            else:
+                parts = itertools.count()
+                while not go_on.wait(0.05):
+                    progress.say(f"compiling part {next(parts)}")
             return backend
 
-    with memory.deploy(SlowReplica, model=micro.source) as graph:
+    with memory.deploy(SlowReplica, model=micro.source, pools=[pool("cpu", replicas=2)]) as graph:
         try:
             message = "pool 'cpu' is starting: compiling"
             eventually(lambda: message in httpx.get(f"{graph.url}/health").text)

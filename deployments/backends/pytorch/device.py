@@ -37,7 +37,7 @@ def pick_device(name: str | None, gpus: float) -> torch.device:
         if gpus:
             raise SetupError(
                 f"the replica has a GPU that torch {torch.__version__} cannot use: {_no_cuda()}. "
-                "To run on the CPU, set the pool's num_gpus: 0"
+                "To run on the CPU, set the pool's num_gpus: 0, or an empty CUDA_VISIBLE_DEVICES"
             )
         return torch.device("cpu")
     try:

@@ -50,6 +50,8 @@ class Pool:
         self._has_node = True
         self._empty_since = time.monotonic()
         self._logged: str | None = None
+        # The latest that any replica began. The others may be waiting for its download.
+        self._step: str | None = None
         self._logged_step: str | None = None
 
     def note(self, connection_id: str, info: ReplicaInfo) -> None:
@@ -59,6 +61,8 @@ class Pool:
             self._note_kinds()
         if before is None or before.state != info.state:
             self._note_context()
+        if info.step and (before is None or before.step != info.step):
+            self._step = info.step
         if info.dtype:  # its engine has loaded
             self.approximate = info.approximate
         if info.state in ("failed", "ready"):
@@ -122,7 +126,7 @@ class Pool:
             return "waiting", f"{name} has no node to run on: none has {self._needs()}"
         if not states and time.monotonic() - self._empty_since > PLACEMENT_S:
             return "waiting", f"{name} has no node to run on: none has {self._needs()} free"
-        step = next((info.step for info in self.replicas.values() if info.step), None)
+        step = self._step if states else None
         return "starting", f"{name} is starting" + (f": {step}" if step else "")
 
     def review(self, nodes: list[dict[str, Any]] | None) -> None:
