@@ -20,7 +20,10 @@ ToolFormatName = Literal[
 ]  # fmt: skip
 
 # The keys of an entry of `models`: those that start from the graph's values, and those that do not.
-INHERITED = ("dtype", "logprobs_mode", "resume", "keep_versions", "allow_approximate", "images")
+INHERITED = (
+    *("dtype", "logprobs_mode", "resume", "keep_versions", "keep_gb", "whole_copy_every"),
+    *("allow_approximate", "images"),
+)
 OWN = (
     *("model", "revision", "trust_remote_code", "max_model_len", "chat_template"),
     *("chat_template_kwargs", "tool_format", "reasoning_content", "adapter", "adapters"),

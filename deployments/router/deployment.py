@@ -238,7 +238,7 @@ class Router(Streaming):
             self._scheduler.gate.close(hold)
         await self._turns.restore()
         admission = await asyncio.to_thread(Admission, model, settings, fleet.pools)
-        fleet.fingerprint = model.fingerprint
+        fleet.note_model(model)
         self._service = RolloutService(
             admission, settings, self._scheduler, fleet, self._leases, self._latest, self._turns
         )

@@ -1,5 +1,7 @@
 """The code in the docs that publishes to the default policy, and so needs a graph of its own."""
 
+import importlib
+import itertools
 import re
 import runpy
 
@@ -50,3 +52,25 @@ def test_the_full_fine_tuning_example(micro, monkeypatch, capsys):
     [(first_kl, first), (second_kl, second)] = steps
     assert (first, second) == ("2", "3")
     assert abs(float(first_kl)) < 1e-7 < float(second_kl)  # Version 0 stays the reference.
+
+
+def test_the_agent_training_example(tiny, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    example = importlib.import_module("agent_grpo")
+    play, rewards, played = example.play, itertools.cycle((0.0, 1.0)), []
+
+    def with_some_reward(*args):
+        """A random model never calls with the right numbers, and would get no gradient."""
+        trajectories, _ = play(*args)
+        played.append(trajectories)
+        return trajectories, next(rewards)
+
+    monkeypatch.setattr(example, "play", with_some_reward)
+    monkeypatch.setattr(example, "QUESTIONS", 1)
+    with memory.deploy(model=tiny.source) as graph:
+        monkeypatch.setattr("sys.argv", ["agent_grpo.py", "--url", graph.url, "--steps=1"])
+        example.main()
+        assert len({version.digest for version in graph.client.versions()}) == 2
+    assert [len(trajectories) for trajectories in played] == [1] * example.EPISODES
+    assert "step  1  reward 0.50" in capsys.readouterr().out

@@ -130,9 +130,7 @@ def test_a_quantized_checkpoint(micro, tmp_path):
     packed.save_pretrained(tmp_path)
     micro.tokenizer.save_pretrained(tmp_path)
     pools = [pool("sound"), pool("deaf")]
-    with memory.deploy(
-        FaultyReplica, model=str(tmp_path), pools=pools, allow_approximate=True
-    ) as graph:
+    with memory.deploy(FaultyReplica, model=str(tmp_path), pools=pools) as graph:
         graph.wait_for_replicas(2)
         graph.client.publish(micro.adapter(1))
         assert verdicts(graph.client) == {"sound": "ok", "deaf": "adapter_missing"}

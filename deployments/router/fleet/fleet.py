@@ -32,6 +32,7 @@ from rollgraph.protocol.wire import Disconnected
 from rollgraph.transport.runtime import Runtime
 from weights.adapter import CONFIGURED, Base
 from weights.api import Catalog
+from weights.model.info import ModelInfo
 
 STALL_S = 5.0
 logger = get_logger()
@@ -66,6 +67,12 @@ class Fleet:
         self._dispatch_due = False
         self._dispatched = asyncio.Event()
         self._reviewed_at = time.monotonic()
+
+    def note_model(self, model: ModelInfo) -> None:
+        self.fingerprint = model.fingerprint
+        for pool in self.pools.values():
+            if model.quantized and not pool.settings.model:  # The config could not know.
+                pool.approximate = True
 
     async def attach(self, connection_id: str, info: ReplicaInfo) -> AsyncGenerator[Commands, None]:
         if (pool := self.pools.get(info.pool)) is None:  # of the config before a redeployment
