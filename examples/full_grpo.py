@@ -41,7 +41,7 @@ def backward(client: rollgraph.Client, model: torch.nn.Module, groups: list[Grou
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--groups", type=int, default=3, help="kept groups in each step")
     parser.add_argument("--url", help="reach the graph over HTTP, not through Ray")
     args = parser.parse_args()
