@@ -45,7 +45,8 @@ def episode(api: OpenAI, question: str, turns: int = 3) -> str:
         messages.append(reply.model_dump())
         for call in reply.tool_calls:
             given = json.loads(call.function.arguments)
-            result = str(given["a"] * given["b"])
+            a, b = given.get("a"), given.get("b")  # Only a forced call must follow the schema.
+            result = str(a * b) if type(a) is type(b) is int else "a and b must be integers"
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
     return ""
 

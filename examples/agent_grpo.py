@@ -50,7 +50,7 @@ def backward(model: torch.nn.Module, group: list[Played]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     args = parser.parse_args()
 
