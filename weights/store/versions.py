@@ -169,7 +169,7 @@ class VersionStore:
 
     def find(self, policy: str, number: int | None, run: str | None = None) -> VersionKey:
         """A version that is stored and undamaged. Version 0 is there before a first publish."""
-        if number != 0:
+        if number != 0 or "@" in policy:  # No policy can ever have such a name.
             self.check_policy(policy)
         versions = self.versions(policy)
         if number is None:
