@@ -1,5 +1,6 @@
 """Fills a new folder with what a sender uploads, and with links to what is stored already."""
 
+import contextlib
 import os
 import uuid
 from collections.abc import Iterable, Mapping
@@ -35,6 +36,8 @@ from weights.checkpoint.stored import (
 )
 from weights.disk import sync
 
+_Listing = dict[str, list[Path]]  # the folders that have each file
+
 
 class Parent(NamedTuple):
     """The version that a new one is stored as changes to."""
@@ -63,7 +66,8 @@ class CheckpointWriter:
         folder.mkdir()
         if parent and not self._link_changes(parent):
             parent = None
-        found = workers.map(lambda tensor: self._link(tensor, others, parent), manifest.tensors)
+        stored = _listing(others)
+        found = workers.map(lambda tensor: self._link(tensor, stored, parent), manifest.tensors)
         for tensor, is_linked in zip(manifest.tensors, list(found), strict=True):
             if not is_linked:
                 self._ask_for(tensor)
@@ -130,11 +134,11 @@ class CheckpointWriter:
         self._steps = list(parent.stored.steps)
         return True
 
-    def _link(self, tensor: TensorInfo, others: list[Path], parent: Parent | None) -> bool:
+    def _link(self, tensor: TensorInfo, stored: _Listing, parent: Parent | None) -> bool:
         """To the tensor itself, or else to the form from which the parent makes it."""
         names = whole_file(tensor), earlier_file(tensor)
         target = self.folder / names[0]
-        if any(_link(other / name, target, tensor) for other in others for name in names):
+        if any(_link(one / name, target, tensor) for name in names for one in stored.get(name, ())):
             return True
         if not (parent and (old := parent.stored.manifest.by_name.get(tensor.name))):
             return False
@@ -206,10 +210,19 @@ class CheckpointWriter:
                 raise InvalidAdapter(f"{name} {NOT_FINITE}")
 
 
+def _listing(folders: list[Path]) -> _Listing:
+    listing: _Listing = {}
+    for folder in folders:
+        with contextlib.suppress(OSError):  # It has just been erased.
+            for name in os.listdir(folder):
+                listing.setdefault(name, []).append(folder)
+    return listing
+
+
 def _link(source: Path, target: Path, tensor: TensorInfo) -> bool:
     """A file is read before it is shared, since it may have been damaged after it was written."""
     try:
-        if not source.exists() or fault_in(source, tensor):
+        if fault_in(source, tensor):
             return False
         os.link(source, target)
     except OSError:  # It has just been erased, or the file system has no hard links.
