@@ -5,6 +5,8 @@ import contextlib
 import multiprocessing
 import os
 import random
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +16,6 @@ from typing import Any
 
 import httpx
 
-import rollgraph
 from benchmarks.peers import CACHE_GB, MAX_SEQUENCES
 from benchmarks.server import ROOT, Server, serve_run, vllm_serve
 from benchmarks.workload import (
@@ -32,6 +33,15 @@ Measure = Callable[[Workload, int], tuple[int, float]]
 
 CORES = os.cpu_count() or 1
 ADAPTER = "adapter"  # its name on vLLM
+# It runs in the graph's own checkout, since the client's messages change between commits.
+_PUBLISH = """
+import sys, time, rollgraph
+from benchmarks.workload import adapted_model
+with rollgraph.connect(sys.argv[1]) as client:
+    client.publish(adapted_model())
+    while sum(r["state"] == "ready" for r in client.status()["replicas"]) < int(sys.argv[2]):
+        time.sleep(0.5)
+"""
 
 
 @contextlib.contextmanager
@@ -51,10 +61,8 @@ def graph(backend: str = "torch", replicas: int = 1, checkout: Path = ROOT) -> I
             "engine": {"cache_gb": CACHE_GB / replicas},
         }
     with serve_run(checkout=checkout, dtype=DTYPE_NAME, pools=[pool]) as server:
-        with rollgraph.connect(server.url) as client:
-            client.publish(adapted_model())
-            while sum(r["state"] == "ready" for r in client.status()["replicas"]) < replicas:
-                time.sleep(0.5)
+        command = [sys.executable, "-c", _PUBLISH, server.url, str(replicas)]
+        subprocess.run(command, cwd=checkout, env=server.env, check=True)
         yield server
 
 
