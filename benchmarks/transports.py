@@ -74,21 +74,12 @@ def peers(plain: Server, sharing: Server, address: str, folder: Path) -> dict[st
     def new_model() -> None:
         nudge(*model.parameters())
 
-    def new_layer() -> None:
-        nudge(*model.model.layers[-1].parameters())
-
     return {
         "Adapter: `publish`": (plain, new_adapter, then_sample(lambda: client.publish(adapted))),
         "Adapter: broadcast": (
             plain,
             new_adapter,
             then_sample(lambda: broadcaster.update(next(steps), lora)),
-        ),
-        "Full: `publish`": (plain, new_model, then_sample(lambda: client.publish(model))),
-        "Full: `publish`, one layer changed": (
-            plain,
-            new_layer,
-            then_sample(lambda: client.publish(model)),
         ),
         "Full: save, then `/update_weights`": (plain, new_model, then_sample(by_folder)),
         "Full: single copy": (sharing, lambda: None, then_sample(in_place, attached)),
