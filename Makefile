@@ -50,7 +50,7 @@ lint: .venv-test/.extended
 # The tests have an environment of their own, since it may get a vLLM that is built for the CPU.
 .venv-test/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-test
-	.venv-test/bin/pip install --quiet --no-compile '$(TORCH)'
+	.venv-test/bin/pip install --quiet --no-compile '$(TORCH)' '$(TORCHVISION)'
 	.venv-test/bin/pip install --quiet --no-compile --editable '.[test]'
 	touch $@
 

@@ -115,7 +115,7 @@ def test_generate_keeps_the_columns_and_mends_a_bad_row(cli, server, tiny):
         "--seed",
         0,
     )
-    assert "in.csv: line 5: the prompt has" in cli.run(*command, code=1)
+    assert "in.csv: line 5: the prompt is too long" in cli.run(*command, code=1)
     file.write_text("id,Question\n1,Hi\n2,Hi\n3,Bye\n")
     assert "other options" in cli.run(*command, "--top-k", 5, code=1)
     assert "2 of 3 prompts are done" in cli.run(*command)

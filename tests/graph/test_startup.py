@@ -92,8 +92,9 @@ def test_a_pool_with_no_node_is_named_everywhere(cluster, tiny, capfd):
 
 
 def test_a_model_that_the_backend_cannot_run_is_named(tmp_path):
-    with memory.deploy(model=models.build(tmp_path, "gemma2")) as graph:
-        assert_told(graph.url, "pool 'cpu' cannot start: the torch backend does not run 'gemma2'")
+    looks_ahead = models.build(tmp_path, "gemma3_text", use_bidirectional_attention=True)
+    with memory.deploy(model=looks_ahead) as graph:
+        assert_told(graph.url, "pool 'cpu' cannot start: the torch backend cannot serve this")
 
 
 def test_connect_says_what_is_not_there(cluster):
