@@ -4,6 +4,7 @@ import contextlib
 import os
 import statistics
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -28,15 +29,23 @@ from weights.names import is_in_tower, text_name
 from weights.validate.lora import LoraChecker
 
 pytestmark = pytest.mark.extended
-need("vllm")
 
-from tests.support import vllm_faults, vllm_starts  # noqa: E402
+FORGETFUL = "tests.support.vllm_faults.Forgetful"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def installed():
+    need("vllm")
+
+
+def lose(backend, part):
+    backend._wait(backend._llm.collective_rpc("lose", args=(part,)))
 
 
 @pytest.fixture(scope="module")
 def engine(family):
     """On a multimodal checkpoint, whose names differ from those of its text model."""
-    options = {"context": 256, "worker_cls": vllm_faults.NAME, **SMALL_VLLM}
+    options = {"context": 256, "worker_cls": FORGETFUL, **SMALL_VLLM}
     engine = Engine(family("gemma3").source, "vllm", 8, **options)
     with contextlib.closing(engine.backend):
         yield engine
@@ -45,7 +54,7 @@ def engine(family):
 @pytest.fixture
 def model(family, engine):
     yield family("gemma3")
-    vllm_faults.lose(engine.backend, None)
+    lose(engine.backend, None)
     engine.backend._folder = Path("unknown")  # A replica would not outlive a failed load.
     engine.backend.load_weights(None)
 
@@ -57,7 +66,7 @@ def test_an_open_context_is_what_fits_and_usage_is_not_reported(tiny, monkeypatc
     token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 4
     create = BACKENDS["vllm"](**SMALL_VLLM | {"kv_cache_memory_bytes": 800 * token_bytes}).engine()
     assert os.environ["VLLM_NO_USAGE_STATS"] == "1"
-    vllm_starts.share_imports()
+    import_module("tests.support.vllm_starts").share_imports()
     spec = EngineSpec(describe("m", tiny.source, None, None), max_sequences=4, may_shorten=True)
     with contextlib.closing(create(spec)) as backend:
         assert (backend.device, backend.max_model_len) == ("cpu", 512)
@@ -88,7 +97,7 @@ def saved(model, folder, rename=lambda name: name):
 
 def test_a_module_that_does_not_reach_its_layer_is_caught(engine, model):
     layers = layers_of(model, model.adapter(1))
-    vllm_faults.lose(engine.backend, "layers.1.self_attn.o_proj")
+    lose(engine.backend, "layers.1.self_attn.o_proj")
     applied = engine.backend.load_adapter(VersionKey("lossy", 1), layers)
     assert layers.keys() - applied == {"model.layers.1.self_attn.o_proj"}
     with pytest.raises(proof.Unapplied, match=r"1 of the adapter's 14 .*layers.1.self_attn.o_proj"):
@@ -122,14 +131,14 @@ def test_full_weights_of_the_text_model_keep_the_adapters(engine, model, tmp_pat
 
 @pytest.mark.parametrize("lost", ["layers.1.self_attn.k_proj.weight", "model.norm.weight"])
 def test_a_tensor_that_vllm_drops_is_caught(engine, model, tmp_path, lost):
-    vllm_faults.lose(engine.backend, lost)
+    lose(engine.backend, lost)
     with pytest.raises(proof.Unproven, match=f"did not apply 1 of .*{lost}"):
         engine.backend.load_weights(saved(model.retrained(1), tmp_path))
 
 
 def test_a_reload_that_differs_from_a_start_is_caught(engine, model, tmp_path):
     engine.backend._rehearsed = False
-    vllm_faults.lose(engine.backend, "after loading language_model.model.norm.weight")
+    lose(engine.backend, "after loading language_model.model.norm.weight")
     with pytest.raises(proof.Unproven, match="loading the same ones again moved its logprobs"):
         engine.backend.load_weights(saved(model.retrained(1), tmp_path))
     engine.backend._rehearsed = True

@@ -2,8 +2,6 @@
 
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-NAME = f"{__name__}.Forgetful"
-
 
 class Forgetful(CPUWorker):
     lost = None
@@ -37,7 +35,3 @@ class Forgetful(CPUWorker):
 
     def _loses(self, name):
         return bool(self.lost) and self.lost in name
-
-
-def lose(backend, part):
-    backend._wait(backend._llm.collective_rpc("lose", args=(part,)))
