@@ -21,7 +21,7 @@ BAD_LINES = {
     b'{"prompt": "\\ud800"}': "generation failed: ",
     b'{"prompt": "a", "temperature": NaN}': "generation failed: temperature",
     b'{"prompt": "a", "max_token": 3}': "generation failed: max_token",
-    json.dumps({"prompt": "a " * 3000}).encode(): "generation failed: the prompt is too long",
+    json.dumps({"prompt": "a " * 3000}).encode(): "generation failed: the prompt has",
 }
 
 
