@@ -61,7 +61,7 @@ def test_a_request_goes_only_to_pools_that_honour_it(mixed):
 def test_an_adapter_that_one_pool_cannot_serve_is_refused(mixed, tiny, policy):
     with pytest.raises(InvalidAdapter, match=r"pool 'vllm'.*rank 20, over its max_lora_rank, 8"):
         mixed.client.publish(tiny.new_adapter(1, r=20), policy=policy)
-    with pytest.raises(InvalidAdapter, match="cannot adapt lm_head"):
+    with pytest.raises(InvalidAdapter, match="no LoRA on the head, as on lm_head"):
         mixed.client.publish(tiny.new_adapter(1, target_modules=["lm_head"]), policy=policy)
 
 
