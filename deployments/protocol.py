@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from tokenizers import Tokenizer
 
@@ -153,6 +153,14 @@ class Commands:
         return bool(self.catalog or self.assignments or self.preempt or self.acknowledged)
 
 
+class Start(NamedTuple):
+    """What a replica did for a sample before its first token. Clocks differ, so no times."""
+
+    weights_s: float  # it waited for its adapter
+    prefill_s: float
+    cached_tokens: int | None  # None if the engine did not say
+
+
 @dataclass
 class Progress:
     """What one sample has gained since the last report."""
@@ -164,6 +172,7 @@ class Progress:
     fault: str | None = None  # why it is returned, if the replica could not do it
     unloadable: VersionKey | None = None  # its version, if that is what the replica failed at
     age_s: float = 0.0  # of its first token: reports are coalesced, and clocks differ
+    start: Start | None = None  # in its first progress on this replica
 
 
 @dataclass(frozen=True)
@@ -174,6 +183,7 @@ class Report:
     info: ReplicaInfo
     progress: list[Progress]
     acks: dict[int, Ack] = field(default_factory=dict)  # by command id
+    loading_share: float = 0.0  # of its samples: those that wait for an adapter
 
 
 @dataclass(frozen=True)

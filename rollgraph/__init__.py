@@ -18,7 +18,9 @@ from rollgraph.errors import (
     UnknownVersion,
     VersionConflict,
 )
+from rollgraph.protocol.summary import Summary, summarize
 from rollgraph.shared_weights.trainer import AsyncSharedWeights, SharedWeights
+from rollgraph.timings import Timings
 from rollgraph.training.batch import Batch, to_tensors
 from rollgraph.training.replay import replay_routing
 from rollgraph.types import (
@@ -53,6 +55,8 @@ __all__ = [
     "Score",
     "SharedWeights",
     "Span",
+    "Summary",
+    "Timings",
     "Trajectory",
     "Turn",
     "Unauthorized",
@@ -66,5 +70,6 @@ __all__ = [
     "connect_async",
     "replay_routing",
     "start",
+    "summarize",
     "to_tensors",
 ]

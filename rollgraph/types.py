@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rollgraph.arrays import Array, WithArrays
+from rollgraph.timings import Timings
 
 FinishReason = Literal["stop", "length", "abort", "deadline", "error"]
 LogprobsMode = Literal["processed", "temperature", "raw"]
@@ -136,6 +137,7 @@ class Group:
     metadata: Any = None
     repeat: int = 0
     image_layout: ImageLayout | None = None
+    timings: Timings | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(kw_only=True, eq=False)

@@ -1,12 +1,12 @@
 """The protocol of a backend: tokens in, tokens out."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -191,6 +191,8 @@ class Generation:
     salt: str = ""
     image_inputs: tuple[ImageInput, ...] = ()
     steering: Steering | None = None
+    # Nobody waits for single tokens, so the engine may gather them for a moment, as `Tokens`.
+    in_runs: bool = False
 
     @property
     def ids(self) -> list[int]:
@@ -218,6 +220,13 @@ class Scoring:
 Task = Generation | Scoring
 
 
+class Prefill(NamedTuple):
+    """How an engine came to a sample's first token."""
+
+    cached_tokens: int  # of the prompt and `Sample.token_ids`
+    began_at: float | None = None  # this node's `time.monotonic()`, when its wait for room ended
+
+
 @dataclass(slots=True)
 class Token:
     """The next token of a sample or of a scoring. The top lists hold only possible tokens."""
@@ -238,6 +247,7 @@ class Token:
     # this sample have not covered. So its first token covers the prompt and `Sample.token_ids`.
     # Layers are all the decoder's; one with no experts has zeros.
     routed_experts: NDArray[np.unsignedinteger] | None = None
+    prefill: Prefill | None = None  # on the first token that a task gives a sample
 
     def note_tempered(self, logprob: float | None, certain: bool) -> None:
         """Take its logprob under temperature alone, and whether it had no alternative."""
@@ -245,6 +255,28 @@ class Token:
             self.temperature = 0.0
         else:
             self.offset = None if logprob is None else logprob - self.logprob
+
+
+@dataclass(slots=True)
+class Tokens:
+    """The next tokens of a sample whose task is `in_runs`: one or more, with no optional lists."""
+
+    id: int
+    token_ids: list[int]
+    logprobs: list[float]
+    finish: Literal["stop", "length"] | None = None  # of the last
+    temperatures: list[float] | None = None  # as in `Rollout`
+    offsets: list[float | None] | None = None  # as in `Rollout.logprob_offsets`
+    prefill: Prefill | None = None
+
+    def split(self) -> list[Token]:
+        tokens = [Token(self.id, *pair) for pair in zip(self.token_ids, self.logprobs, strict=True)]
+        for place, token in enumerate(tokens):
+            token.temperature = self.temperatures[place] if self.temperatures else 1.0
+            token.offset = self.offsets[place] if self.offsets else 0.0
+        tokens[0].prefill = self.prefill
+        tokens[-1].finish = self.finish
+        return tokens
 
 
 @dataclass(slots=True)
@@ -257,6 +289,15 @@ class SampleError:
 
 
 Result = Token | SampleError
+Output = Result | Tokens
+
+
+def one_by_one(outputs: Iterable[Output]) -> Iterator[Result]:
+    for output in outputs:
+        if isinstance(output, Tokens):
+            yield from output.split()
+        else:
+            yield output
 
 
 class Stepper(Protocol):
@@ -268,7 +309,7 @@ class Stepper(Protocol):
     def abort(self, ids: set[int]) -> None:
         """Drop samples or scorings. Unknown ids are passed over."""
 
-    def step(self) -> list[Result]:
+    def step(self) -> Sequence[Output]:
         """Make a little progress. Called for as long as any task is unfinished."""
 
 

@@ -2,12 +2,12 @@
 
 import threading
 import time
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
-from deployments.backends.base import Generation, SampleError, Token
+from deployments.backends.base import Generation, Output, SampleError, Token, one_by_one
 from deployments.detokenizer import Detokenizer
 from deployments.protocol import Assignment, Progress
 from rollgraph.arrays import appended
@@ -70,12 +70,12 @@ class OutputProcessor:
             sent = assignment.sent_chars.get(sample.id, 0)
             self._live[sample.id] = _Output(assignment, text, len(sample.token_ids), sent, finished)
 
-    def record(self, results: list[Token | SampleError]) -> set[int]:
+    def record(self, results: Iterable[Output]) -> set[int]:
         """Note a step's results. Returns the ids that the engine must drop."""
         ended: set[int] = set()
         surplus: set[int] = set()
         with self._lock:
-            for result in results:
+            for result in one_by_one(results):
                 if (output := self._live.get(result.id)) is None:
                     continue
                 if isinstance(result, SampleError):  # the router may find a replica that can do it

@@ -12,6 +12,7 @@ from deployments.router.calls import Call
 from deployments.router.fleet.fleet import Fleet
 from deployments.router.latest import LatestVersions
 from deployments.router.leases import Leases
+from deployments.router.observer import Observer
 from deployments.router.request import GenerateSpec, Request
 from deployments.router.response_cache import ResponseCache
 from deployments.router.scheduling.scheduler import Scheduler
@@ -36,6 +37,7 @@ class RolloutService:
     leases: Leases
     latest: LatestVersions
     turns: TurnRecorder
+    observer: Observer | None = None
 
     def __post_init__(self) -> None:
         self.cache = ResponseCache(self.limits.reply_cache)

@@ -36,6 +36,7 @@ class ReplicaState:
     closed: bool = False  # to new work, so that it runs dry and can load other weights
     failed_base: Base | None = None  # what its last command failed to load
     claimed: bool = False  # Work has asked for its base, since any policy's base last changed.
+    loading_share: float = 0.0  # of its samples: those that wait for an adapter
     load_sent_at: float = 0.0
     worked_at: float = -math.inf
     bridge_file: str | None = None  # if it has one, its weights are a trainer's too
