@@ -18,6 +18,7 @@ from rollgraph.errors import (
     UnknownVersion,
     VersionConflict,
 )
+from rollgraph.protocol.history import History, RecordedRollout
 from rollgraph.protocol.summary import Summary, summarize
 from rollgraph.shared_weights.trainer import AsyncSharedWeights, SharedWeights
 from rollgraph.timings import Timings
@@ -44,11 +45,13 @@ __all__ = [
     "Client",
     "Group",
     "GroupFuture",
+    "History",
     "InvalidAdapter",
     "InvalidRequest",
     "Overloaded",
     "Prompt",
     "PromptTooLong",
+    "RecordedRollout",
     "RollgraphError",
     "Rollout",
     "Sampler",

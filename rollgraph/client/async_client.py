@@ -16,7 +16,7 @@ from collections.abc import (
 from functools import partial
 from typing import Any, Self, get_args
 
-from rollgraph.client import scoring
+from rollgraph.client import recorded, scoring
 from rollgraph.client.call import Call
 from rollgraph.client.dynamic import MAX_DROPPED, AsyncSampler, Backlog
 from rollgraph.client.prompts import (
@@ -34,6 +34,7 @@ from rollgraph.export.ranks import Exported, Ranks
 from rollgraph.export.sender import Sender
 from rollgraph.process.forks import PerProcess
 from rollgraph.protocol import wire
+from rollgraph.protocol.history import History, HistoryRequest, RecordedRollout
 from rollgraph.protocol.options import DEFAULT_POLICY, Options, ScoreOptions, Selection, parse
 from rollgraph.protocol.wire import PromptRequest, Rep, Req, Route
 from rollgraph.shared_weights.trainer import AsyncSharedWeights, GraphCalls
@@ -245,6 +246,21 @@ class AsyncClient:
 
     async def status(self, *, model: str | None = None) -> dict[str, Any]:
         return dict(await self._call(wire.STATUS, None, model))
+
+    async def history(self, *, model: str | None = None) -> History:
+        return await self._call(wire.HISTORY, HistoryRequest(), model)
+
+    async def rollouts(
+        self,
+        version: int | None = None,
+        *,
+        limit: int | None = None,
+        policy: str | None = None,
+        model: str | None = None,
+    ) -> list[RecordedRollout]:
+        _, policy = self._model_and_policy(model, policy)
+        ask = partial(self._call, wire.ROLLOUTS, model=model)
+        return await recorded.read(ask, policy, version, limit)
 
     async def close(self) -> None:
         self._closed = True

@@ -24,6 +24,7 @@ from rollgraph.export import adapters, checkpoints
 from rollgraph.export.ranks import Exported, Ranks
 from rollgraph.process.forks import PerProcess, check_same_process
 from rollgraph.protocol import wire
+from rollgraph.protocol.history import History, RecordedRollout
 from rollgraph.shared_weights.trainer import SharedWeights
 from rollgraph.training.judge import judge
 from rollgraph.types import (
@@ -229,6 +230,21 @@ class Client:
     def status(self, *, model: str | None = None) -> dict[str, Any]:
         """Policies, pools, replicas and the queue, as `GET /v1/status` gives them."""
         return self._run(self._async.status(model=model))
+
+    def history(self, *, model: str | None = None) -> History:
+        """What the graph remembers of its versions, calls, events and load."""
+        return self._run(self._async.history(model=model))
+
+    def rollouts(
+        self,
+        version: int | None = None,
+        *,
+        limit: int | None = None,
+        policy: str | None = None,
+        model: str | None = None,
+    ) -> list[RecordedRollout]:
+        """The recorded rollouts of a version, oldest first: by default, of the last recorded."""
+        return self._run(self._async.rollouts(version, limit=limit, policy=policy, model=model))
 
     def close(self) -> None:
         """Cancel unfinished calls. A graph that `start` made stops too."""

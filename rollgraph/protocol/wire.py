@@ -11,6 +11,7 @@ from typing import Any, Generic, Literal, Self, TypeVar
 from pydantic import TypeAdapter
 
 from rollgraph.errors import PromptTooLong, RollgraphError, Unavailable, UnknownVersion
+from rollgraph.protocol import history
 from rollgraph.protocol.options import Options, ScoreOptions, Selection
 from rollgraph.protocol.status import Health, Status
 from rollgraph.types import (
@@ -371,6 +372,10 @@ VERIFY = Route(ROUTER, "verify", VerifyRequest, list[Verification])
 EVIDENCE = Route(ROUTER, "evidence", VerifyRequest, Evidence)
 HEALTH = Route(ROUTER, "health", type(None), Health)
 STATUS = Route(ROUTER, "status", type(None), Status)
+HISTORY = Route(ROUTER, "history", history.HistoryRequest, history.History)
+CALL = Route(ROUTER, "past_call", history.CallRequest, list[history.CallRecord])
+ROLLOUTS = Route(ROUTER, "rollouts", history.RolloutsRequest, history.RolloutsPage)
+SAVE_HISTORY = Route(ROUTER, "save_history", type(None), type(None))
 PUBLISH = Route(WEIGHTS, "publish", PublishRequest, int)
 OFFER = Route(WEIGHTS, "offer", OfferRequest, OfferReply)
 UPLOAD = Route(WEIGHTS, "upload", UploadRequest, type(None))
@@ -385,7 +390,7 @@ ROUTES: dict[str, Route[Any, Any]] = {
 }
 # These run long, so they are streams, which end when their caller does.
 STREAMS = (GENERATE, SCORE)
-# These change weights or state, so over HTTP they need the admin key.
+# These change weights or state, or give out others' text, so over HTTP they need the admin key.
 CHANGES = (
     PAUSE,
     RESUME,
@@ -399,4 +404,6 @@ CHANGES = (
     ROLLBACK,
     PIN,
     DELETE_POLICY,
+    ROLLOUTS,
+    SAVE_HISTORY,
 )
