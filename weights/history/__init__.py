@@ -1,0 +1,1 @@
+"""The record of a run on disk. The router makes it, but may be on a node that lacks `state_dir`."""
