@@ -22,6 +22,7 @@ from rollgraph.protocol import wire
 from rollgraph.transport.serve import ServeRuntime
 from weights import actor
 from weights.api import WeightsApi
+from weights.history.api import HistoryApi
 from weights.model.info import SetupError
 
 _COMMON: dict[str, Any] = {
@@ -38,9 +39,10 @@ _ON_HEAD: dict[str, Any] = {
 
 
 # mypy checks here that each deployment has the methods which the others call.
-_IMPLEMENTS: tuple[type[RouterApi], type[ReplicaApi], type[WeightsApi]] = (
+_IMPLEMENTS: tuple[type[RouterApi], type[ReplicaApi], type[WeightsApi], type[HistoryApi]] = (
     Router,
     Replica,
+    actor.WeightsActor,
     actor.WeightsActor,
 )
 

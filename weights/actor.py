@@ -9,6 +9,7 @@ from typing import Any
 from rollgraph.errors import RollgraphError, Unavailable
 from rollgraph.process import imports
 from rollgraph.protocol import wire
+from rollgraph.protocol.history import RolloutsPage, RolloutsRequest
 from rollgraph.protocol.status import VersionsStatus
 from rollgraph.protocol.tensors import Buffer
 from rollgraph.transport.runtime import Runtime
@@ -27,6 +28,9 @@ from weights.api import (
 )
 from weights.checkpoint.stored import Stored
 from weights.config import Settings
+from weights.history.api import Batch, Row, StoredHistory, Written
+from weights.history.database import HistoryDatabase
+from weights.history.files import RolloutFiles
 from weights.model.info import ModelInfo, SetupError
 from weights.publishing.configured import ConfiguredAdapters
 from weights.publishing.full_weights import FullWeightsPublisher
@@ -66,6 +70,8 @@ class WeightsActor(Streaming):
         self._sources = FollowedSources(self._publisher)
         await self._configured.publish_first()
         self._sessions = SessionStore(store.root, store.begins_run, settings.resume is False)
+        self._history = HistoryDatabase(store.root)
+        self._rollouts = RolloutFiles(store.root)
         store.record_run()
 
     async def invoke(self, method: str, *args: Any) -> Any:
@@ -165,6 +171,20 @@ class WeightsActor(Streaming):
 
     async def status(self) -> VersionsStatus:
         return self._store.status()
+
+    # For the record of the run, which the router makes.
+
+    async def read_history(self) -> StoredHistory:
+        return await asyncio.to_thread(self._history.read)
+
+    async def write_history(self, rows: list[Row], limits: dict[str, int]) -> Written:
+        return await asyncio.to_thread(self._history.write, rows, limits)
+
+    async def write_rollouts(self, batch: Batch, max_bytes: int) -> str | None:
+        return await asyncio.to_thread(self._rollouts.write, batch, max_bytes)
+
+    async def read_rollouts(self, request: RolloutsRequest) -> RolloutsPage | None:
+        return await asyncio.to_thread(self._rollouts.read, request)
 
     # For replicas.
 
