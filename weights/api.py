@@ -36,6 +36,14 @@ def adapter_policy(name: str) -> str:
     return f"+{name}"
 
 
+class Origin(NamedTuple):
+    """When and how a version was made, for the router's history."""
+
+    created: float
+    is_full: bool
+    rollback_of: int | None
+
+
 @dataclass(frozen=True)
 class Catalog:
     """What the weights actor announces."""
@@ -44,6 +52,7 @@ class Catalog:
     stored: frozenset[VersionKey]
     bases: dict[str, Base]  # of each policy's latest version
     newest_base: Base  # of the version that was published last
+    origins: dict[VersionKey, Origin] = field(default_factory=dict)  # of the stored versions
 
 
 @dataclass(frozen=True)

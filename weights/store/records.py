@@ -7,6 +7,7 @@ from typing import Any
 from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.types import Version
 from weights.adapter import CONFIGURED, Base, VersionKey
+from weights.api import Origin
 
 
 @dataclass
@@ -34,6 +35,12 @@ class Record:
     def runs_on(self) -> Base:
         key = VersionKey(self.base_policy, self.base)
         return Base(self.base_digest, key) if self.base else CONFIGURED
+
+    @property
+    def origin(self) -> Origin:
+        earlier = self.metadata.get("rollback_of")  # A trainer may put anything there.
+        is_version = type(earlier) is int and 0 <= earlier < self.key.number
+        return Origin(self.created, self.is_full, earlier if is_version else None)
 
     def as_version(self) -> Version:
         """What a client is told."""

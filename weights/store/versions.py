@@ -132,7 +132,8 @@ class VersionStore:
         bases = {name: self.current_base(name) for name in (DEFAULT_POLICY, *names)}
         live = [record.runs_on for record in self.latest_of_each() if latest[record.key.policy]]
         newest = live[-1] if live else CONFIGURED
-        return Catalog({DEFAULT_POLICY: 0, **latest}, stored, bases, newest)
+        origins = {record.key: record.origin for record in self._records() if record.digest}
+        return Catalog({DEFAULT_POLICY: 0, **latest}, stored, bases, newest, origins)
 
     async def watch(self) -> AsyncGenerator[Catalog, None]:
         """The catalog, now and at each change."""
