@@ -6,6 +6,7 @@ import hashlib
 import hmac
 import ipaddress
 import os
+import re
 import socket
 from contextvars import ContextVar
 from urllib.parse import urlsplit
@@ -18,7 +19,8 @@ from deployments.ingress.responses import error_response
 from rollgraph.errors import Unauthorized
 from rollgraph.transport.http import ADMIN_KEY, API_KEY
 
-DASHBOARD = "/dashboard"
+# The dashboard's own files hold no data, and the page must load before it can ask for a key.
+_PUBLIC = re.compile(r"/dashboard(/|/static/[\w.-]+)?")
 
 _restricted = ContextVar("restricted", default=True)
 
@@ -62,7 +64,7 @@ class AuthMiddleware:
         self._hosts = {host.lower() for host in hosts}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] != "http" or _PUBLIC.fullmatch(route_path(scope)):
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
         explicit, basic = self._held_keys(headers)
@@ -72,13 +74,11 @@ class AuthMiddleware:
         answer = self._app
         path = route_path(scope)
         # A key is proof enough, except a Basic one: a browser sends that by itself, for any page.
-        if not explicit and (reason := self._foreign(scope, headers, path)):
+        if not explicit and (reason := self._foreign(scope, headers)):
             answer = error_response(Unauthorized(reason), 403, path)
         elif not known and path != "/health":
             reason = f"send the key in {API_KEY} as 'Authorization: Bearer <key>', or x-api-key"
             answer = error_response(Unauthorized(reason), 401, path)
-            if path == DASHBOARD:  # the browser asks for it, as a password
-                answer.headers["www-authenticate"] = 'Basic realm="rollgraph"'
         _restricted.set(not admin)
         await answer({**scope, "rollgraph.known": known}, receive, send)
 
@@ -99,13 +99,13 @@ class AuthMiddleware:
         digest = hashlib.sha256(secret).digest()
         return {name for name, own in self._digests.items() if hmac.compare_digest(digest, own)}
 
-    def _foreign(self, scope: Scope, headers: Headers, path: str) -> str | None:
+    def _foreign(self, scope: Scope, headers: Headers) -> str | None:
         """Why the request may come from somebody else's web page."""
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         if origin is not None and origin.lower().partition("://")[2] != host:
             return f"a page from {origin!r:.100} may not call this server"
-        # An <img> sends no origin. A link to the dashboard does no harm.
-        if headers.get("sec-fetch-site") in ("cross-site", "same-site") and path != DASHBOARD:
+        # An <img> sends no origin.
+        if headers.get("sec-fetch-site") in ("cross-site", "same-site"):
             return "a page from another site may not call this server"
         # A page can point its own name at 127.0.0.1, and so seem to be of our origin.
         bound = _address((scope.get("server") or [""])[0])

@@ -30,8 +30,7 @@ def test_every_route_but_health_needs_the_key(guarded):
             changes = method == "post" and path not in READING
             assert (http.request(method, path, headers=READER).status_code == 403) == changes, path
         assert http.get("/health").json().keys() == {"ok", "state", "message"}
-        assert http.get("/dashboard").headers["www-authenticate"].startswith("Basic")
-        assert http.get("/dashboard", auth=("", "reader")).status_code == 200
+        assert http.get("/v1/status", auth=("", "reader")).status_code == 200
         foreign = {"origin": "https://other.example"}
         assert http.post("/resume", auth=("", "writer"), headers=foreign).status_code == 403
         assert http.post("/resume", headers=WRITER).status_code == 200

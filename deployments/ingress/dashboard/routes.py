@@ -36,7 +36,7 @@ def routes(gateway: Gateway) -> APIRouter:
         text = generate_latest(Collector(await gateway.call(wire.STATUS, None)))
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    @api.get("/dashboard", response_class=HTMLResponse)
+    @api.get("/dashboard", include_in_schema=False)
     async def dashboard() -> Response:
         return HTMLResponse(page, headers={"content-security-policy": policy})
 
