@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationError, field_validator, model_validator
+from pydantic import ByteSize, Field, ValidationError, field_validator, model_validator
 
 from deployments.backends import AUTO, BACKENDS, EngineOptions
 from deployments.backends.base import Dtype, Sharing
@@ -22,7 +22,7 @@ ToolFormatName = Literal[
 # The keys of an entry of `models`: those that start from the graph's values, and those that do not.
 INHERITED = (
     *("dtype", "logprobs_mode", "resume", "keep_versions", "keep_gb", "whole_copy_every"),
-    *("allow_approximate", "images"),
+    *("allow_approximate", "images", "record_rollouts"),
 )
 OWN = (
     *("model", "revision", "trust_remote_code", "max_model_len", "chat_template"),
@@ -119,6 +119,13 @@ class PoolConfig(Strict):
         return None if self.model else False
 
 
+class RecordingConfig(Strict):
+    """The key `record_rollouts`."""
+
+    share: float = Field(1, gt=0, le=1)
+    max_bytes: ByteSize = Field(ByteSize(10**9), ge=10**5)
+
+
 class GraphConfig(WeightsConfig):
     """All the keys. A new one is declared here or in `WeightsConfig`, and nowhere else."""
 
@@ -149,6 +156,7 @@ class GraphConfig(WeightsConfig):
     pools: Sequence[PoolConfig] = Field([PoolConfig()], min_length=1)
     models: list[str | dict[str, Any]] = Field(default_factory=list)
     idle_s: float = Field(300, ge=0)
+    record_rollouts: RecordingConfig | None = None
 
     def listed_configs(self) -> list["GraphConfig"]:
         """A whole config for each of `models`."""
@@ -181,6 +189,15 @@ class GraphConfig(WeightsConfig):
         if any(pool.shared_weights for config in listed for pool in config.pools):
             raise ValueError("models: only the default model's pool can have shared_weights")
         return self
+
+    @field_validator("record_rollouts", mode="before")
+    @classmethod
+    def _on_or_off(cls, given: object) -> object:
+        if isinstance(given, bool):
+            return {} if given else None
+        if given is not None and not isinstance(given, Mapping | RecordingConfig):
+            raise ValueError("must be true, false, or a mapping with share and max_bytes")
+        return given
 
     @field_validator("pools")
     @classmethod

@@ -13,8 +13,10 @@ from typing import Any, NoReturn
 from deployments.protocol import Commands, ReplicaInfo, ReplyStyle, Report
 from deployments.router.admission.admission import Admission
 from deployments.router.fleet.fleet import Fleet
+from deployments.router.fleet.meter import Meter
 from deployments.router.fleet.pools import first_refusal
 from deployments.router.gatekeeper import Gatekeeper
+from deployments.router.history.recorder import Recorder
 from deployments.router.latest import LatestVersions
 from deployments.router.leases import Leases
 from deployments.router.scheduling.scheduler import Scheduler
@@ -27,11 +29,14 @@ from rollgraph.errors import RollgraphError, Unavailable
 from rollgraph.process import imports
 from rollgraph.process.log import get_logger
 from rollgraph.protocol import wire
+from rollgraph.protocol.history import CallRequest, History, HistoryRequest, RolloutsPage, RolloutsRequest
 from rollgraph.protocol.status import Health, Status, VersionsStatus, ready_line
+from rollgraph.protocol.summary import CallRecord
 from rollgraph.transport.runtime import Runtime
 from rollgraph.transport.streams import Endpoint, Streaming
 from rollgraph.types import Score, Trajectory, Verification
 from weights.api import Catalog, Refusal, RouterState, WeightsApi, describe_model
+from weights.history.api import HistoryApi
 from weights.model.info import ModelInfo, SetupError
 
 REVIEW_S = 1.0
@@ -49,10 +54,13 @@ class Router(Streaming):
         gc.set_threshold(YOUNG_OBJECTS)
         self._settings = settings
         self._runtime = runtime
-        weights_name = wire.WEIGHTS + wire.suffix(settings.listed)
-        self._weights = runtime.remote(weights_name).typed(WeightsApi)
+        weights = runtime.remote(wire.WEIGHTS + wire.suffix(settings.listed))
+        self._weights = weights.typed(WeightsApi)
+        meter = Meter()
+        self._recorder = Recorder(settings, weights.typed(HistoryApi), meter)
+        self._events = self._recorder.events
         self._scheduler = Scheduler(names_versions=settings.sharing != "unannounced")
-        self._fleet = Fleet(settings, self._scheduler, runtime)
+        self._fleet = Fleet(settings, self._scheduler, runtime, meter, self._events)
         self._leases = Leases(self._weights, settings.adapters, self._state_to_keep)
         self._latest = LatestVersions(self._scheduler, self._fleet, self._leases)
         self._turns = TurnRecorder(settings, self._leases, self._weights)
@@ -79,18 +87,24 @@ class Router(Streaming):
 
     async def pause(self, request: wire.PauseRequest) -> None:
         await self._check_policy(request.policy)
+        self._events.paused(request.policy, request.mode)
         await self._gatekeeper.pause(request.policy, request.mode)
 
     async def resume(self, request: wire.ResumeRequest) -> None:
         await self._check_policy(request.policy)
+        if any(request.policy in (None, paused) for paused in self._scheduler.gate.pauses):
+            self._events.resumed(request.policy)
         await self._gatekeeper.resume(request.policy)
 
     async def sleep(self, request: wire.SleepRequest) -> None:
         await self._ready()
+        self._events.slept()
         await self._gatekeeper.sleep(request.mode)
 
     async def wake(self, _: None = None) -> None:
         await self._ready()
+        if self._scheduler.gate.asleep:
+            self._events.woke()
         await self._gatekeeper.wake()
 
     async def loan(self, request: wire.LoanRequest) -> wire.Loan:
@@ -122,6 +136,23 @@ class Router(Streaming):
 
     async def detokenize(self, request: wire.DetokenizeRequest) -> str:
         return await asyncio.to_thread((await self._ready()).admission.detokenize, request)
+
+    async def history(self, request: HistoryRequest) -> History:
+        await self._ready()
+        return self._recorder.history(request.since)
+
+    async def past_call(self, request: CallRequest) -> list[CallRecord]:
+        await self._ready()
+        return self._recorder.calls.find(request.id)
+
+    async def rollouts(self, request: RolloutsRequest) -> RolloutsPage:
+        await self._ready()
+        return await self._recorder.rollouts(request)
+
+    async def save_history(self, _: None = None) -> None:
+        """For whoever is about to stop the graph."""
+        if self._service:
+            await self._recorder.save()
 
     async def health(self, _: None = None) -> Health:
         if self._failure:
@@ -225,6 +256,7 @@ class Router(Streaming):
         self._spawn(self._leases.keep_in_sync())
         self._spawn(self._latest.keep_up())
         self._spawn(self._keep_reviewing())
+        self._spawn(self._recorder.keep_saving())
         if not self._settings.listed:
             await self._say_when_ready()
 
@@ -236,17 +268,19 @@ class Router(Streaming):
         model, pauses = await describe_model(self._weights)
         for hold in pauses.values():
             self._scheduler.gate.close(hold)
-        await self._turns.restore()
+        await asyncio.gather(self._turns.restore(), self._recorder.restore())
         admission = await asyncio.to_thread(Admission, model, settings, fleet.pools)
         fleet.note_model(model)
+        self._recorder.use_tokenizer(admission.prompts.vocabulary.tokenizer)
         self._service = RolloutService(
-            admission, settings, self._scheduler, fleet, self._leases, self._latest, self._turns
+            admission, settings, self._scheduler, fleet, self._leases, self._latest, self._turns, self._recorder
         )
         self._gatekeeper = Gatekeeper(self._service)
         self._shared_step = SharedStep(settings.sharing, fleet, self._gatekeeper.closed_for_update)
 
     def _catalog_changed(self, catalog: Catalog) -> None:
         self._fleet.announce(catalog)
+        self._recorder.catalog_changed(catalog)
         self._latest.check(self._scheduler.requests)
 
     async def _keep_reviewing(self) -> None:
@@ -258,6 +292,8 @@ class Router(Streaming):
                 known_kinds = kinds
                 self._leases.sync_soon()  # the weights actor checks adapters against them
             self._sessions.trim(time.monotonic())
+            running = sum(len(replica.samples) for replica in self._fleet.replicas)
+            self._recorder.note_load(self._scheduler.waiting, running)
             await asyncio.sleep(REVIEW_S)
 
     async def _say_when_ready(self) -> None:

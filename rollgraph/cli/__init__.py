@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from rollgraph.cli import generate, serve, weights
+from rollgraph.cli import generate, history, serve, weights
 from rollgraph.cli.common import AsJson, reporting
 
 app = typer.Typer(
@@ -58,6 +58,8 @@ _COMMANDS: tuple[Callable[..., None], ...] = (
     weights.versions,
     weights.rollback,
     weights.status,
+    history.history,
+    history.rollouts,
     weights.verify,
     weights.unpack,
     worker,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from rollgraph.protocol.summary import CallRecord
 from rollgraph.types import LogprobsMode, Rollout
 
 MAX_ROLLOUTS = 256  # in one reply
@@ -43,9 +44,10 @@ class Event:
 
 @dataclass(kw_only=True)
 class VersionStats:
-    """The rollouts that ended under one version, and were given to their callers.
+    """The rollouts that ended under one version.
 
     `at` is when it was published, or for version 0 first used. `mean_logprob` is over all tokens.
+    `mean_length` leaves out the rollouts that were aborted or failed.
     """
 
     policy: str
@@ -72,15 +74,6 @@ class VersionStats:
 
 
 @dataclass(kw_only=True)
-class CallRecord:
-    """A call that has ended. `at` is when it began."""
-
-    id: str
-    at: float
-    summary: Any
-
-
-@dataclass(kw_only=True)
 class History:
     """What the graph remembers of one model. Each list is in the order of time."""
 
@@ -89,7 +82,7 @@ class History:
     samples: list[LoadSample] = field(default_factory=list)
     events: list[Event] = field(default_factory=list)
     versions: list[VersionStats] = field(default_factory=list)
-    calls: list[CallRecord] = field(default_factory=list)
+    calls: list[CallRecord] = field(default_factory=list)  # without their spans
 
 
 @dataclass(kw_only=True, eq=False)

@@ -24,6 +24,8 @@ class PoolStatus(TypedDict):
     approximate: bool | None
     state: str
     message: str
+    ready: int  # replicas
+    wanted: int
 
 
 class ReplicaStatus(TypedDict):

@@ -14,6 +14,7 @@ from rollgraph.errors import PromptTooLong, RollgraphError, Unavailable, Unknown
 from rollgraph.protocol import history
 from rollgraph.protocol.options import Options, ScoreOptions, Selection
 from rollgraph.protocol.status import Health, Status
+from rollgraph.protocol.summary import CallRecord
 from rollgraph.types import (
     Group,
     LogprobsMode,
@@ -373,7 +374,7 @@ EVIDENCE = Route(ROUTER, "evidence", VerifyRequest, Evidence)
 HEALTH = Route(ROUTER, "health", type(None), Health)
 STATUS = Route(ROUTER, "status", type(None), Status)
 HISTORY = Route(ROUTER, "history", history.HistoryRequest, history.History)
-CALL = Route(ROUTER, "past_call", history.CallRequest, list[history.CallRecord])
+CALL = Route(ROUTER, "past_call", history.CallRequest, list[CallRecord])
 ROLLOUTS = Route(ROUTER, "rollouts", history.RolloutsRequest, history.RolloutsPage)
 SAVE_HISTORY = Route(ROUTER, "save_history", type(None), type(None))
 PUBLISH = Route(WEIGHTS, "publish", PublishRequest, int)

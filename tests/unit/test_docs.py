@@ -9,7 +9,7 @@ import yaml
 from pydantic_core import to_jsonable_python
 
 from deployments.backends import BACKENDS
-from deployments.config import INHERITED, OWN, GraphConfig, PoolConfig, load
+from deployments.config import INHERITED, OWN, GraphConfig, PoolConfig, RecordingConfig, load
 from rollgraph.cli import app
 from tests.support.docs import DOCS, PAGES, ROOT
 
@@ -70,6 +70,7 @@ def test_the_tables_of_config_keys():
     nested = {
         "Pools": PoolConfig,
         "Images": GraphConfig.model_fields["images"].annotation,
+        "Recording": RecordingConfig,
         "Collective": GraphConfig.model_fields["collective"].annotation,
     }
     for title, schema in nested.items():

@@ -15,6 +15,7 @@ from deployments.protocol import (
     ResetPrefixCache,
     Serving,
 )
+from deployments.router.fleet.changes import FleetObserver
 from deployments.router.fleet.meter import Meter
 from deployments.router.fleet.pools import Pool
 from deployments.router.fleet.weight_sync import WeightSync
@@ -51,14 +52,15 @@ class _Link:
 class Fleet:
     """Owns the replicas' connections. It passes their reports on, and sends their commands."""
 
-    def __init__(self, settings: GraphSettings, scheduler: Scheduler, runtime: Runtime) -> None:
-        self.pools = {pool.name: Pool(pool, runtime) for pool in settings.pools}
+    def __init__(self, settings: GraphSettings, scheduler: Scheduler, runtime: Runtime, meter: Meter, observer: FleetObserver) -> None:
+        self.pools = {pool.name: Pool(pool, runtime, observer) for pool in settings.pools}
         self.fingerprint: str | None = None  # of the base weights, once the router knows it
-        self.meter = Meter()
+        self.meter = meter
         self.weight_sync = WeightSync(scheduler)
         self._settings = settings
         self._scheduler = scheduler
         self._runtime = runtime
+        self._observer = observer
         self._stragglers = Stragglers(scheduler)
         self._setbacks = Setbacks(scheduler)
         self._links: dict[str, _Link] = {}
@@ -108,7 +110,9 @@ class Fleet:
         link.pool.note(report.connection_id, info)
         self._setbacks.note(replica, report.progress, link.heard_at)
         self.meter.note(replica, report.progress)
+        self.meter.note_engine(info)
         self._stragglers.note(replica, report.progress, link.heard_at)
+        replica.loading_share = report.loading_share
         self._scheduler.report(replica, report.progress)
         self.weight_sync.note(replica, report, link.heard_at)
         if info.state == "ready":
@@ -234,6 +238,9 @@ class Fleet:
         if cause and replica.ready:
             self.meter.retries += len(replica.samples)
             logger.warning("lost %s, with %d rollouts: %s", replica.id, len(replica.samples), cause)
+            self._observer.replica_changed(replica.id, "replica_lost", len(replica.samples))
+        elif replica.ready:
+            self._observer.replica_changed(replica.id, "replica_left")
         self._scheduler.vacate(replica, cause and f"{replica.id}: {cause}")
         replica.give_up_commands()
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from deployments.backends.capabilities import Capabilities
 from deployments.protocol import ReplicaApi, ReplicaInfo
+from deployments.router.fleet.changes import FleetObserver
 from deployments.settings import PoolSettings
 from rollgraph.errors import RollgraphError
 from rollgraph.process.log import get_logger
@@ -29,8 +30,9 @@ logger = get_logger()
 class Pool:
     """Owns what a pool's replicas have reported, and the calls that make Serve scale it."""
 
-    def __init__(self, settings: PoolSettings, runtime: Runtime) -> None:
+    def __init__(self, settings: PoolSettings, runtime: Runtime, observer: FleetObserver) -> None:
         self.settings = settings
+        self._observer = observer
         # By connection id. It is replaced whole, because other threads read it.
         self.replicas: dict[str, ReplicaInfo] = {}
         self.reported: dict[str, Capabilities] = {}  # by tag
@@ -43,6 +45,7 @@ class Pool:
         self.max_model_len: int | None = None
         self._remote = runtime.remote(settings.deployment)
         self._holds: list[asyncio.Task[None]] = []
+        self._asked = 0  # replicas that the backlog would fill
         self._load_error: str | None = None
         self._lost_starts: set[str] = set()  # replicas that died as they loaded
         self._serve_error: str | None = None  # of replicas that never got as far as attaching
@@ -61,6 +64,11 @@ class Pool:
             self._note_kinds()
         if before is None or before.state != info.state:
             self._note_context()
+            if info.state in ("ready", "failed"):
+                is_ready = info.state == "ready"
+                self._observer.replica_changed(
+                    info.id, "replica_ready" if is_ready else "replica_failed"
+                )
         if info.step and (before is None or before.step != info.step):
             self._step = info.step
         if info.dtype:  # its engine has loaded
@@ -75,6 +83,7 @@ class Pool:
         info = self.replicas[connection_id]
         if info.state == "starting" and (self.settings.min_replicas or self._holds):
             logger.warning("%s died while it loaded the model", info.id)
+            self._observer.replica_changed(info.id, "replica_failed")
             self._lost_starts.add(info.id)
             if len(self._lost_starts) >= MAX_LOST_STARTS:
                 self._load_error = (
@@ -106,9 +115,15 @@ class Pool:
 
     def status(self) -> PoolStatus:
         state, message = self.state()
-        name, backend = self.settings.name, self.settings.backend
+        ready = sum(info.state == "ready" for info in self.replicas.values())
         return PoolStatus(
-            name=name, backend=backend, approximate=self.approximate, state=state, message=message
+            name=self.settings.name,
+            backend=self.settings.backend,
+            approximate=self.approximate,
+            state=state,
+            message=message,
+            ready=ready,
+            wanted=max(ready, self.settings.min_replicas, self._asked),
         )
 
     def state(self) -> tuple[PoolState, str]:
@@ -152,6 +167,9 @@ class Pool:
         if self.settings.min_replicas == self.settings.max_replicas:
             return
         wanted = min(math.ceil(sequences / self.settings.max_sequences), self.settings.max_replicas)
+        if wanted > max(self._asked, len(self.replicas), self.settings.min_replicas):
+            self._observer.pool_scaled(self.settings.name, wanted)
+        self._asked = wanted
         holds = max(0, wanted * HOLDS_PER_REPLICA - 1)  # one short: its averages are inexact
         while len(self._holds) < holds:
             self._holds.append(asyncio.create_task(self._hold()))
