@@ -142,6 +142,7 @@ class GraphConfig(WeightsConfig):
     reply_cache: int = Field(0, ge=0)
     adapter_roots: list[Path] = Field([Path(".")])
     allowed_hosts: list[str] = Field(default_factory=list)
+    ingress_replicas: int = Field(1, ge=1, le=64)
     move_stragglers: bool = True
     queue_timeout_s: float = Field(600, gt=0)
     hang_timeout_s: float = Field(120, gt=0)
