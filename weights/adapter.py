@@ -79,6 +79,11 @@ An adapter with no layers stands for the base weights alone.
 """
 
 
+def is_grouped(linear: object) -> bool:
+    """Whether a linear layer is several side by side, as DeepSeek V4's `o_a_proj` is."""
+    return getattr(linear, "n_groups", 1) > 1
+
+
 def tensor_names(module: str) -> tuple[str, str]:
     return f"{PEFT_PREFIX}{module}.lora_A.weight", f"{PEFT_PREFIX}{module}.lora_B.weight"
 

@@ -12,7 +12,7 @@ from peft.utils import ModulesToSaveWrapper, TrainableTokensWrapper
 
 from rollgraph.errors import InvalidAdapter
 from rollgraph.export.checkpoints import WRAPPERS
-from weights.adapter import PEFT_PREFIX, LayerEntry, Place
+from weights.adapter import PEFT_PREFIX, LayerEntry, Place, is_grouped
 from weights.names import is_in_tower, text_name
 
 TOKENS = ".token_adapter.trainable_tokens_delta"
@@ -84,6 +84,7 @@ class Plan:
         if isinstance(module, lora.ParamWrapper):
             target, entry = self._on_parameter(name, target, module)
         elif isinstance(module, lora.Linear):
+            _refuse_grouped(target, module.get_base_layer())
             entry = self._lora(name, module, self._places.get(module.get_base_layer(), "linear"))
         elif isinstance(module, lora.Embedding):
             place = self._rows_place(name, module.get_base_layer())
@@ -107,6 +108,7 @@ class Plan:
         shape = wrapper.get_param().shape
         is_weight = wrapper.parameter_name == "weight" and len(shape) == 2
         if is_weight and not isinstance(base, torch.nn.Embedding):
+            _refuse_grouped(target, base)
             usual: Place = "linear" if isinstance(base, torch.nn.Linear) else "router"
             return target, self._lora(name, wrapper, self._places.get(base, usual))
         if parameter.endswith(_EXPERTS) and len(shape) == 3:
@@ -158,6 +160,16 @@ class Plan:
 
     def _names(self, module: str, *endings: str) -> tuple[str, ...]:
         return tuple(self.slots[slot_key(module + ending)].name for ending in endings)
+
+
+def _refuse_grouped(name: str, base: Any) -> None:
+    """Each group of such a layer's outputs reads its own input, and peft's LoRA layer cannot run."""
+    if is_grouped(base):
+        raise InvalidAdapter(
+            f"{name} is a grouped linear layer, on which LoRA cannot be served: "
+            f"leave it out, as exclude_modules=[{name.rpartition('.')[2]!r}] does",
+            "target_modules",
+        )
 
 
 def _scale(name: str, layer: Any) -> float:

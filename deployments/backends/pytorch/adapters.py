@@ -18,7 +18,7 @@ from deployments.backends.pytorch.linear import (
     on_device,
     widths,
 )
-from weights.adapter import Adapter, ExpertsLora, Layer, SavedRows, VersionKey
+from weights.adapter import Adapter, ExpertsLora, Layer, SavedRows, VersionKey, is_grouped
 from weights.names import is_in_tower, text_name
 
 RANK_MULTIPLE = 8  # Grouped products need rows of whole 16 bytes.
@@ -44,6 +44,8 @@ class Adapters:
         taken = {name for projection in projections for name in projection.widths}
         for name, module in model.named_modules():
             if name in taken or (is_in_tower(name) and not is_linear(module)):
+                continue
+            if is_grouped(module):  # A publish refuses LoRA there, but earlier releases stored it.
                 continue
             name = text_name(name)
             if isinstance(module, nn.Embedding):
