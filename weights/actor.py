@@ -16,7 +16,7 @@ from rollgraph.transport.runtime import Runtime
 from rollgraph.transport.streams import Streaming
 from rollgraph.types import Verification, Version
 from weights import verify
-from weights.adapter import Base, VersionKey
+from weights.adapter import Base, Sealed, VersionKey
 from weights.api import (
     Catalog,
     CurrentVersion,
@@ -188,7 +188,7 @@ class WeightsActor(Streaming):
 
     # For replicas.
 
-    async def fetch(self, key: VersionKey) -> list[Awaitable[Buffer]]:
+    async def fetch(self, key: VersionKey) -> list[Awaitable[Sealed]]:
         """An adapter's object, in a list so that Ray passes the reference and not the value."""
         return [await self._store.fetch(key)]
 

@@ -1,11 +1,13 @@
 """An adapter as it is stored and as replicas read it: one flat buffer that describes itself."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from rollgraph.protocol.options import DEFAULT_POLICY
+from rollgraph.protocol.patches import digest_of
 from rollgraph.protocol.tensors import Array, Buffer, pack, unpack
 from weights.names import text_name
 
@@ -121,6 +123,29 @@ class StoredAdapter(dict[str, Layer]):
         super().__init__({module: entry.layer(tensors) for module, entry in entries.items()})
         self.tensors = tensors
         self.entries = entries
+
+
+class Sealed(NamedTuple):
+    """A stored adapter on its way to the replicas, each of which reports the digest of what it got.
+
+    SHA-256 would take nearly half of a replica's load. XXH3 runs at the speed of memory, and shows
+    as well that these are still the bytes whose SHA-256 the store has taken.
+    """
+
+    buffer: Buffer
+    sha256: str
+    xxh3: str
+
+    @classmethod
+    def of(cls, buffer: Buffer, sha256: str | None = None) -> "Sealed":
+        """Give `sha256` only if it has just been checked against `buffer`."""
+        return cls(buffer, sha256 or hashlib.sha256(buffer.data).hexdigest(), digest_of(buffer))
+
+    def digest(self) -> str:
+        """The SHA-256 of the buffer as it is now."""
+        if digest_of(self.buffer) == self.xxh3:
+            return self.sha256
+        return hashlib.sha256(self.buffer.data).hexdigest()
 
 
 def to_buffer(adapter: StoredAdapter) -> Buffer:

@@ -10,7 +10,7 @@ from rollgraph.protocol import wire
 from rollgraph.protocol.status import VersionsStatus
 from rollgraph.protocol.tensors import Buffer
 from rollgraph.types import Verification, Version
-from weights.adapter import Adapter, Base, VersionKey
+from weights.adapter import Adapter, Base, Sealed, VersionKey
 from weights.checkpoint.stored import Stored
 from weights.model.info import ModelInfo
 
@@ -137,7 +137,7 @@ class WeightsApi(Protocol):
 
     # For replicas.
 
-    async def fetch(self, key: VersionKey, /) -> list[Awaitable[Buffer]]: ...
+    async def fetch(self, key: VersionKey, /) -> list[Awaitable[Sealed]]: ...
 
     async def forget_object(self, key: VersionKey, /) -> None: ...
 

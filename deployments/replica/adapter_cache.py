@@ -1,7 +1,6 @@
 """Keeps in an engine the adapters that its work uses, and a few that are likely to be used next."""
 
 import asyncio
-import hashlib
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -12,7 +11,7 @@ from deployments.backends import proof
 from deployments.backends.base import Backend
 from rollgraph.protocol.wire import Disconnected
 from rollgraph.transport.base import retrying
-from weights.adapter import VersionKey, from_buffer
+from weights.adapter import Sealed, VersionKey, from_buffer
 from weights.api import Catalog, WeightsApi
 
 IDLE_VERSIONS = 4  # kept in the engine, with their prefix caches, while no work uses them
@@ -91,16 +90,14 @@ class AdapterCache:
         """Returns the digest of what it loaded."""
         [reference] = await self._weights.fetch(version)
         try:
-            buffer = await reference
+            sealed = await reference
         except ObjectLostError as error:  # with its owner or its node
             await self._weights.forget_object(version)
             raise Disconnected(f"the object of {version} was lost") from error
-        backend = self._backend.result()
-        adapter = from_buffer(buffer)
         async with self.load_lock:
-            digest, applied = await asyncio.gather(
-                asyncio.to_thread(lambda: hashlib.sha256(buffer.data).hexdigest()),
-                asyncio.to_thread(backend.load_adapter, version, adapter),
-            )
-        proof.require_applied(adapter, applied)
+            return await asyncio.to_thread(self._apply, version, sealed)
+
+    def _apply(self, version: VersionKey, sealed: Sealed) -> str:
+        digest, adapter = sealed.digest(), from_buffer(sealed.buffer)
+        proof.require_applied(adapter, self._backend.result().load_adapter(version, adapter))
         return digest

@@ -49,7 +49,8 @@ def _from_peft_model(model: Any, whole: Whole | None) -> Export:
         raise InvalidAdapter(f"exactly one adapter must be active, not {active}")
     tensors = {}
     # Not state_dict(), which is a collective call on a sharded model.
-    for name, parameter in model.named_parameters():
+    parameters = dict(model.named_parameters())
+    for name, parameter in parameters.items():
         if owner := _OF_AN_ADAPTER.search(name):
             if owner[1] == active[0]:
                 tensors[name] = as_array(name, parameter, whole)
@@ -57,5 +58,5 @@ def _from_peft_model(model: Any, whole: Whole | None) -> Export:
             raise InvalidAdapter(f"the model is sharded by FSDP: {GATHER}")
         elif parameter.requires_grad:
             raise InvalidAdapter(f"{name} is trained, but is no part of the adapter")
-    probe = probe_torch(model, active[0])
+    probe = probe_torch(model, parameters, active[0])
     return plain_config(model.peft_config[active[0]]) | probe.as_config(), pack(tensors)

@@ -60,7 +60,8 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _FRAMES)
 
 
-def probe_torch(model: Any, active: str) -> Probe:
+def probe_torch(model: Any, parameters: Mapping[str, Any], active: str) -> Probe:
+    """`parameters` are all of the model's, by name."""
     torch = sys.modules["torch"]
     merged = tuple(
         f"{name}."
@@ -68,7 +69,9 @@ def probe_torch(model: Any, active: str) -> Probe:
         if vars(layer).get("merged_adapters") == [active]
     )
     found, starts = {}, {}
-    for name, parameter in model.named_parameters():
+    for name, parameter in parameters.items():
+        if _is_adapters(name):
+            continue
         # Quantized and offloaded weights have a class or a type of their own.
         start = parameter if type(parameter) is torch.nn.Parameter else _first_shard(parameter)
         is_plain = start is not None and not parameter.is_meta
@@ -106,8 +109,7 @@ def choose(tensors: Mapping[str, Any]) -> list[str]:
     """Some of each kind, since training may have changed only one kind, or only the last layers."""
     kinds = defaultdict(list)
     for name, tensor in tensors.items():
-        is_adapters = ".lora_" in name or ".modules_to_save." in name
-        is_weight = name.endswith((".weight", ".bias")) and not is_adapters
+        is_weight = name.endswith((".weight", ".bias")) and not _is_adapters(name)
         if is_weight and len(tensor.shape) in (1, 2) and all(tensor.shape):
             kinds[re.sub(r"\d+", "", name)].append(name)
     chosen: list[str] = []
@@ -116,6 +118,10 @@ def choose(tensors: Mapping[str, Any]) -> list[str]:
         places = {step * (len(names) - 1) // (LAYERS - 1) for step in range(LAYERS)}
         chosen += (names[place] for place in sorted(places))
     return chosen
+
+
+def _is_adapters(name: str) -> bool:
+    return ".lora_" in name or ".modules_to_save." in name
 
 
 def start_of(tensor: Any) -> Any:

@@ -105,8 +105,7 @@ class StateFolder:
         return self._scratch / uuid.uuid4().hex
 
     def write_adapter(self, record: Record, config: dict[str, Any], buffer: Buffer) -> None:
-        """Set the record's digest and store the adapter. It is durable when this returns."""
-        record.digest = hashlib.sha256(buffer.data).hexdigest()
+        """Store an adapter, whose digest the record has. It is durable when this returns."""
         scratch = self.scratch_path()
         config_bytes = _indented(config)
         try:
@@ -118,7 +117,7 @@ class StateFolder:
             shutil.rmtree(scratch, ignore_errors=True)
 
     def write_full_weights(self, record: Record, writer: CheckpointWriter) -> None:
-        """The same, for full weights, which are their own base."""
+        """The same, for full weights. It sets the digest, and they are their own base."""
         record.base_policy, record.base = record.key
         record.digest = record.base_digest = writer.manifest.digest
         try:

@@ -20,7 +20,7 @@ from rollgraph.protocol.status import VersionsStatus
 from rollgraph.protocol.tensors import Buffer
 from rollgraph.protocol.wire import NewVersionRequest, Piece, TensorInfo
 from rollgraph.transport.runtime import Runtime
-from weights.adapter import CONFIGURED, Base, VersionKey
+from weights.adapter import CONFIGURED, Base, Sealed, VersionKey
 from weights.api import UNVERSIONED, Catalog, Wanted
 from weights.checkpoint.stored import Stored
 from weights.checkpoint.writer import CheckpointWriter
@@ -53,7 +53,7 @@ class VersionStore:
         self._runs = Runs(self._folder.read_runs(), settings.run, settings.resume, self._records())
         self._leases = retention.LeaseTable()
         self._leases_known = False  # After a restart, only the router knows what is leased.
-        self._objects: dict[VersionKey, Awaitable[Buffer]] = {}  # a cache of the adapters on disk
+        self._objects: dict[VersionKey, Awaitable[Sealed]] = {}  # a cache of the adapters on disk
         self._checkpoint = cached(LRUCache(CHECKPOINTS), lock=threading.Lock())(
             self._read_checkpoint
         )
@@ -238,10 +238,16 @@ class VersionStore:
             record.base_policy, record.base = holder
             record.base_digest = self.record(holder).digest
             config = {**config, BASE_NAME: str(self.path(holder))}
-        # The object is made first, because nothing may fail after the write.
-        reference = await asyncio.to_thread(self._runtime.put, buffer)
-        await asyncio.to_thread(self._folder.write_adapter, record, config, buffer)
-        self._objects[record.key] = reference
+
+        def store() -> Awaitable[Sealed]:
+            sealed = Sealed.of(buffer)
+            record.digest = sealed.sha256
+            # The object is made first, because nothing may fail after the write.
+            reference = self._runtime.put(sealed)
+            self._folder.write_adapter(record, config, buffer)
+            return reference
+
+        self._objects[record.key] = await asyncio.to_thread(store)
         return self._add(record)
 
     async def add_full_weights(self, request: NewVersionRequest, writer: CheckpointWriter) -> int:
@@ -276,11 +282,15 @@ class VersionStore:
 
     # Reading weights.
 
-    async def fetch(self, key: VersionKey) -> Awaitable[Buffer]:
-        """A reference to an adapter's buffer in the object store."""
+    async def fetch(self, key: VersionKey) -> Awaitable[Sealed]:
+        """A reference to an adapter in the object store."""
+
+        def restore(digest: str) -> Awaitable[Sealed]:
+            _, buffer = self.read_adapter(key)  # which compares it with that digest
+            return self._runtime.put(Sealed.of(buffer, digest))
+
         if self.servable(key) not in self._objects:
-            _, buffer = await asyncio.to_thread(self.read_adapter, key)
-            self._objects[key] = await asyncio.to_thread(self._runtime.put, buffer)
+            self._objects[key] = await asyncio.to_thread(restore, self.record(key).digest)
         return self._objects[key]
 
     def forget_object(self, key: VersionKey) -> None:

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ def saved_name(name: str) -> str:
     return _ADAPTER_NAME.sub(r"\1\2", _SAVED_COPY.sub("", name))
 
 
+@lru_cache(1 << 13)  # Every publish of a run has the same names.
 def slot_key(name: str) -> str:
     """The same for every spelling of a tensor's name."""
     key = text_name(saved_name(name))
