@@ -1,4 +1,4 @@
-"""A rollout's text, derived token by token, so that it is the same streamed or not."""
+"""A rollout's text, which is the same however its tokens are divided into parts."""
 
 import functools
 from collections.abc import Iterable
@@ -17,6 +17,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], rules: TextRules) -> None:
         vocabulary = _vocabulary(tokenizer)
         self._speller = Speller(vocabulary, prompt, rules.skip_special_tokens)
+        self.has_stops = bool(rules.stop)
         self._reach = max(map(len, rules.stop), default=1) - 1
         self._text = ""
         self._taken = 0  # characters before `_text`
@@ -44,6 +45,14 @@ class Detokenizer:
         self._text = self._text[: place - self._taken]
         self._stopped = True
         return stop
+
+    def extend(self, token_ids: list[int]) -> None:
+        """Take tokens at which the text does not end."""
+        if self.has_stops:  # one may begin in them
+            for token_id in token_ids:
+                self.add(token_id, may_stop=False)
+        else:
+            self._text += self._speller.extend(token_ids)
 
     def take(self) -> tuple[str, str]:
         """The new text that is certain, and the rest, which stands if the rollout ends here."""

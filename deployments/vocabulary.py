@@ -118,11 +118,21 @@ class Speller:
         self.offset = self.length
         if not data:
             return ""
-        if self._cut and 0x80 <= data[0] < 0xC0:  # it goes on with the character that was cut
-            self._decoder.decode(self._cut)
-        self._cut = b""
+        if self._cut:
+            self._begin(data)
         if waiting := self._decoder.getstate()[0]:
             self.offset += len((waiting + data[:1]).decode(errors="replace")) - 1
+        text = self._decoder.decode(data)
+        self.length += len(text)
+        return text
+
+    def extend(self, token_ids: list[int]) -> str:
+        """The characters that these tokens complete. Far faster than `add`, but sets no offset."""
+        if not self.skipped.keys().isdisjoint(token_ids):
+            token_ids = [token_id for token_id in token_ids if token_id not in self.skipped]
+        data = b"".join(map(self._vocabulary.token_bytes, token_ids))
+        if data and self._cut:
+            self._begin(data)
         text = self._decoder.decode(data)
         self.length += len(text)
         return text
@@ -131,3 +141,8 @@ class Speller:
     def rest(self) -> str:
         """What stands for an unfinished character, if no token follows."""
         return self._decoder.getstate()[0].decode(errors="replace")
+
+    def _begin(self, data: bytes) -> None:
+        if 0x80 <= data[0] < 0xC0:  # it goes on with the character that was cut
+            self._decoder.decode(self._cut)
+        self._cut = b""

@@ -1,7 +1,7 @@
 """The protocol of a backend: tokens in, tokens out."""
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib.util import find_spec
@@ -191,8 +191,6 @@ class Generation:
     salt: str = ""
     image_inputs: tuple[ImageInput, ...] = ()
     steering: Steering | None = None
-    # Nobody waits for single tokens, so the engine may gather them for a moment, as `Tokens`.
-    in_runs: bool = False
 
     @property
     def ids(self) -> list[int]:
@@ -258,28 +256,6 @@ class Token:
 
 
 @dataclass(slots=True)
-class Tokens:
-    """The next tokens of a sample whose task is `in_runs`: one or more, with no optional lists."""
-
-    id: int
-    token_ids: list[int]
-    logprobs: list[float]
-    finish: Literal["stop", "length"] | None = None  # of the last
-    temperatures: list[float] | None = None  # as in `Rollout`
-    offsets: list[float | None] | None = None  # as in `Rollout.logprob_offsets`
-    prefill: Prefill | None = None
-
-    def split(self) -> list[Token]:
-        tokens = [Token(self.id, *pair) for pair in zip(self.token_ids, self.logprobs, strict=True)]
-        for place, token in enumerate(tokens):
-            token.temperature = self.temperatures[place] if self.temperatures else 1.0
-            token.offset = self.offsets[place] if self.offsets else 0.0
-        tokens[0].prefill = self.prefill
-        tokens[-1].finish = self.finish
-        return tokens
-
-
-@dataclass(slots=True)
 class SampleError:
     """One sample or scoring has failed, and the engine is well."""
 
@@ -289,15 +265,6 @@ class SampleError:
 
 
 Result = Token | SampleError
-Output = Result | Tokens
-
-
-def one_by_one(outputs: Iterable[Output]) -> Iterator[Result]:
-    for output in outputs:
-        if isinstance(output, Tokens):
-            yield from output.split()
-        else:
-            yield output
 
 
 class Stepper(Protocol):
@@ -309,8 +276,8 @@ class Stepper(Protocol):
     def abort(self, ids: set[int]) -> None:
         """Drop samples or scorings. Unknown ids are passed over."""
 
-    def step(self) -> Sequence[Output]:
-        """Make a little progress. Called for as long as any task is unfinished."""
+    def step(self) -> list[Result]:
+        """Make a little progress: any number of tokens. Called while any task is unfinished."""
 
 
 class Backend(Stepper, Protocol):

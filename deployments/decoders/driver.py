@@ -3,14 +3,14 @@
 import hashlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from tokenizers import Tokenizer
 
 from deployments.backends.base import (
     Generation,
-    Output,
+    Result,
     Sample,
     SampleError,
     SamplingParams,
@@ -19,7 +19,6 @@ from deployments.backends.base import (
     Stepper,
     Task,
     Token,
-    Tokens,
 )
 
 Feed = Callable[[Token], None]
@@ -53,7 +52,7 @@ class Driver:
         self.states: dict[int, DecoderState] = {}  # by sample id
         self.feeds: dict[int, Feed] = {}  # by sample id
         self.owners: dict[int, DecoderState] = {}  # by branch id
-        self.results: list[Output] = []
+        self.results: list[Result] = []
         # Branches have negative ids, so a late token of one is never taken for a sample's.
         self.branch_ids = itertools.count(-1, -1)
 
@@ -67,7 +66,7 @@ class Driver:
         self.results = [result for result in self.results if result.id not in ids]
         self.engine.abort(ids)
 
-    def step(self) -> Sequence[Output]:
+    def step(self) -> list[Result]:
         if not self.states:
             return self.engine.step()
         if not self.results:  # if there are some, the engine may have no task to step
@@ -76,8 +75,8 @@ class Driver:
         results, self.results = self.results, []
         return results
 
-    def _route(self, result: Output) -> None:
-        if result.id >= 0 or isinstance(result, Tokens):  # a branch is never `in_runs`
+    def _route(self, result: Result) -> None:
+        if result.id >= 0:
             self.results.append(result)
         elif state := self.owners.get(result.id):
             if isinstance(result, SampleError):

@@ -41,7 +41,7 @@ class EngineLoop:
         self.backend.set_running_or_notify_cancel()  # a load cannot be called off
         self.weights: WeightsState = Serving(CONFIGURED)
         self.stats: dict[str, int] = {}
-        self.outputs = OutputProcessor(tokenizer)
+        self.outputs = OutputProcessor(tokenizer, max_sequences)
         self.adapters = AdapterCache(self.backend, weights, partial(self._call, self._loaded))
         self._tokenizer = tokenizer
         self._max_sequences = max_sequences
@@ -137,12 +137,14 @@ class EngineLoop:
             self.adapters.prefetch(commands.catalog)
         for assignment in commands.assignments:
             task = assignment.task
-            self.outputs.open(assignment)
             if self.weights != Serving(assignment.base):  # the router had not heard of a change
+                self.outputs.open(assignment)
                 self._hand_back(set(task.ids))
             elif self.adapters.ensure(task.version):
+                self.outputs.open(assignment)
                 self._start(assignment)
             else:
+                self.outputs.open(assignment, loading=True)
                 self._waiting.setdefault(task.version, []).append(assignment)
         self._hand_back(set(commands.preempt))
 
@@ -154,6 +156,7 @@ class EngineLoop:
             ids = {id for assignment in waiting for id in assignment.task.ids}
             self.outputs.hand_back(ids, fault, unloadable=version)
             return
+        self.outputs.note_loaded(version)
         self._report_soon()
         live = self.outputs.live_ids
         for assignment in waiting:  # some samples may have been preempted meanwhile

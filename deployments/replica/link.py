@@ -82,6 +82,7 @@ class RouterLink:
         finally:
             for task in tasks:
                 task.cancel()
+                task.add_done_callback(_retrieve_error)
 
     async def _read_commands(
         self, connection_id: str, attached: asyncio.Event, acks: dict[int, Ack]
@@ -119,8 +120,11 @@ class RouterLink:
             self._report_due.clear()
             began = time.monotonic()
             info = self._info()
-            progress = self._engine_loop.outputs.take() if self._engine_loop else []
-            report = Report(connection_id, info, progress, dict(acks))
+            progress, loading_share = [], 0.0
+            if self._engine_loop:
+                progress = self._engine_loop.outputs.take()
+                loading_share = self._engine_loop.outputs.loading_share()
+            report = Report(connection_id, info, progress, dict(acks), loading_share)
             acks.clear()
             if await self._router.report(report):
                 self.pool_keeps_failing.set()
@@ -136,3 +140,9 @@ class RouterLink:
                 await asyncio.wait_for(self._report_due.wait(), min(self._idle_s, BUSY_REPORT_S))
             if self._report_due.is_set() or (self._engine_loop and self._engine_loop.outputs):
                 return
+
+
+def _retrieve_error(task: asyncio.Task[None]) -> None:
+    """A router's death ends both tasks of a link, and asyncio would log the second one's error."""
+    if not task.cancelled():
+        task.exception()

@@ -1,52 +1,33 @@
-"""Turns an engine's tokens into the progress that a replica reports: tokens, text and endings."""
+"""Turns an engine's tokens into the progress that a replica reports, and says when that is due."""
 
+import math
 import threading
 import time
-from collections.abc import Iterable, Set
-from dataclasses import dataclass, field
+from collections.abc import Set
 
 from tokenizers import Tokenizer
 
-from deployments.backends.base import Generation, Output, SampleError, Token, one_by_one
+from deployments.backends.base import Generation, Result, SampleError
 from deployments.detokenizer import Detokenizer
 from deployments.protocol import Assignment, Progress
-from rollgraph.arrays import appended
-from rollgraph.protocol.limits import MAX_MASK_IDS, SPARE_MASK_IDS
-from rollgraph.protocol.rollouts import extend_optional, joined
-from rollgraph.types import Rollout
+from deployments.replica.sample_output import Job, SampleOutput
 from weights.adapter import VersionKey
 
 QUIET_S = 0.5  # how long tokens that nobody waits for are kept out of reports
-MASKS_TOO_LARGE = (
-    f"sampling_mask: the masks hold over {MAX_MASK_IDS} ids a token; lower top_p, or set top_k"
-)
-
-
-@dataclass
-class _Output:
-    """The state of one sample or scoring."""
-
-    assignment: Assignment
-    text: Detokenizer | None = None
-    token_count: int = 0
-    skip_chars: int = 0  # of a continuation's text, which the router has already
-    finished: list[int] = field(default_factory=list)  # shared by the samples of one assignment
-    mask_room: int = SPARE_MASK_IDS
-    routed: int = 0  # positions whose experts the engine has given
-    reported: bool = False
-    unsent_since: float = 0.0
 
 
 class OutputProcessor:
     """Owns the unfinished samples, and their progress since the last report.
 
-    Another thread may call `take`.
+    Another thread may call `take` and `loading_share`.
     """
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, max_sequences: float = math.inf) -> None:
         self._tokenizer = tokenizer
-        self._live: dict[int, _Output] = {}
-        self._unsent: dict[int, tuple[Progress, _Output]] = {}
+        self._max_sequences = max_sequences
+        self._live: dict[int, SampleOutput] = {}
+        self._unsent: dict[int, SampleOutput] = {}
+        self._unsent_ends = 0
         self._lock = threading.RLock()
         self.live_ids: Set[int] = self._live.keys()  # a view, so it is always current
         self.urgent = False  # someone is waiting for what is unsent
@@ -55,57 +36,74 @@ class OutputProcessor:
         return len(self._live)
 
     def versions(self) -> set[VersionKey]:
-        return {output.assignment.task.version for output in self._live.values()}
+        return {output.job.assignment.task.version for output in self._live.values()}
 
-    def open(self, assignment: Assignment) -> None:
-        task = assignment.task
-        if not isinstance(task, Generation) or assignment.rules is None:
-            self._live[task.ids[0]] = _Output(assignment)
-            return
-        finished: list[int] = []
-        for sample in task.samples:
-            text = Detokenizer(self._tokenizer, task.prompt, assignment.rules)
-            for token_id in sample.token_ids:  # a stop string may begin in the earlier tokens
-                text.add(token_id, may_stop=False)
-            sent = assignment.sent_chars.get(sample.id, 0)
-            self._live[sample.id] = _Output(assignment, text, len(sample.token_ids), sent, finished)
+    def open(self, assignment: Assignment, loading: bool = False) -> None:
+        """If it is `loading`, it waits for its adapter until `note_loaded`."""
+        task, now = assignment.task, time.monotonic()
+        job = Job(assignment, now, loaded_at=None if loading else now, live=len(task.ids))
+        opened = {}
+        if isinstance(task, Generation) and assignment.rules:
+            for sample in task.samples:
+                text = Detokenizer(self._tokenizer, task.prompt, assignment.rules)
+                text.extend(sample.token_ids)
+                opened[sample.id] = SampleOutput(sample.id, job, text, len(sample.token_ids))
+        else:
+            opened[task.ids[0]] = SampleOutput(task.ids[0], job, None, 0)
+        with self._lock:
+            self._live.update(opened)
+            self.urgent |= loading or self._has_unreported_room()
 
-    def record(self, results: Iterable[Output]) -> set[int]:
+    def note_loaded(self, version: VersionKey) -> None:
+        now = time.monotonic()
+        for job in (output.job for output in self._live.values()):
+            if job.loaded_at is None and job.assignment.task.version == version:
+                job.loaded_at = now
+
+    def loading_share(self) -> float:
+        """The share of the samples that wait for an adapter."""
+        with self._lock:
+            loading = sum(output.job.loaded_at is None for output in self._live.values())
+            return loading and loading / len(self._live)
+
+    def record(self, results: list[Result]) -> set[int]:
         """Note a step's results. Returns the ids that the engine must drop."""
         ended: set[int] = set()
         surplus: set[int] = set()
+        now = time.monotonic()
         with self._lock:
-            for result in one_by_one(results):
+            for result in results:
                 if (output := self._live.get(result.id)) is None:
                     continue
                 if isinstance(result, SampleError):  # the router may find a replica that can do it
                     ended |= self.hand_back({result.id}, result.message)
                     continue
-                delta = self._progress(result.id).delta
-                _add_token(output, delta, result)
-                self.urgent |= output.assignment.stream
-                if delta.finish_reason:
-                    del self._live[result.id]
+                if output.unsent_since is None:
+                    if not output.reported:
+                        output.note_start(result.prefill, now, has_token=True)
+                    self._note_unsent(result.id, output, now)
+                if output.add(result):
                     ended.add(result.id)
-                    self.urgent = True
-                    if delta.finish_reason != "error":
-                        output.finished.append(result.id)
-                    if len(output.finished) == output.assignment.enough:
-                        surplus.update(output.assignment.task.ids)
-            return ended | self.hand_back(surplus)
+                    surplus.update(self._finish(result.id, output))
+            return ended | self.hand_back(surplus) if surplus else ended
 
     def hand_back(
         self, ids: Set[int], fault: str | None = None, unloadable: VersionKey | None = None
     ) -> set[int]:
         """Return samples to the router unfinished. Returns those of `ids` that were live."""
+        now = time.monotonic()
         with self._lock:
             returned = self._live.keys() & ids
             for id in returned:
-                progress = self._progress(id)
-                progress.returned = True
-                progress.fault = fault
-                progress.unloadable = unloadable
-                del self._live[id]
+                output = self._live.pop(id)
+                output.job.live -= 1
+                if output.unsent_since is None:
+                    if not output.reported:
+                        output.note_start(None, now, has_token=False)
+                    self._note_unsent(id, output, now)
+                output.progress.returned = True
+                output.progress.fault = fault
+                output.progress.unloadable = unloadable
                 self.urgent = True
             return returned
 
@@ -114,90 +112,34 @@ class OutputProcessor:
         with self._lock:
             now = time.monotonic()
             self.urgent = False
-            taken = []
-            for id, (progress, output) in list(self._unsent.items()):
-                progress.age_s = now - output.unsent_since
-                can_wait = id in self._live and output.reported and not output.assignment.stream
-                if can_wait and progress.age_s < QUIET_S:
-                    continue
-                del self._unsent[id]
-                output.reported = True
-                _add_text(output, progress)
-                taken.append(progress)
-            return taken
+            self._unsent_ends = 0
+            due = [id for id, output in self._unsent.items() if self._is_due(id, output, now)]
+            return [self._unsent.pop(id).take(now) for id in due]
 
-    def _progress(self, id: int) -> Progress:
-        if id not in self._unsent:
-            output = self._live[id]
-            output.unsent_since = time.monotonic()
-            self._unsent[id] = Progress(id), output
-        return self._unsent[id][0]
+    def _is_due(self, id: int, output: SampleOutput, now: float) -> bool:
+        can_wait = id in self._live and output.reported and not output.job.assignment.stream
+        return not can_wait or now - (output.unsent_since or 0.0) >= QUIET_S
 
+    def _note_unsent(self, id: int, output: SampleOutput, now: float) -> None:
+        output.unsent_since = now
+        self._unsent[id] = output
+        self.urgent |= output.job.assignment.stream
 
-def _add_token(output: _Output, delta: Rollout, token: Token) -> None:
-    if token.mask:
-        output.mask_room += MAX_MASK_IDS - len(token.mask)
-        if output.mask_room < 0:
-            delta.finish_reason = "error"
-            delta.error = MASKS_TOO_LARGE
-            return
-    if output.assignment.empty_routing is not None:
-        _add_routing(output, delta, token)
-        if delta.error:
-            return
-    length = len(delta.token_ids)
-    if token.temperature != 1 or delta.temperatures:
-        delta.temperatures = joined(delta.temperatures, length, [token.temperature], 1, 1.0)
-    if token.offset != 0 or delta.logprob_offsets:
-        delta.logprob_offsets = joined(delta.logprob_offsets, length, [token.offset], 1, 0.0)
-    delta.token_ids.append(token.token_id)
-    delta.logprobs.append(token.logprob)
-    if token.top_token_ids is not None:
-        extend_optional(delta, "top_token_ids", [token.top_token_ids])
-        extend_optional(delta, "top_logprobs", [token.top_logprobs])
-        extend_optional(delta, "ranks", [token.rank])
-    if token.mask is not None:
-        extend_optional(delta, "sampling_mask", [token.mask])
-    if token.forced is not None:
-        extend_optional(delta, "forced", [token.forced])
-    if token.confidence is not None:
-        delta.confidence = token.confidence
-    delta.finish_reason = token.finish
-    output.token_count += 1
-    task = output.assignment.task
-    if token.finish == "stop":  # a stop token has no text, as in vLLM
-        delta.stop_reason = token.token_id
-    elif output.text and isinstance(task, Generation):
-        stop = output.text.add(token.token_id, output.token_count > task.sampling.min_tokens)
-        if stop is not None:
-            delta.finish_reason = "stop"
-            delta.stop_reason = stop
+    def _finish(self, id: int, output: SampleOutput) -> list[int]:
+        """Returns the ids of its job, if that now has enough.
 
+        A report costs the router as much as thousands of tokens do. A caller gets whole groups, so
+        one sample's end can wait for the next report, unless the router would act on it.
+        """
+        del self._live[id]
+        self._unsent_ends += 1
+        job = output.job
+        job.live -= 1
+        job.finished += output.progress.delta.finish_reason != "error"
+        enough = job.assignment.enough
+        self.urgent |= not job.live or bool(enough) or self._has_unreported_room()
+        return job.assignment.task.ids if job.finished == enough else []
 
-def _add_routing(output: _Output, delta: Rollout, token: Token) -> None:
-    """A continuation computes its earlier positions again. They keep what was reported first."""
-    assignment = output.assignment
-    empty = assignment.empty_routing
-    assert empty is not None and isinstance(assignment.task, Generation)
-    before_token = len(assignment.task.prompt) + output.token_count
-    expected = before_token - output.routed, *empty.shape[1:]
-    routing = empty if token.routed_experts is None else token.routed_experts
-    if routing.shape != expected:
-        delta.finish_reason = "error"
-        delta.error = f"routed_experts: the engine gave the shape {routing.shape}, not {expected}"
-        return
-    known = 0 if output.routed else assignment.sent_routing.get(token.id, 0)
-    new = routing[known:].astype(empty.dtype, copy=False)
-    delta.routed_experts = appended(delta.routed_experts, new)
-    output.routed = before_token
-
-
-def _add_text(output: _Output, progress: Progress) -> None:
-    if output.text:
-        text, held = output.text.take()
-        if progress.delta.finish_reason:
-            text += held
-        else:
-            progress.held_text = held
-        progress.delta.text = text[output.skip_chars :]
-        output.skip_chars = max(0, output.skip_chars - len(text))
+    def _has_unreported_room(self) -> bool:
+        """Whether the router takes the replica to be full, and it is not."""
+        return len(self._live) < self._max_sequences <= len(self._live) + self._unsent_ends
