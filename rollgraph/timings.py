@@ -26,7 +26,7 @@ class Timings:
     decode_s: float = 0.0
     lost_s: float = 0.0  # what lost replicas cost it
     resent_s: float = 0.0  # before its call was sent again, since the router or the ingress died
-    tokens: int = 0  # that this rollout gained
+    tokens: int = 0  # of this rollout
     cached_tokens: int | None = None  # of the prompt; None if no engine reported on it
     began: Moment
     ended: Moment

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from deployments.router.account import Account
 from deployments.router.leases import Leases
 from deployments.router.request import GenerateSpec, Request, SampleState, ScoreSpec
 from rollgraph.errors import RollgraphError
@@ -18,6 +19,7 @@ class Call:
     """Owns a call's unfinished requests, their leases, and the news that is yet to be read."""
 
     leases: Leases
+    account: Account
     on_finish: Callable[[Request, bool], None]  # also told whether the caller gets the result
     stream: bool = False
     independent: bool = False  # each prompt fails alone
@@ -42,6 +44,7 @@ class Call:
             raise (
                 type(error)(f"prompts[{index}]: {error}", error.param) if is_one_of_many else error
             )
+        self.account.failed(error)
         self._update.failures[index] = Failure.of(error)
         self._news.set()
 
@@ -73,19 +76,16 @@ class Call:
         self.on_finish(request, not self.gone)
         self.leases.release(request)
         self._news.set()
-        if self.gone:
-            return
-        if isinstance(spec, ScoreSpec):
+        if isinstance(spec, GenerateSpec):
+            group = self._group(request, spec)
+            self.account.group_ended(request, spec, group)
+            if not self.gone:
+                self._deliver(request, group)
+        elif not self.gone:
             self._add_score(request)
-        # An error is raised only where that costs the caller no tokens.
-        elif request.failure and self.independent and not _has_tokens(request):
-            self.refuse(spec.index, request.failure)
-        elif request.failure and not self.independent and (self.stream or not self._has_tokens):
-            self._failure = request.failure
-        else:
-            self._add_group(request, spec)
         # The samples point back at their request. This frees both without the collector.
         request.samples = []
+        request.last_to_end = None
 
     async def next_update(self) -> Update | None:
         """All the news since the last update, or None once there will be no more."""
@@ -107,9 +107,18 @@ class Call:
         for deadline in self.deadlines:
             deadline.cancel()
 
-    def _add_group(self, request: Request, spec: GenerateSpec) -> None:
+    def _deliver(self, request: Request, group: Group) -> None:
+        """An error is raised only where that costs the caller no tokens."""
+        if request.failure and self.independent and not _has_tokens(request):
+            self.refuse(group.index, request.failure)
+        elif request.failure and not self.independent and (self.stream or not self._has_tokens):
+            self._failure = request.failure
+        else:
+            self._update.groups.append(group)
+
+    def _group(self, request: Request, spec: GenerateSpec) -> Group:
         mode = spec.sampling.logprobs_mode
-        group = Group(
+        return Group(
             index=spec.index,
             prompt_token_ids=spec.prompt,
             rollouts=[
@@ -121,8 +130,8 @@ class Call:
             logprobs_mode=mode,
             repeat=spec.repeat,
             image_layout=spec.image_layout,
+            timings=self.account.timings(request),
         )
-        self._update.groups.append(group)
 
     def _add_score(self, request: Request) -> None:
         index = request.spec.index

@@ -3,13 +3,14 @@
 import enum
 import hashlib
 from array import array
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Protocol
 
 from deployments.backends.base import Generation, ImageInput, Sample, SamplingParams, Scoring
 from deployments.protocol import Assignment, Decoder, TextRules
 from deployments.router.sessions.plan import TurnPlan
+from deployments.router.stopwatch import Lap, Stopwatch
 from rollgraph.arrays import Array
 from rollgraph.errors import RollgraphError
 from rollgraph.protocol.options import Options, ScoreOptions, Selection
@@ -63,6 +64,7 @@ class GenerateSpec(_Spec):
     entropy: str = ""  # fixes the draws, if the options have no seed
     repeat: int = 0  # how many equal prompts come before this one in its call
     continued: bool = False  # the caller brought rollouts to go on from
+    finished_before: frozenset[int] = frozenset()  # the numbers of those that needed no more
     cache_key: bytes | None = None  # if its response may be cached
     turn: TurnPlan | None = None  # in a session
     preferred_replica: str | None = None  # the one that ran its session's last turn
@@ -118,6 +120,7 @@ class SampleState:
     heard_at: float | None = None
     moved_at: int = -1  # its length when it was last moved as a straggler
     detours: int = 0  # how often it went to other replicas after a fault
+    laps: list[Lap] = field(default_factory=list)  # one for each attempt
 
 
 class Request:
@@ -141,6 +144,8 @@ class Request:
         self.detour: Tags = frozenset()  # after a fault: the replicas that have not failed it
         self.crash_count = 0  # of replicas that were lost while they ran it
         self.failure: RollgraphError | None = None  # why it could not be run
+        self.stopwatch = Stopwatch(self.unfinished)
+        self.last_to_end: SampleState | None = None
 
     @property
     def has_version(self) -> bool:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass, replace
 
+from deployments.router.account import Account
 from deployments.router.admission.admission import Admission
 from deployments.router.calls import Call
 from deployments.router.fleet.fleet import Fleet
@@ -45,8 +46,10 @@ class RolloutService:
         self._admitting = 0  # rollouts of the calls that are being tokenized
 
     async def generate(self, message: wire.GenerateRequest) -> AsyncGenerator[wire.Update, None]:
+        is_verify = any(prompt.replica for prompt in message.prompts)  # no part of the run
         call = Call(
             self.leases,
+            Account(self.scheduler, None if is_verify else self.observer, message.resent_s),
             self._finished,
             stream=message.stream,
             independent=message.independent,
@@ -72,14 +75,18 @@ class RolloutService:
             while not call.gone and (update := await call.next_update()):
                 await self.turns.wait_until_stored(update)
                 yield update
+        except RollgraphError as error:
+            call.account.failed(error)
+            raise
         finally:
             if self._calls.get(message.call_id) is call:
                 del self._calls[message.call_id]
             call.close()
             self._drop(call)
+            call.account.close()
 
     async def score(self, message: wire.ScoreRequest) -> list[Score]:
-        call = Call(self.leases, self._finished)
+        call = Call(self.leases, Account(self.scheduler, self.observer), self._finished)
         try:
             with self._room_for(call, [1] * len(message.sequences)):
                 requests = await asyncio.to_thread(self.admission.scoring, message, call)
@@ -87,6 +94,9 @@ class RolloutService:
             self._submit(call, requests)
             while await call.next_update():
                 pass
+        except RollgraphError as error:
+            call.account.failed(error)
+            raise
         finally:
             call.close()
             self._drop(call)

@@ -44,11 +44,9 @@ class Call:
         """Closing the generator cancels what is left."""
         resends = Resends(self._transport)
         began = time.monotonic()
-        prompts = list(self._open.values())
         aborter = asyncio.create_task(self._send_aborts())
         try:
             while self._open:
-                self._request = replace(self._request, prompts=prompts)
                 stream = self._transport.stream(wire.GENERATE, self._request)
                 try:
                     async with contextlib.aclosing(stream):
@@ -66,6 +64,7 @@ class Call:
                     await resends.wait(cause)
                     elapsed_s = time.monotonic() - began
                     prompts = [_later(prompt, elapsed_s) for prompt in self._open.values()]
+                    self._request = replace(self._request, prompts=prompts, resent_s=elapsed_s)
         finally:
             aborter.cancel()
 

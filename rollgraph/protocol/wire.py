@@ -6,9 +6,9 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 
 from rollgraph.errors import PromptTooLong, RollgraphError, Unavailable, UnknownVersion
 from rollgraph.protocol import history
@@ -110,6 +110,7 @@ class GenerateRequest(WithOrigin):
     # It stands in for a missing seed. If a second send drew afresh, only the groups that were
     # unfinished would get a new draw, and those are the long ones.
     entropy: str = field(default_factory=lambda: secrets.token_hex(16))
+    resent_s: Annotated[float, Field(ge=0, le=1e9)] = 0.0  # since the first send of this call
 
 
 @dataclass

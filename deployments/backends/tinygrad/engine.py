@@ -1,5 +1,6 @@
 """Runs one sequence at a time, in order. The draws are the torch backend's, on the logits."""
 
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from deployments.backends.base import (
     EngineSpec,
     Generation,
+    Prefill,
     Result,
     Sample,
     Scoring,
@@ -85,6 +87,7 @@ class TinygradBackend:
         tokens, grammar = task.prompt + sample.token_ids, task.sampling.grammar
         cursor = self._grammars.cursor(grammar) if grammar else None
         self._reuse(task.salt, tokens, len(tokens) - 1)
+        prefill: Prefill | None = Prefill(len(self._cached), time.monotonic())
         while True:
             hidden = self._compute(tokens)
             if len(self._cached) < len(tokens):
@@ -93,6 +96,8 @@ class TinygradBackend:
             sampled = len(tokens) - len(task.prompt)
             draw = sampler.Draw(sample, task.sampling, tokens, sampled, cursor)
             [result] = sampler.sample(self._logits(hidden[-1:]), [draw])
+            if isinstance(result, Token):
+                result.prefill, prefill = prefill, None
             yield [result]
             assert isinstance(result, Token)  # an error has ended the sample
             tokens.append(result.token_id)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 from deployments.backends.base import ImageInput, SamplingParams
 from deployments.backends.capabilities import Capabilities
@@ -187,7 +188,8 @@ class Admission:
                 rollout.finish_reason = "length"
         if len(given) != spec.options.n:
             raise InvalidRequest(f"there are {len(given)} rollouts, not n", "n")
-        request = Request(spec, caller, given)
+        finished = frozenset(number for number, one in enumerate(given) if one.finish_reason)
+        request = Request(replace(spec, finished_before=finished), caller, given)
         for sample in request.waiting:
             sample.given = bool(sample.rollout.token_ids)
             if not caller.stream:  # its text was rounded off when it was cut, so derive it anew

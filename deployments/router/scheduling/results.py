@@ -24,6 +24,7 @@ class Results:
         if delta.finish_reason:
             self.unfinished -= 1
             request.unfinished -= 1
+            request.last_to_end = sample
             request.completed += delta.finish_reason in ("stop", "length")
             self._close_if_done(request)
 

@@ -1,4 +1,4 @@
-"""Hands work to replicas late, and takes it back. No Ray and no clock, so it can be simulated.
+"""Hands work to replicas late, and takes it back. It has no Ray, so it can be simulated.
 
 An unfinished sample is its request plus the tokens reported so far. Failover, draining, pausing and
 switching versions are all the same move: the sample goes back to the queue and continues.
@@ -16,6 +16,8 @@ from deployments.router.scheduling.placement import Placement
 from deployments.router.scheduling.queue import FairQueue
 from deployments.router.scheduling.replica_state import ReplicaState
 from deployments.router.scheduling.results import Results
+from deployments.router.scheduling.timekeeper import Timekeeper
+from deployments.router.stopwatch import Lap
 from rollgraph.errors import RollgraphError
 from rollgraph.types import FinishReason, PauseMode, Rollout, Span
 from weights.adapter import CONFIGURED, Base, VersionKey
@@ -27,10 +29,13 @@ MAX_HOST_FILL = 1.5  # of its capacity: a replica that is fuller takes in no mov
 class Scheduler:
     """Owns where each unfinished sample is: in the queue, held at the gate, or on a replica."""
 
-    def __init__(self, names_versions: bool = True) -> None:
+    def __init__(self, names_versions: bool = True, clock: Callable[[], float] = time.monotonic) -> None:
+        """The `clock` is read for timings only. No decision depends on it."""
+        self.clock = clock
         self.names_versions = names_versions
         self.replicas: dict[str, ReplicaState] = {}  # by connection id
         self.gate = Gate()
+        self.timekeeper = Timekeeper(self.replicas, clock())
         self.placement = Placement(self.replicas)
         self.queue = FairQueue(self.placement.rank)
         self.moves = 0
@@ -66,6 +71,7 @@ class Scheduler:
     def submit(self, request: Request, cached: list[Rollout] | None = None) -> None:
         """With `cached` rollouts, the request ends with them at once."""
         request.order = next(self._counter)
+        request.stopwatch.submitted_at = self.clock()
         self._results.open(request)
         if cached:
             waiting, request.waiting = request.waiting, []
@@ -79,16 +85,18 @@ class Scheduler:
         self._end_or_enqueue(request)
 
     def assign(self) -> None:
-        if not self.queue:
-            return
-        for choice in self.placement.choose(self.queue, self._running, self.unfinished):
-            self._place(choice.request, choice.samples, choice.replica)
+        if self.queue:
+            for choice in self.placement.choose(self.queue, self._running, self.unfinished):
+                self._place(choice.request, choice.samples, choice.replica)
+        self.timekeeper.review(self.queue.samples, self.clock())
 
     def report(self, replica: ReplicaState, reports: Iterable[Progress]) -> None:
+        now = self.clock()
         touched: dict[Request, None] = {}
         for progress in reports:
             if (sample := replica.samples.get(progress.id)) is None:
                 continue
+            sample.request.stopwatch.progressed(sample.laps[-1], progress, now)
             delta = progress.delta
             if delta.token_ids and self.names_versions:
                 start = len(sample.rollout.token_ids)
@@ -147,6 +155,8 @@ class Scheduler:
 
     def vacate(self, replica: ReplicaState, cause: str | None = None) -> None:
         """Take all of a replica's work back. With a `cause`, that work may have killed it."""
+        if is_lost := bool(cause and replica.ready):
+            self.timekeeper.note_loss(replica, self.clock())
         replica.tags = frozenset()
         replica.commands.assignments = []
         for request in self.requests:
@@ -155,6 +165,7 @@ class Scheduler:
                 self._enqueue(request)
         samples = list(replica.samples.values())
         for sample in samples:
+            sample.laps[-1].lost = is_lost
             self._unplace(sample)
             self._take_back(sample)
         for request in dict.fromkeys(sample.request for sample in samples):
@@ -192,14 +203,20 @@ class Scheduler:
         """Put the request where its waiting samples now belong: queue, gate or nowhere."""
         self.held.pop(request, None)
         self.queue.remove(request)
+        meter = None
         if request.waiting and self.gate.stops(request):
             self.held[request] = None
+            meter = self.timekeeper.paused
         elif request.waiting:
             self.queue.put(request)
+            meter = self.timekeeper.meter(request)
+        request.stopwatch.wait_on(meter, self.clock())
 
     def _place(self, request: Request, samples: list[SampleState], replica: ReplicaState) -> None:
         attempts = {next(self._counter): sample for sample in samples}
+        stint = request.stopwatch.placed(replica.id, len(samples), self.clock())
         for attempt_id, sample in attempts.items():
+            sample.laps.append(Lap(stint, stint.placed_at))
             sample.attempt_id = attempt_id
             sample.connection_id = replica.connection_id
             sample.version = request.version.number
@@ -231,6 +248,7 @@ class Scheduler:
         if sample.ending:
             self._results.finish(sample, sample.ending)
         else:
+            sample.request.stopwatch.returned(sample.laps[-1], self.clock())
             sample.request.waiting.append(sample)
             sample.request.stage = Stage.BEGUN
             self._prepare_to_continue(sample)
