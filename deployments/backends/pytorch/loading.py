@@ -1,6 +1,7 @@
 """Reads a checkpoint into a stock transformers model."""
 
 import copy
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers.utils import logging as transformers_logging
 
 from deployments.backends import proof
 from deployments.backends.pytorch import quantized
+from deployments.backends.pytorch.unconverted import Unconverted
 from rollgraph.protocol.folders import in_folder
 from weights.model.info import ModelInfo, SetupError
 from weights.names import is_in_tower
@@ -52,6 +54,8 @@ class Loader:
         """
         if self._packing:
             return None
+        if folder and not has_experts and (as_stored := self._unconverted.state(folder)):
+            return as_stored
         stored = {tensor.dtype for tensor in in_folder(folder or self._info.folder()).values()}
         dtype = STORED_TYPES[stored.pop()] if len(stored) == 1 else None
         # Mixed types, and experts that are stored apart, would be a second copy in the same memory.
@@ -59,6 +63,10 @@ class Loader:
             return None
         state: dict[str, Tensor] = self._open(folder, dtype or self._dtype).state_dict()
         return state
+
+    @cached_property
+    def _unconverted(self) -> Unconverted:
+        return Unconverted(self._info.without_weights(self._config))
 
     def _open(self, folder: Path | None, dtype: torch.dtype) -> Any:
         transformers_logging.disable_progress_bar()
