@@ -33,6 +33,7 @@ N, SHORTEST, LONGEST = 16, 500, 1500  # A group's rollouts end at different time
 PROMPTS_PER_REPLICA, PROMPT_CHARS = 28, 1200  # more than fit at once, so that there is a queue
 TEXT = (Path(__file__).parents[1] / "docs" / "contributing.md").read_text()
 PROCESSES = ("router", "replicas", "ingress", "proxy", "rest of Ray", "client")
+HEADINGS = ("Path", *PROCESSES, "Tokens a second", "Tokens a second of the router's CPU")
 
 Chat = list[dict[str, str]]
 
@@ -123,6 +124,11 @@ def measure(run: Callable[[list[Chat]], int], status: dict[str, Any]) -> dict[st
     return {name: used[name] / tokens * 1e6 for name in PROCESSES} | {"rate": tokens / seconds}
 
 
+def row(path: str, figures: dict[str, float]) -> str:
+    costs = " | ".join(f"{figures[name]:.2f}" for name in PROCESSES)
+    return f"| {path} | {costs} | {figures['rate']:,.0f} | {1e6 / figures['router']:,.0f} |"
+
+
 def main(home: Path, replicas: int, paths: list[str], rounds: int) -> None:
     os.environ.update(private_env(home))
     # Only now: Ray reads the environment as it is imported.
@@ -157,17 +163,16 @@ def main(home: Path, replicas: int, paths: list[str], rounds: int) -> None:
                 "http": partial(through_client, by_http),
                 "openai": partial(through_openai, url),
             }
+            print(f"Microseconds of CPU for each token, with {replicas} replicas:\n")
+            print("|", " | ".join(HEADINGS), "|\n" + "|---" * len(HEADINGS) + "|")
             for _, path in itertools.product(range(rounds), paths):
                 results[path].append(measure(runs[path], by_handle.status()))
+                print(row(path, results[path][-1]), flush=True)
     finally:
         ray.shutdown()
-    print(f"Microseconds of CPU for each token, with {replicas} replicas:\n")
-    headings = ["Path", *PROCESSES, "Tokens a second", "Tokens a second of the router's CPU"]
-    print("|", " | ".join(headings), "|\n" + "|---" * len(headings) + "|")
+    print("\nThe medians:")
     for path, own in results.items():
-        row = {name: statistics.median(run[name] for run in own) for name in own[0]}
-        costs = " | ".join(f"{row[name]:.2f}" for name in PROCESSES)
-        print(f"| {path} | {costs} | {row['rate']:,.0f} | {1e6 / row['router']:,.0f} |")
+        print(row(path, {name: statistics.median(run[name] for run in own) for name in own[0]}))
 
 
 if __name__ == "__main__":
