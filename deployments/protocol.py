@@ -174,6 +174,16 @@ class Progress:
     age_s: float = 0.0  # of its first token: reports are coalesced, and clocks differ
     start: Start | None = None  # in its first progress on this replica
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The router reads thousands in a second, and most fields of a delta are None."""
+        id, delta, *rest = vars(self).values()
+        given = {name: value for name, value in vars(delta).items() if value is not None}
+        return _progress, (id, given, *rest)
+
+
+def _progress(id: int, delta: dict[str, Any], *rest: Any) -> Progress:
+    return Progress(id, Rollout(**delta), *rest)
+
 
 @dataclass(frozen=True)
 class Report:

@@ -46,9 +46,10 @@ class WithArrays:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Ray hands out read-only views of its object store, which would keep that memory held."""
+        vars(self).update(state)
         for name, value in state.items():
-            lent = isinstance(value, np.ndarray) and not value.flags.writeable
-            vars(self)[name] = value.copy() if lent else value
+            if isinstance(value, np.ndarray) and not value.flags.writeable:
+                vars(self)[name] = value.copy()
 
 
 def _equal(one: Any, other: Any) -> bool:

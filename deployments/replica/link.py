@@ -24,7 +24,7 @@ from rollgraph.errors import RollgraphError
 from weights.api import Catalog
 
 REPORT_GAP_S = 0.03  # a Serve call costs far more than a token, so reports are coalesced
-BUSY_REPORT_S = 1.5  # with `outputs.QUIET_S`, this is the most generation that a crash loses
+BUSY_REPORT_S = 1.1  # with `outputs.QUIET_S`, this is the most generation that a crash loses
 IDLE_REPORT_S = 5.0
 REATTACH_S = 0.2
 

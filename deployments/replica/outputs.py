@@ -13,7 +13,7 @@ from deployments.protocol import Assignment, Progress
 from deployments.replica.sample_output import Job, SampleOutput
 from weights.adapter import VersionKey
 
-QUIET_S = 0.5  # how long tokens that nobody waits for are kept out of reports
+QUIET_S = 0.9  # how long tokens that nobody waits for are kept out of reports
 
 
 class OutputProcessor:

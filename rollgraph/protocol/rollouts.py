@@ -1,11 +1,10 @@
 """Joins the parts of a rollout, which arrive a few tokens at a time."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from rollgraph.arrays import appended
-from rollgraph.types import Rollout
+from rollgraph.types import Rollout, Span
 
 T = TypeVar("T")
 
@@ -51,7 +50,7 @@ def extend(rollout: Rollout, delta: Rollout) -> None:
     spans = rollout.weight_versions
     for span in delta.weight_versions:
         if spans and (spans[-1].version, spans[-1].replica) == (span.version, span.replica):
-            spans[-1] = replace(spans[-1], end=span.end)
+            spans[-1] = Span(span.version, spans[-1].start, span.end, span.replica)
         else:
             spans.append(span)
     rollout.finish_reason = delta.finish_reason
