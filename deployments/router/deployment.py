@@ -251,7 +251,7 @@ class Router(Streaming):
             return
         finally:
             self._booted.set()
-        self._spawn(self._leases.watch(self._catalog_changed))
+        self._spawn(self._leases.watch(self._catalog_changed, self._events.weights_lost))
         self._spawn(self._turns.journal.keep_flushing(REVIEW_S))
         self._spawn(self._leases.keep_in_sync())
         self._spawn(self._latest.keep_up())

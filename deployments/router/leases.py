@@ -120,11 +120,12 @@ class Leases:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._due.wait(), RENEW_S)
 
-    async def watch(self, changed: Callable[[Catalog], None]) -> None:
+    async def watch(self, changed: Callable[[Catalog], None], lost: Callable[[], None]) -> None:
         while True:
             with contextlib.suppress(RollgraphError):
                 async for catalog in self._weights.watch():
                     changed(catalog)
+            lost()
             self.sync_soon()  # The actor has restarted, and knows no leases.
             await asyncio.sleep(0.2)
 
