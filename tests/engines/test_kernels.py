@@ -1,16 +1,21 @@
 """The CPU kernels, at the shapes where their blocks end unevenly."""
 
+import math
 import platform
 
 import pytest
 import torch
 
-from deployments.backends.pytorch.cpu import library
+from deployments.backends.base import Sample, SampleError, SamplingParams
+from deployments.backends.pytorch import sampler
+from deployments.backends.pytorch.cpu import lanes, library
+from deployments.backends.pytorch.cpu import sampler as cpu_sampler
 from deployments.backends.pytorch.cpu.linear import KernelProjection
 from deployments.backends.pytorch.linear import AdapterRuns
+from deployments.backends.pytorch.transfers import upload
 from tests.support import models
 from tests.support.engines import Engine
-from tests.support.models import assert_true_to, ids
+from tests.support.models import assert_true_to, gap, ids, logprobs
 from weights.adapter import LoraLayer
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels are for x86")
@@ -23,6 +28,20 @@ def kernels(request, monkeypatch):
     monkeypatch.setattr(library, "for_this_cpu", lambda: library.load(request.param))
     assert library.for_this_cpu()
     return library.for_this_cpu()
+
+
+@pytest.fixture
+def lane_counts(monkeypatch):
+    """Of each step. It also takes back the threads that a test has asked for."""
+    counts, split = [], lanes.split
+
+    def counting(*args):
+        counts.append(len(found := split(*args)))
+        return found
+
+    monkeypatch.setattr(lanes, "split", counting)
+    yield counts
+    torch.set_num_threads(1)
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
@@ -61,6 +80,58 @@ def test_fused_layers_are_true(kernels, tmp_path, family, heads, kv_heads, width
     engine.run()
     for group in groups:
         assert_true_to(model.base, group)
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_threads_share_long_steps_with_several_adapters(kernels, tiny, lane_counts, threads):
+    engine = Engine(tiny.source, threads=threads, context=1024)
+    versions = {0: tiny.base} | {engine.load(tiny.adapter(i)): tiny.adapter(i) for i in (1, 2)}
+    groups = [
+        (model, engine.add(ids(length, version), n=n, version=version, max_tokens=6))
+        for version, model in versions.items()
+        for length, n in ((20, 7), (530, 2), (600, 1))
+    ]
+    engine.run()
+    assert set(lane_counts) == {1, 2}
+    for model, group in groups:
+        assert_true_to(model, group)
+
+
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+def test_bfloat16_runs_on_our_products_or_on_torchs(kernels, tiny, monkeypatch, has_bfloat16):
+    monkeypatch.setattr(library, "has_bfloat16", lambda: has_bfloat16)
+    engine, adapter = Engine(tiny.source, dtype="bfloat16"), tiny.adapter(1)
+    assert bool(engine.backend._model._fused._own) != has_bfloat16
+    group = engine.add(ids(40), n=3, version=engine.load(adapter))
+    engine.run()
+    for rollout in group.rollouts:
+        to_adapter, to_base = (
+            gap(rollout.logprobs, logprobs(model, ids(40), rollout.token_ids))
+            for model in (adapter, tiny.base)
+        )
+        assert to_adapter < to_base / 4
+
+
+@pytest.mark.parametrize("vocab", [3, 256, 701])
+def test_the_kernel_draws_what_torch_draws(kernels, vocab):
+    torch.manual_seed(0)
+    logits = torch.randn(5, vocab) * 3
+    logits[1, 1:] = -math.inf
+    logits[2, -1], logits[3, 0], logits[4] = math.nan, math.inf, -math.inf
+    draws = [
+        sampler.Draw(
+            Sample(i, i), SamplingParams(max_tokens=3, temperature=t), [], i % 3, source=i % 5
+        )
+        for i, t in enumerate([1, 0.3, 2, 1e-9] * 100)
+    ]
+    assert cpu_sampler.suits(draws)
+    uploaded = upload(sampler.arrays(draws, vocab), logits.device)
+    drawn = cpu_sampler.sample(kernels, logits, draws, uploaded)
+    for ours, theirs in zip(drawn, sampler.sample(logits, draws), strict=True):
+        assert isinstance(ours, SampleError) == (ours.id % 5 > 1)
+        if not isinstance(ours, SampleError):
+            theirs.logprob = pytest.approx(theirs.logprob, abs=1e-5)
+        assert ours == theirs
 
 
 def test_without_a_compiler_torch_does_the_work(tiny, monkeypatch):

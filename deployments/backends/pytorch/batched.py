@@ -18,7 +18,6 @@ from deployments.backends.pytorch.linear import (
     AdapterRuns,
     Float32Head,
     Projection,
-    in_float32,
     is_plain,
     replace_linears,
 )
@@ -38,7 +37,7 @@ class BatchedModel(Model):
     def __init__(self, spec: EngineSpec, options: Options) -> None:
         super().__init__(spec, options)
         on_kernels = options.kernels and self.device.type == "cpu" and self.dtype != torch.float16
-        self._kernels = library.for_this_cpu() if on_kernels else None
+        self.kernels = library.for_this_cpu() if on_kernels else None
         self._layers: list[attention.Layer] = []
         self._cache: list[Tensor] = []  # for each of those
         self._recurrent = RecurrentLayers()
@@ -91,8 +90,8 @@ class BatchedModel(Model):
         if self._info.vision:
             self.images = Images(self._info, model, self.adapters)
         projections = replace_linears(model, self.adapters.runs, self._projection)
-        if self._kernels and suits(self._kernels, model.config.get_text_config(), self._layers):
-            self._fused = Layers(self._kernels, model, projections, self._layers)
+        if self.kernels and suits(self.kernels, model.config.get_text_config(), self._layers):
+            self._fused = Layers(self.kernels, model, projections, self._layers, self.adapters.runs)
         return projections
 
     def _plan(self, step: Step) -> attention.Plan:
@@ -113,12 +112,10 @@ class BatchedModel(Model):
         if not all(map(is_plain, layers.values())):
             return quantized.Quantized(self.dtype, layers, runs, is_head)
         pack = not self._shares  # A trainer must find the weights as transformers lays them out.
-        kernels = self._kernels if pack else None
-        if is_head and self.dtype != torch.float32:
-            if kernels:  # They keep the weights in bfloat16, and compute in float32.
-                widened = {name: in_float32(layer) for name, layer in layers.items()}
-                return KernelProjection(kernels, widened, runs, is_head)
-            return Float32Head(layers, runs, is_head, pack and self.device.type != "cuda")
-        if kernels and self.dtype == torch.float32:
+        kernels = self.kernels if pack else None
+        # Only instructions for bfloat16 make torch's products faster than ours in float32.
+        if kernels and (is_head or self.dtype == torch.float32 or not library.has_bfloat16()):
             return KernelProjection(kernels, layers, runs, is_head)
+        if is_head and self.dtype != torch.float32:
+            return Float32Head(layers, runs, is_head, pack and self.device.type != "cuda")
         return Projection(layers, runs, is_head, pack)

@@ -24,6 +24,7 @@ from deployments.backends.base import (
 from deployments.backends.grammar import Cursor, Grammars
 from deployments.backends.pytorch import Options, device, sampler
 from deployments.backends.pytorch.cache import SlotCache, Slots
+from deployments.backends.pytorch.cpu import sampler as cpu_sampler
 from deployments.backends.pytorch.entropy import Attention
 from deployments.backends.pytorch.model import Model
 from deployments.backends.pytorch.ngram import NgramProposer
@@ -231,7 +232,10 @@ class TorchBackend:
     def _sample(self, draws: _Draws, step: Step, logits: Tensor) -> list[Result]:
         if not draws.each:
             return []
-        drawn = sampler.sample(logits, draws.each, step.uploaded)
+        if self._model.kernels and cpu_sampler.suits(draws.each):
+            drawn = cpu_sampler.sample(self._model.kernels, logits, draws.each, step.uploaded)
+        else:
+            drawn = sampler.sample(logits, draws.each, step.uploaded)
         if draws.routed:
             routings = self._model.experts.routing(list(draws.routed.values()))
             for index, routing in zip(draws.routed, routings, strict=True):
@@ -244,6 +248,11 @@ class TorchBackend:
         results: list[Result] = []
         for sequence in sequences:
             own = [next(drawn) for _ in range(len(sequence.samples) + sequence.drafted)]
+            if sequence.prefill:
+                for first in own[: len(sequence.samples)]:
+                    if isinstance(first, Token):
+                        first.prefill = sequence.prefill
+                sequence.prefill = None
             if sequence.drafted:
                 right = _right_guesses(sequence.tokens[-sequence.drafted :], own)
                 self._scheduler.settle(sequence, right)

@@ -69,7 +69,8 @@ class Projection:
         self, layers: dict[str, Any], runs: AdapterRuns, is_head: bool, pack: bool = True
     ) -> None:
         self.widths = {name: widths(layer)[0] for name, layer in layers.items()}
-        self._depth = widths(next(iter(layers.values())))[1]
+        self.width = sum(self.widths.values())
+        self.depth = widths(next(iter(layers.values())))[1]
         self.name = next(iter(layers))
         self._runs, self._is_head = runs, is_head
         self._take(layers, pack)
@@ -145,12 +146,12 @@ class Projection:
             name: layer
             for name, width in zip(names, self.widths.values(), strict=True)
             if isinstance(layer := adapter.get(name), LoraLayer)
-            and (len(layer.b), layer.a.shape[1]) == (width, self._depth)
+            and (len(layer.b), layer.a.shape[1]) == (width, self.depth)
         }
         if not layers:
             return None
         a = np.concatenate([layer.a for layer in layers.values()])
-        b = np.zeros((len(a), sum(self.widths.values())), np.float32)
+        b = np.zeros((len(a), self.width), np.float32)
         row = column = 0
         for name, width in zip(names, self.widths.values(), strict=True):
             if layer := layers.get(name):

@@ -3,6 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from ctypes import CDLL
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ class Model(ABC):
     slot_bytes: int  # what the cache keeps of one token
     state_bytes = 0  # what recurrent layers keep of one sequence, if the model has any
     shares_prefixes: bool  # whether sequences can have computed tokens in common
+    kernels: CDLL | None = None  # ours for the CPU, if it uses them
 
     def __init__(self, spec: EngineSpec, options: Options) -> None:
         self.device = pick_device(options.device, spec.gpus)

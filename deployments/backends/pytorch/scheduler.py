@@ -1,11 +1,12 @@
 """Decides which tokens each step computes, within the cache's budget. It has no tensors."""
 
+import time
 from collections import deque
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from deployments.backends.base import Generation, Sample, Scoring, Task
+from deployments.backends.base import Generation, Prefill, Sample, Scoring, Task
 from deployments.backends.pytorch.cache import BLOCK, NO_SLOTS, SlotCache, Slots, contents, owner
 from deployments.backends.pytorch.states import ZERO, StateCache
 
@@ -26,6 +27,7 @@ class Sequence:
     scored: int = 0  # how many logprobs a scoring has been given
     state: int = ZERO  # its row of the recurrent states, after its computed tokens
     stops: list[int] = field(default_factory=list)  # where its prefill halts for a snapshot
+    prefill: Prefill | None = None  # from its admission, until its next token carries it
 
     @property
     def pending(self) -> int:
@@ -192,6 +194,7 @@ class Scheduler:
         self._share(sequence, known, state)
         self.counts.prompt_tokens += len(sequence.tokens)
         self.counts.cached_tokens += len(known)
+        sequence.prefill = Prefill(len(known), time.monotonic())
         self.running.append(self.waiting.popleft())
         return sequence
 

@@ -1,21 +1,31 @@
-"""The layers of Llama and its near relatives, in five kernels and four products each."""
+"""Runs the layers of Llama and its near relatives in one call of layers.cpp."""
 
 import ctypes
-from ctypes import CDLL, c_long, c_void_p
+from collections.abc import Callable
+from ctypes import CDLL, c_double, c_long, c_void_p
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from deployments.backends.pytorch import attention, bundles
-from deployments.backends.pytorch.linear import Projection
-from deployments.backends.pytorch.scheduler import Chunk
+from deployments.backends.pytorch import attention
+from deployments.backends.pytorch.cpu import lanes
+from deployments.backends.pytorch.cpu.linear import KernelProjection
+from deployments.backends.pytorch.linear import AdapterRuns, Lora, Projection
 from deployments.backends.pytorch.step import Queries, Step
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 NO_WINDOW = 1 << 30
-BUNDLE_ROWS = 16  # a longer bundle is cut, so that threads can share it
+STAGES = 10  # of a layer, as in layers.cpp
+PRODUCT_STAGES = {
+    "self_attn.q_proj": 1,
+    "self_attn.o_proj": 5,
+    "mlp.gate_proj": 7,
+    "mlp.down_proj": 9,
+}
 
 
 def suits(kernels: CDLL, config: Any, layers: list[attention.Layer]) -> bool:
@@ -25,90 +35,118 @@ def suits(kernels: CDLL, config: Any, layers: list[attention.Layer]) -> bool:
     return not any(width % kernels.lanes() for width in widths)
 
 
-class _Plan(ctypes.Structure):
-    """As in attention.cpp: one step's attention, worked out once for all layers."""
+class _Pass(ctypes.Structure):
+    """As in layers.cpp."""
 
     _fields_ = (
-        *((name, c_void_p) for name in ("bundles", "rows", "slots", "starts", "parts")),
-        *((name, c_void_p) for name in ("positions", "queries", "sums", "peaks", "masses")),
-        *((name, c_long) for name in ("bundle_count", "row_count", "heads", "kv_heads")),
-        *((name, c_long) for name in ("width", "narrow")),
+        *((name, c_void_p) for name in ("layers", "runs", "lanes", "last_norm", "slots")),
+        *((name, c_void_p) for name in ("cos", "sin", "stream", "x", "y", "low")),
+        *((name, c_long) for name in ("layer_count", "run_count", "lane_count", "hidden", "inner")),
+        *((name, c_long) for name in ("x_stride", "y_stride", "low_stride", "narrow")),
+        ("epsilon", c_double),
     )
-
-    def __init__(self, chunks: list[Chunk], at: Tensor, queries: Tensor, cache: Tensor) -> None:
-        found, table, rows, keys = bundles.find(chunks), [], list[int](), 0
-        for bundle in found:
-            for start in range(0, len(bundle.rows), BUNDLE_ROWS):
-                own = bundle.rows[start : start + BUNDLE_ROWS]
-                table.append((len(rows), len(own), keys, len(bundle.slots), bundle.first))
-                rows += own
-            keys += len(bundle.slots)
-        count, heads, width = queries.shape
-        owners, slots = np.array(rows), np.concatenate([bundle.slots for bundle in found])
-        parts = np.argsort(owners, kind="stable")
-        starts = np.searchsorted(owners[parts], np.arange(count + 1))
-        indices = map(torch.from_numpy, (np.array(table), owners, slots, starts, parts))
-        results = (queries.new_empty(len(rows), heads, size) for size in (width, 1, 1))
-        self._tensors = [*indices, at, queries, *results]
-        sizes = len(table), count, heads, cache.shape[2], width, cache.dtype == torch.bfloat16
-        super().__init__(*(tensor.data_ptr() for tensor in self._tensors), *sizes)
 
 
 class Layers:
     """Runs a transformers decoder's weights. Its residual stream is float32 in either type."""
 
     def __init__(
-        self, kernels: CDLL, model: Any, projections: list[Projection], calls: list[attention.Layer]
+        self,
+        kernels: CDLL,
+        model: Any,
+        projections: list[Projection],
+        calls: list[attention.Layer],
+        runs: AdapterRuns,
     ) -> None:
-        self._kernels, self._decoder = kernels, model.get_decoder()
-        self._config = self._decoder.config
-        by_layer = {model.get_submodule(p.name): p.product for p in projections}
+        self._kernels, self._decoder, self._runs = kernels, model.get_decoder(), runs
+        by_layer = {model.get_submodule(p.name): p for p in projections}
         self._head = by_layer[model.get_output_embeddings()]
-        self._layers = []
-        for layer, call in zip(self._decoder.layers, calls, strict=True):
-            attn, mlp = layer.self_attn, layer.mlp
-            products = [
-                by_layer[m] for m in (attn.q_proj, attn.o_proj, mlp.gate_proj, mlp.down_proj)
-            ]
-            norms = layer.input_layernorm.weight, layer.post_attention_layernorm.weight
-            own = (attn.q_norm.weight, attn.k_norm.weight) if hasattr(attn, "q_norm") else ()
-            self._layers.append((products, norms, own, call.window or NO_WINDOW))
+        self._windows = [call.window or NO_WINDOW for call in calls]
+        self._products: dict[int, Projection] = {}  # by stage
+        self._norms: list[list[Tensor | None]] = []
+        for index, layer in enumerate(self._decoder.layers):
+            for name, stage in PRODUCT_STAGES.items():
+                self._products[index * STAGES + stage] = by_layer[layer.get_submodule(name)]
+            norms = [layer.input_layernorm, layer.post_attention_layernorm]
+            norms += [getattr(layer.self_attn, name, None) for name in ("q_norm", "k_norm")]
+            self._norms.append([norm and norm.weight for norm in norms])
+        # torch runs the others: quantized, shared with a trainer, or on bfloat16 instructions.
+        self._own = {s: p for s, p in self._products.items() if isinstance(p, KernelProjection)}
+        self._x_width = max(p.depth for p in self._products.values())
+        self._y_width = max(p.width for p in self._products.values())
 
     def __call__(
         self, step: Step, embedded: Tensor, caches: list[Tensor]
     ) -> tuple[Tensor, Queries]:
         """The logits of the kept rows."""
-        kernels, config, threads = self._kernels, self._config, torch.get_num_threads()
+        config, threads = self._decoder.config, torch.get_num_threads()
         stream, cache = embedded.float(), caches[-1]  # All the layers have one shape.
         cos, sin = (t.contiguous() for t in self._decoder.rotary_emb(stream, step.positions[None]))
-        rows, heads, (kv_heads, width) = len(stream), config.num_attention_heads, cache.shape[2:]
-        inner, epsilon = config.intermediate_size, config.rms_norm_eps
-        how = cache.dtype == torch.bfloat16, threads
-        queries = stream.new_empty(rows, heads, width)
-        normed, mixed, gated = (
-            cache.new_empty(rows, size) for size in (config.hidden_size, heads * width, inner)
+        (rows, hidden), (kv_heads, width) = stream.shape, cache.shape[2:]
+        queries = stream.new_empty(rows, config.num_attention_heads, width)
+        adapters = [(run, *self._adapter_table(lora)) for run, lora in self._runs.body]
+        rank = max((rank for _, _, rank in adapters), default=0)
+        x, y, low = (self._buffer(rows, size) for size in (self._x_width, self._y_width, rank))
+        runs = np.array([(r.start, r.stop, table.ctypes.data) for r, table, _ in adapters])
+        layers, found = (
+            self._layer_table(caches),
+            lanes.split(step, queries.numpy(), kv_heads, threads),
         )
-        plan = _Plan(step.chunks, step.positions, queries, cache)
-        slots = step.new_slots
-        rotation = [tensor.data_ptr() for tensor in (cos, sin, slots, queries)]
-        sizes = rows, heads, kv_heads, width, width**-0.5, epsilon
+        lane_table = (lanes.Lane * len(found))(*found)
+        tensors = self._decoder.norm.weight, step.new_slots, cos, sin, stream, x, y, low
+        whole = _Pass(
+            *(layers.ctypes.data, runs.ctypes.data, ctypes.addressof(lane_table)),
+            *(tensor.data_ptr() for tensor in tensors),
+            *(len(layers), len(runs), len(found), hidden, config.intermediate_size),
+            *(x.stride(0), y.stride(0), low.stride(0), cache.dtype == torch.bfloat16),
+            config.rms_norm_eps,
+        )
+        stage = 0
+        for stop, resume, act in self._interruptions(step, stream, x, y, cache.dtype):
+            if stage < stop:
+                self._kernels.forward(ctypes.addressof(whole), stage, stop, threads)
+            act()
+            stage = resume
+        self._kernels.forward(ctypes.addressof(whole), stage, len(layers) * STAGES + 1, threads)
+        logits = self._head.product(x[step.keep, :hidden])
+        return logits, Queries(queries, cache[:, 0], 1.0, self._windows[-1])
 
-        def add_and_norm(change: Tensor | None, weight: Tensor) -> Tensor:
-            added = None if change is None else change.data_ptr()
-            tensors = stream.data_ptr(), added, weight.data_ptr(), normed.data_ptr()
-            kernels.add_and_norm(*tensors, *stream.shape, epsilon, *how)
-            return normed
+    def _interruptions(
+        self, step: Step, stream: Tensor, x: Tensor, y: Tensor, dtype: torch.dtype
+    ) -> list[tuple[int, int, Callable[[], object]]]:
+        """What torch does in the pass, with the stages at which the kernels stop and go on."""
 
-        change = None
-        for index, ((qkv, out, gate_up, down), norms, own, window) in enumerate(self._layers):
-            kv, head_norms = caches[index].data_ptr(), [w.data_ptr() for w in own] or [None, None]
-            y = qkv(add_and_norm(change, norms[0]))
-            kernels.rotate(y.data_ptr(), *head_norms, *rotation, kv, *sizes, *how)
-            kernels.attend(ctypes.addressof(plan), kv, window, mixed.data_ptr(), threads)
-            y = gate_up(add_and_norm(out(mixed), norms[1]))
-            kernels.gate(y.data_ptr(), gated.data_ptr(), rows, inner, *how)
-            change = down(gated)
-            if index in step.steering_vectors:
-                step.steer(index, stream)
-        hidden = add_and_norm(change, self._decoder.norm.weight)
-        return self._head(hidden[step.keep]), Queries(queries, cache[:, 0], 1.0, window)
+        def multiply(product: Projection) -> None:
+            y[:, : product.width] = product.product(x[:, : product.depth].to(dtype).contiguous())
+
+        acts = [
+            (stage, stage + 1, partial(multiply, self._products[stage]))
+            for stage in self._products.keys() - self._own.keys()
+        ]
+        for layer in step.steering_vectors:
+            end = (layer + 1) * STAGES
+            acts.append((end, end, partial(step.steer, layer, stream)))
+        return sorted(acts, key=lambda act: act[:2])
+
+    def _buffer(self, rows: int, width: int) -> Tensor:
+        """Products write whole panels. One more keeps the rows out of each other's cache sets."""
+        panel = self._kernels.panel_width()
+        return torch.empty(rows, width + -width % panel + panel, dtype=torch.float32)
+
+    def _layer_table(self, caches: list[Tensor]) -> NDArray[np.int64]:
+        """Made for each step, since new weights may lie elsewhere."""
+        matrices = [self._own[s].matrix.address if s in self._own else 0 for s in self._products]
+        norms = [[0 if w is None else w.data_ptr() for w in own] for own in self._norms]
+        columns = norms, [cache.data_ptr() for cache in caches], self._windows
+        return np.column_stack((np.reshape(matrices, (len(caches), -1)), *columns))
+
+    def _adapter_table(self, lora: Lora) -> tuple[NDArray[np.int64], int]:
+        """The addresses of A and B for each product, and the largest rank."""
+        addresses, rank = list[int](), 0
+        for stage, product in self._products.items():
+            if stage in self._own and (pair := lora.get(product.name)):
+                addresses += pair[0].address, pair[1].address
+                rank = max(rank, pair[0].width)
+            else:
+                addresses += 0, 0
+        return np.array(addresses, np.int64), rank

@@ -26,15 +26,14 @@ COMPILE_TIMEOUT_S = 300
 _TYPES = {"p": c_void_p, "i": c_long, "f": c_double}
 _ARGUMENTS = {
     "lanes": "",
+    "panel_width": "",
     "fits_bfloat16": "pi",
-    "pack": "ppiiii",
+    "pack": "ppiii",
     "refill": "ppiii",
     "project": "ppipi",
     "adapt": "pppiipi",
-    "attend": "ppipi",
-    "add_and_norm": "ppppiifii",
-    "rotate": "ppppppppiiiiffii",
-    "gate": "ppiiii",
+    "forward": "piii",
+    "draw": "pippppippi",
 }
 
 logger = get_logger()
@@ -44,6 +43,11 @@ def for_this_cpu() -> ctypes.CDLL | None:
     """None if they cannot run here."""
     target = torch.backends.cpu.get_cpu_capability()
     return load(target) if target in TARGETS else None
+
+
+def has_bfloat16() -> bool:
+    """Whether this CPU multiplies in bfloat16. Those with AMX do."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 @functools.cache
@@ -62,7 +66,7 @@ def load(target: str) -> ctypes.CDLL | None:
 def _built(target: str) -> Path:
     command = [*shlex.split(os.environ.get("CXX") or "g++"), *FLAGS, *TARGETS[target]]
     sources = sorted(SOURCES.glob("*.cpp"))
-    texts = [file.read_bytes() for file in (*sources, SOURCES / "vectors.h")]
+    texts = [file.read_bytes() for file in (*sources, *sorted(SOURCES.glob("*.h")))]
     key = hashlib.sha256(repr((command, texts)).encode()).hexdigest()[:16]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rollgraph"
     folder.mkdir(parents=True, exist_ok=True)

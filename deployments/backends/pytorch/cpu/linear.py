@@ -1,4 +1,4 @@
-"""A projection whose products, its adapters' too, run on our kernels. For float32."""
+"""A projection whose products, its adapters' too, run on our kernels, in float32."""
 
 import ctypes
 from ctypes import CDLL, c_long, c_void_p
@@ -13,7 +13,7 @@ from rollgraph.protocol.tensors import Array
 
 
 class Matrix(ctypes.Structure):
-    """As in products.cpp. Packing uses one thread, since adapters are packed beside the engine."""
+    """As in products.h. Packing uses one thread, since adapters are packed beside the engine."""
 
     _fields_ = (
         *((name, c_void_p) for name in ("data", "spans", "bias")),
@@ -21,12 +21,12 @@ class Matrix(ctypes.Structure):
     )
 
     def __init__(self, kernels: CDLL, values: Array, bias: Tensor | None = None) -> None:
-        """`values` is [depth, width], with any strides. The width grows to whole vectors."""
-        (depth, real), lanes = values.shape, kernels.lanes()
-        width = real + -real % lanes
+        """`values` is [depth, width], with any strides. The width grows to whole panels."""
+        (depth, real), panel = values.shape, kernels.panel_width()
+        width = real + -real % panel
         whole = values.flags.forc and kernels.fits_bfloat16(values.ctypes.data, values.size)
         self._data = torch.empty(depth * width, dtype=torch.bfloat16 if whole else torch.float32)
-        self._spans = np.empty(2 * width // lanes, np.int32)
+        self._spans = np.empty(2 * width // panel, np.int32)
         self._bias = None if bias is None else np.pad(bias.numpy(), (0, width - real))
         bias_at = None if self._bias is None else self._bias.ctypes.data
         super().__init__(
@@ -34,7 +34,7 @@ class Matrix(ctypes.Structure):
         )
         self.address = ctypes.addressof(self)
         strides = (stride // values.itemsize for stride in values.strides)
-        kernels.pack(self.address, values.ctypes.data, depth, real, *strides)
+        kernels.pack(self.address, values.ctypes.data, real, *strides)
 
 
 class KernelProjection(Projection):
@@ -42,24 +42,35 @@ class KernelProjection(Projection):
         self, kernels: CDLL, layers: dict[str, Any], runs: AdapterRuns, is_head: bool
     ) -> None:
         super().__init__(layers, runs, is_head, pack=False)
-        self._kernels, self._width = kernels, len(self._weight)
-        self._matrix: Matrix | None = Matrix(kernels, self._weight.numpy().T, self._bias)
+        self._kernels = kernels
+        self._like = self._like.float()
+        bias = None if self._bias is None else self._bias.float()
+        self._matrix: Matrix | None = Matrix(kernels, self._weight.float().numpy().T, bias)
         super().release()
 
+    def __call__(self, x: Tensor) -> Tensor:
+        """A 16-bit model goes on in its own type, but its logits stay float32."""
+        return super().__call__(x).to(torch.float32 if self._is_head else x.dtype)
+
+    @property
+    def matrix(self) -> Matrix:
+        assert self._matrix is not None
+        return self._matrix
+
     def product(self, rows: Tensor) -> Tensor:
-        kernels, matrix, threads = self._kernels, self._matrix, torch.get_num_threads()
+        kernels, matrix, threads = self._kernels, self.matrix, torch.get_num_threads()
         rows = rows.float().contiguous()
-        assert matrix is not None and rows.shape[1] == matrix.depth
+        assert rows.shape[1] == matrix.depth
         y = rows.new_empty(rows.shape[0], matrix.width)
         x_at, y_at = rows.data_ptr(), y.data_ptr()
         kernels.project(matrix.address, x_at, rows.shape[0], y_at, threads)
         for run, change in self._adapted_runs():
             if isinstance(change, Rows):
-                change.replace_logits(rows[run], y[run, : self._width])
+                change.replace_logits(rows[run], y[run, : self.width])
             else:
                 a, b = change
                 kernels.adapt(a.address, b.address, x_at, run.start, run.stop, y_at, threads)
-        return y if matrix.width == self._width else y[:, : self._width].contiguous()
+        return y if matrix.width == self.width else y[:, : self.width].contiguous()
 
     def _refill(self, weights: list[Tensor], biases: list[Tensor]) -> None:
         matrix = self._matrix

@@ -11,15 +11,13 @@
 #include <utility>
 #include <vector>
 
-// A tile is ROWS by 3 vectors, which leaves just enough registers for its operands.
 #if defined(__AVX512F__)
-constexpr long LANES = 16, ROWS = 8;
+constexpr long LANES = 16, REGISTERS = 32;
 #elif defined(__AVX2__) && defined(__FMA__)
-constexpr long LANES = 8, ROWS = 4;
+constexpr long LANES = 8, REGISTERS = 16;
 #else
 #error "the kernels need AVX2"
 #endif
-constexpr long PANEL = 3 * LANES;
 constexpr long CACHE_LINE = 64;
 
 using Vec = float __attribute__((vector_size(4 * LANES)));
@@ -63,6 +61,16 @@ inline Ints lane_numbers() {
   Ints numbers;
   for (int i = 0; i < LANES; i++) numbers[i] = i;
   return numbers;
+}
+
+// Every lane becomes the combination of all.
+template <class Combine>
+inline Vec across(Vec values, Combine combine) {
+#pragma GCC unroll 4
+  for (int gap = LANES / 2; gap; gap /= 2) {
+    values = combine(values, __builtin_shuffle(values, lane_numbers() ^ gap));
+  }
+  return values;
 }
 
 // e^x for x <= 0, to the last bit or two: x = n ln 2 + r, and Taylor's series in r.
@@ -109,6 +117,19 @@ struct Rows {
   Rows from(long row) const { return {data ? data + row * stride : data, stride, step}; }
 };
 
+template <long V>
+inline void load_row(const float* from, Vec (&to)[V]) {
+#pragma GCC unroll 3
+  for (long v = 0; v < V; v++) to[v] = load(from + v * LANES);
+}
+
+// Each word has a value of the first vector in its low half, and one of the second above it.
+inline void load_row(const BFloat16* from, Vec (&to)[2]) {
+  Ints pairs;
+  std::memcpy(&pairs, from, sizeof pairs);
+  to[0] = Vec(pairs << 16), to[1] = Vec(pairs & ~0xFFFF);
+}
+
 // y = start + x w, for R rows and V vectors. No `start` means 0. `between` runs at each row of w.
 template <long R, long V, class W, class Between>
 inline void tile(Rows x, const W* w, long depth, Rows start, Rows y, Between between) {
@@ -120,8 +141,7 @@ inline void tile(Rows x, const W* w, long depth, Rows start, Rows y, Between bet
   for (long k = 0; k < depth; k++, w += V * LANES) {
     between(k);
     Vec weights[V];
-#pragma GCC unroll 3
-    for (long v = 0; v < V; v++) weights[v] = load(w + v * LANES);
+    load_row(w, weights);
 #pragma GCC unroll 24
     for (long i = 0; i < R * V; i++) {
       sums[i / V][i % V] += x.data[i / V * x.stride + k * x.step] * weights[i % V];

@@ -1,0 +1,69 @@
+// float32 matrix products. A step has few rows, so the weights must stream in as fast as they are
+// used: they lie in the order of their use, and the next ones are fetched during these.
+#pragma once
+#include "vectors.h"
+
+// A tile is ROWS by two vectors, which leaves just enough registers for its operands.
+constexpr long ROWS = REGISTERS * 3 / 8, PANEL = 2 * LANES;
+constexpr long BLOCK_ROWS = 96;  // so that the inputs stay in the L2 cache
+
+// [depth, width] as panels of PANEL columns, each [depth, PANEL].
+struct Matrix {
+  void* data;
+  int32_t* spans;  // for each panel, the start and the end of its rows that are not all zero
+  float* bias;
+  long depth, width;
+  long narrow;  // each weight is a bfloat16, and is kept as one: the same sums, half the reads
+
+  long panels() const { return width / PANEL; }
+  long row_bytes() const { return PANEL * (narrow ? sizeof(BFloat16) : sizeof(float)); }
+  const char* start(long panel) const {
+    return (const char*)data + (panel * depth + spans[2 * panel]) * row_bytes();
+  }
+};
+
+// An adapter's part in one product: y += x a b. Both are null if it has none.
+struct Lora {
+  const Matrix *a, *b;
+};
+
+// Where a column of a panel lies in its row. A narrow row pairs the columns of its two vectors,
+// so that one instruction widens each.
+template <class W>
+constexpr long place(long column) {
+  return std::is_same_v<W, float> ? column : column % LANES * 2 + column / LANES;
+}
+
+// Even parts of some rows, each of `most` or fewer. A last part with one row would be slow.
+struct Parts {
+  long count, size, larger;
+  Parts(long rows, long most)
+      : count((rows + most - 1) / most), size(rows / count), larger(rows % count) {}
+  long first(long part) const { return part * size + std::min(part, larger); }
+  long rows(long part) const { return size + (part < larger); }
+};
+
+// One panel of y = x m + bias, or of y += x m.
+inline void multiply(const Matrix& m, long panel, Rows x, long rows, Rows y, bool adds) {
+  long skipped = m.spans[2 * panel], depth = m.spans[2 * panel + 1] - skipped;
+  if (adds && !depth) return;
+  x.data += skipped, y.data += panel * PANEL;
+  Rows start = adds ? y : Rows{m.bias ? m.bias + panel * PANEL : nullptr, 0};
+  Parts tiles(rows, ROWS);
+  long pace = std::min(CACHE_LINE, (m.row_bytes() - 1) / tiles.count + 1);
+  const char *w = m.start(panel), *next = m.start(std::min(panel + 1, m.panels() - 1));
+  for (long i = 0; i < tiles.count; i++, next += depth * pace) {
+    long row = tiles.first(i);
+    as_type(m.narrow, [&](auto type) {
+      as_constant<ROWS>(tiles.rows(i), [&](auto R) {
+        tile<R, 2>({x.from(row).data, x.stride}, (const decltype(type)*)w, depth, start.from(row),
+                   y.from(row), [&](long k) { prefetch(next + k * pace); });
+      });
+    });
+  }
+}
+
+// y = x m + bias, on one thread.
+inline void multiply(const Matrix& m, Rows x, long rows, Rows y) {
+  for (long panel = 0; panel < m.panels(); panel++) multiply(m, panel, x, rows, y, false);
+}
