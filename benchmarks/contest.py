@@ -38,7 +38,7 @@ _PUBLISH = """
 import sys, time, rollgraph
 from benchmarks.workload import adapted_model
 with rollgraph.connect(sys.argv[1]) as client:
-    client.publish(adapted_model())
+    client.publish(adapted_model(sys.argv[3]))
     while sum(r["state"] == "ready" for r in client.status()["replicas"]) < int(sys.argv[2]):
         time.sleep(0.5)
 """
@@ -52,7 +52,9 @@ def private() -> Iterator[contextlib.ExitStack]:
 
 
 @contextlib.contextmanager
-def graph(backend: str = "torch", replicas: int = 1, checkout: Path = ROOT) -> Iterator[Server]:
+def graph(
+    backend: str = "torch", replicas: int = 1, checkout: Path = ROOT, source: str = MODEL
+) -> Iterator[Server]:
     """With the adapter published. By default its pool is that of the config that ships."""
     pool: dict[str, Any] = {"backend": backend, "num_gpus": 0, "replicas": replicas}
     if backend == "torch" and replicas > 1:
@@ -60,14 +62,14 @@ def graph(backend: str = "torch", replicas: int = 1, checkout: Path = ROOT) -> I
             "max_sequences": MAX_SEQUENCES // replicas,
             "engine": {"cache_gb": CACHE_GB / replicas},
         }
-    with serve_run(checkout=checkout, dtype=DTYPE_NAME, pools=[pool]) as server:
-        command = [sys.executable, "-c", _PUBLISH, server.url, str(replicas)]
+    with serve_run(checkout=checkout, model=source, dtype=DTYPE_NAME, pools=[pool]) as server:
+        command = [sys.executable, "-c", _PUBLISH, server.url, str(replicas), source]
         subprocess.run(command, cwd=checkout, env=server.env, check=True)
         yield server
 
 
 @contextlib.contextmanager
-def tuned_vllm() -> Iterator[Server]:
+def tuned_vllm(source: str = MODEL) -> Iterator[Server]:
     """With the adapter loaded, our allocator settings, and a faster LoRA than its own."""
     flags = [f"--dtype={DTYPE_NAME}", f"--max-num-seqs={MAX_SEQUENCES}", "--max-lora-rank=16"]
     flags += [f"--kv-cache-memory-bytes={CACHE_GB << 30}", "--max-num-batched-tokens=8192"]
@@ -75,8 +77,8 @@ def tuned_vllm() -> Iterator[Server]:
     flags += ["--generation-config=vllm", "--disable-log-stats", "--disable-uvicorn-access-log"]
     env = {"OMP_NUM_THREADS": str(CORES), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     env |= {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
-    with vllm_serve(MODEL, *flags, env=env) as server:
-        load_into_vllm(server, adapted_model(), ADAPTER)
+    with vllm_serve(source, *flags, env=env) as server:
+        load_into_vllm(server, adapted_model(source), ADAPTER)
         yield server
 
 

@@ -62,10 +62,10 @@ def over_http(url: str, model: str) -> Iterator[Complete]:
 
 
 @contextlib.contextmanager
-def transformers_peft() -> Iterator[Complete]:
+def transformers_peft(source: str) -> Iterator[Complete]:
     """Tuned: an adapter in the model's type, our allocator settings, and no logprobs."""
     keep_freed_memory()
-    model = adapted_model(float32_adapter=False)
+    model = adapted_model(source, float32_adapter=False)
     eos = model.config.eos_token_id
 
     @torch.inference_mode()
@@ -86,11 +86,11 @@ def transformers_peft() -> Iterator[Complete]:
 
 
 @contextlib.contextmanager
-def torch_alone(**options: Any) -> Iterator[Complete]:
+def torch_alone(source: str = MODEL, **options: Any) -> Iterator[Complete]:
     """Our torch backend, called directly."""
-    model, version = describe(MODEL, MODEL, None, None), VersionKey("default", 1)
+    model, version = describe(source, source, None, None), VersionKey("default", 1)
     spec = EngineSpec(model, DTYPE_NAME, max_sequences=MAX_SEQUENCES, cpus=os.cpu_count() or 1)
-    config, buffer = adapters.export(adapted_model())
+    config, buffer = adapters.export(adapted_model(source))
     _, adapter = LoraChecker(model).check(config, tensors.unpack(buffer)[0])
     ids = itertools.count()
     with contextlib.closing(pytorch.Options(cache_gb=CACHE_GB, **options).engine()(spec)) as engine:
@@ -117,10 +117,10 @@ def torch_alone(**options: Any) -> Iterator[Complete]:
 
 
 @contextlib.contextmanager
-def products_alone() -> Iterator[Complete]:
+def products_alone(source: str) -> Iterator[Complete]:
     """The limit: the base model's matrix products, as the engine does them, and nothing else."""
     keep_freed_memory()
-    model = base_model().requires_grad_(False)
+    model = base_model(source).requires_grad_(False)
     widths = {n: m.in_features for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)}
     kernels = library.for_this_cpu() if torch.float32 == DTYPE else None
     make = partial(KernelProjection, kernels) if kernels else Projection
@@ -144,7 +144,7 @@ def products_alone() -> Iterator[Complete]:
 
 
 @contextlib.contextmanager
-def vllm_alone() -> Iterator[Complete]:
+def vllm_alone(source: str) -> Iterator[Complete]:
     """`AsyncLLM` with the arguments that a pool gives it, and none of our code in between."""
     from vllm import AsyncEngineArgs
     from vllm import SamplingParams as VllmSamplingParams
@@ -152,7 +152,7 @@ def vllm_alone() -> Iterator[Complete]:
     from vllm.sampling_params import RequestOutputKind
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    spec = EngineSpec(describe(MODEL, MODEL, None, None), DTYPE_NAME, cpus=os.cpu_count() or 1)
+    spec = EngineSpec(describe(source, source, None, None), DTYPE_NAME, cpus=os.cpu_count() or 1)
     os.environ.update(cpu_environment(spec, vllm.Options()), VLLM_LOGGING_LEVEL="ERROR")
     arguments = AsyncEngineArgs(**engine_arguments(spec, vllm.Options()))
     final = {"output_kind": RequestOutputKind.FINAL_ONLY, "detokenize": False, "logprobs": 0}
@@ -173,7 +173,7 @@ def vllm_alone() -> Iterator[Complete]:
         return list(itertools.chain(*groups))
 
     with tempfile.TemporaryDirectory() as folder:
-        adapted_model().save_pretrained(folder)
+        adapted_model(source).save_pretrained(folder)
         llm = asyncio.get_event_loop().run_until_complete(start())
         lora = LoRARequest("adapter", 1, folder)
         try:

@@ -1,4 +1,4 @@
-"""Output tokens a second, prefill included: python -m benchmarks.throughput --prompts FILE"""
+"""Output tokens a second, prefill included: python -m benchmarks.throughput"""
 
 import argparse
 import contextlib
@@ -6,56 +6,68 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks import contest, peers, workload
+from benchmarks import contest, llama_cpp, peers, workload
 from benchmarks.server import Server
-from benchmarks.workload import DTYPE_NAME, MODEL, Workload
+from benchmarks.workload import MODEL, Workload
 
 SETTLE_S = 3  # for a thawed server to catch up with its timers
-GRAPH, VLLM, TRANSFORMERS = "the graph", "vllm serve", "transformers + peft"
-BASELINE = "the baseline"
+GRAPH, BASELINE = "the graph", "the baseline"
+LLAMA_CPP, VLLM, TRANSFORMERS = "llama.cpp", "vllm serve", "transformers + peft"
 ENGINE, PRODUCTS = "the engine alone", "matrix products alone"
-TITLES = {"a": "equal lengths", "b": "a GRPO step", "c": "agents", "d": "separate requests"}
+PEERS = ("vllm", "engine", "products", "transformers")
+TITLES = {
+    "a": "short rollouts",
+    "b": "a GRPO step",
+    "c": "agents",
+    "d": "separate requests",
+    "e": "long rollouts",
+}
 
 Rates = dict[str, dict[str, list[float]]]  # by workload, then by peer
 
 
 def measure(workloads: dict[str, Workload], args: argparse.Namespace) -> Rates:
-    backend, rounds = args.backend, args.rounds
     rates: Rates = {}
     with contest.private() as stack:
-        servers: dict[str, Server] = {
-            GRAPH: stack.enter_context(contest.graph(backend, args.replicas))
-        }
-        runs = {GRAPH: contest.launch(stack, peers.over_http, servers[GRAPH].url, MODEL)}
-        if args.baseline:
-            servers[BASELINE] = stack.enter_context(
-                contest.graph(backend, args.replicas, args.baseline.resolve())
-            )
-            runs[BASELINE] = contest.launch(stack, peers.over_http, servers[BASELINE].url, MODEL)
-        elif backend == "torch":
-            servers[VLLM] = stack.enter_context(contest.tuned_vllm())
-            runs[VLLM] = contest.launch(stack, peers.over_http, servers[VLLM].url, contest.ADAPTER)
+        servers, runs = _start(stack, args)
         for name, work in workloads.items():
             print(f"({name}) {TITLES[name]}", flush=True)
-            with contextlib.ExitStack() as brief:  # all at once would take over 20 GB
-                others = _others(backend, name) if name in args.everyone else {}
-                entered = runs | {peer: contest.launch(brief, how) for peer, how in others.items()}
-                seeds = range(len(rates) * rounds, (len(rates) + 1) * rounds)
-                rates[name] = _take_turns(entered, servers, work, seeds)
+            seeds = range(len(rates) * args.rounds, (len(rates) + 1) * args.rounds)
+            rates[name] = _take_turns(runs, servers, work, seeds)
     return rates
 
 
-def _others(backend: str, workload: str) -> dict[str, Callable[[], Any]]:
-    """The peers that are no servers."""
-    if backend != "torch":
-        return {ENGINE: peers.vllm_alone}
-    limit = {PRODUCTS: peers.products_alone} if workload in "ad" else {}
-    return {ENGINE: peers.torch_alone, **limit, TRANSFORMERS: peers.transformers_peft}
+def _start(
+    stack: contextlib.ExitStack, args: argparse.Namespace
+) -> tuple[dict[str, Server], dict[str, contest.Measure]]:
+    servers, runs, source = dict[str, Server](), dict[str, contest.Measure](), args.model
+
+    def serve(name: str, server: Any, client: Callable[..., Any], *more: str) -> None:
+        servers[name] = stack.enter_context(server)
+        runs[name] = contest.launch(stack, client, servers[name].url, *more)
+
+    graph = partial(contest.graph, args.backend, args.replicas, source=source)
+    serve(GRAPH, graph(), peers.over_http, source)
+    if args.baseline:
+        serve(BASELINE, graph(args.baseline.resolve()), peers.over_http, source)
+    if args.llama_cpp:
+        serve(LLAMA_CPP, llama_cpp.serve(args.llama_cpp, source), llama_cpp.over_http)
+    if "vllm" in args.peers:
+        serve(VLLM, contest.tuned_vllm(source), peers.over_http, contest.ADAPTER)
+    for key, name, peer in (
+        ("engine", ENGINE, peers.torch_alone if args.backend == "torch" else peers.vllm_alone),
+        ("products", PRODUCTS, peers.products_alone),
+        ("transformers", TRANSFORMERS, peers.transformers_peft),
+    ):
+        if key in args.peers:
+            runs[name] = contest.launch(stack, peer, source)
+    return servers, runs
 
 
 def _take_turns(
@@ -78,11 +90,7 @@ def _take_turns(
 
 
 def print_table(rates: Rates) -> None:
-    print(
-        f"\n| Workload | Peer | tok/s in {DTYPE_NAME} | Range | The graph / this |\n"
-        + "|---" * 5
-        + "|"
-    )
+    print("\n| Workload | Peer | tok/s | Range | The graph / this |\n" + "|---" * 5 + "|")
     for name, by_peer in rates.items():
         for peer, own in by_peer.items():
             median, spread = statistics.median(own), f"{min(own):.0f}-{max(own):.0f}"
@@ -101,7 +109,7 @@ def plot(rates: Rates, file: Path) -> None:
         panel.set_title(f"({name}) {TITLES[name]}", loc="left", fontsize=10)
         panel.invert_yaxis()
         panel.spines[["top", "right"]].set_visible(False)
-    panels[-1].set_xlabel(f"output tokens a second (median; {DTYPE_NAME}, CPU)")
+    panels[-1].set_xlabel("output tokens a second (median; CPU)")
     figure.savefig(file, dpi=110)
 
 
@@ -110,13 +118,13 @@ def main() -> None:
     parser.add_argument(
         "--prompts", type=Path, help="for (b): JSON Lines of `question` and `answer`"
     )
-    parser.add_argument("--workloads", default="abcd")
-    parser.add_argument(
-        "--everyone", default="a", help="workloads for the peers that are no servers"
-    )
+    parser.add_argument("--workloads", default="ae")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["vllm"])
+    parser.add_argument("--llama-cpp", type=Path, help="a built source tree, as another peer")
     parser.add_argument("--backend", choices=["torch", "vllm"], default="torch")
     parser.add_argument("--replicas", type=int, default=1)
-    parser.add_argument("--baseline", type=Path, help="another checkout, in place of vllm serve")
+    parser.add_argument("--baseline", type=Path, help="another checkout, as another peer")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path, default=Path("throughput.png"))
     args = parser.parse_args()
@@ -125,11 +133,12 @@ def main() -> None:
         "a": workload.equal_lengths,
         "c": workload.agents,
         "d": workload.separate_requests,
+        "e": workload.reasoning,
     }
     if args.prompts:
         known["b"] = workload.grpo_step(args.prompts)
     if not args.workloads or set(args.workloads) - known.keys():
-        parser.error("--workloads takes letters from a to d, and b needs --prompts")
+        parser.error("--workloads takes letters from a to e, and b needs --prompts")
     rates = measure({name: known[name] for name in args.workloads}, args)
     print_table(rates)
     plot(rates, args.plot)
