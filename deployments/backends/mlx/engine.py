@@ -1,6 +1,7 @@
 """Continuous batching on mlx-lm. A batch has one adapter, so each version has a batch."""
 
 import copy
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ from mlx_lm.models.cache import ArraysCache
 from deployments.backends.base import (
     EngineSpec,
     Generation,
+    Prefill,
     Result,
     Sample,
     SampleError,
@@ -166,6 +168,7 @@ class MlxBackend:
         size = self._options.prefill_step_size
         self._stats["prompt_tokens"] += len(known) + 1
         self._stats["cached_tokens"] += len(known) - len(rest)
+        prefill = Prefill(len(known) - len(rest), time.monotonic())
         for start in range(0, len(rest), size):
             chunk: list[int] = rest[start : start + size]
             self._model.chunk(task, chunk, len(known) - len(rest) + start, cache)
@@ -181,6 +184,7 @@ class MlxBackend:
         for sample in task.samples:
             if sample.id in job.ids:
                 row = self._row(job, task, sample, routing)
+                row.prefill = prefill
                 [uid] = lane.generator.insert(
                     [[last]],
                     caches=[copy.deepcopy(cache)],

@@ -18,6 +18,7 @@ from deployments.backends.base import (
     COLDEST,
     NOT_FINITE,
     Generation,
+    Prefill,
     Result,
     SampleError,
     SamplingParams,
@@ -79,6 +80,7 @@ class Row:
     routing: list[Routing]  # of the positions before the last token that was delivered
     covered: int  # the positions whose routing was reported, before any wait too
     cursor: Cursor | None = None
+    prefill: Prefill | None = None  # until its next token carries it
     reported: int = 0  # pieces of `routing`
     picks: deque[tuple[Picks, int]] = field(default_factory=deque)
 
@@ -98,6 +100,7 @@ class Row:
         if isinstance(result, Token):
             result.finish = self.sampling.finish(token_id, len(self.token_ids))
             result.temperature = self.sampling.divisor
+            result.prefill, self.prefill = self.prefill, None
             if place in picks.tempered:
                 logprob, processed = np.asarray(picks.tempered[place]).tolist()
                 result.note_tempered(logprob, certain=processed == 0)
