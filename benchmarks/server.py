@@ -62,7 +62,7 @@ def serve_run(
 ) -> Iterator[Server]:
     """`args` replace those of the config file. The graph's code is that of `checkout`."""
     with tempfile.TemporaryDirectory(prefix="rg", dir=temp_root()) as folder:
-        home, config = Path(folder), yaml.safe_load((ROOT / "serve_config.yaml").read_text())
+        home, config = Path(folder), yaml.safe_load((checkout / "serve_config.yaml").read_text())
         config["http_options"] |= {"port": (port := free_port()), **(http_options or {})}
         config["applications"][0]["args"] |= args
         (home / "serve_config.yaml").write_text(yaml.safe_dump(config))
