@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+from collections.abc import AsyncGenerator
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import Message, Scope
 
-from deployments.ingress import anthropic, openai, rpc, sessions, vllm
+from deployments.ingress import anthropic, openai, relayed, rpc, sessions, vllm
 from deployments.ingress.auth import AuthMiddleware, is_known, key_digests, route_path
 from deployments.ingress.compat import atropos, mlxsmith, nccl
 from deployments.ingress.dashboard import routes as dashboard
@@ -18,6 +20,7 @@ from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable, Unknow
 from rollgraph.process.log import get_logger
 from rollgraph.protocol import wire
 from rollgraph.transport.runtime import Runtime
+from rollgraph.transport.streams import Streaming
 
 HEALTH_TIMEOUT_S = 5
 STATE_TIMEOUT_S = 2  # the weights actor may be restarting, and rollouts go on without it
@@ -26,7 +29,7 @@ _SAMPLING_ROUTES = ("/completions", "/v1/generate", "/v1/responses", "/v1/messag
 logger = get_logger()
 
 
-class Ingress:
+class Ingress(Streaming):
     """Owns the FastAPI application, and its gateway to the graph."""
 
     def __init__(
@@ -37,14 +40,19 @@ class Ingress:
         *_bound: object,
     ) -> None:
         """`digests` are of the keys in the builder's environment, which this process may lack."""
+        super().__init__()
         self._gateway = Gateway(runtime, models[0], models[1:])
         self._digests = digests | key_digests()
         keys = sorted(self._digests)
         logger.info("HTTP is guarded by %s", " and ".join(keys) or "no API key")
 
+    def answer_http(self, scope: Scope, body: bytes) -> AsyncGenerator[list[Message], None]:
+        """For Serve's proxy, which sends small requests over a link."""
+        return relayed.answer(self._app, scope, body)
+
     def __serve_build_asgi_app__(self) -> FastAPI:
         # No documentation pages: they load their scripts from another site.
-        app = FastAPI(title="rollgraph", docs_url=None, redoc_url=None)
+        self._app = app = FastAPI(title="rollgraph", docs_url=None, redoc_url=None)
         gateway = self._gateway
         app.add_middleware(AuthMiddleware, self._digests, gateway.settings.allowed_hosts)
         app.add_middleware(sessions.SessionPrefix)  # runs first, so that the guard sees the route

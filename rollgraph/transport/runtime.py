@@ -72,6 +72,9 @@ class Remote(ABC):
         """Why its processes fail to start, if whatever starts them has seen that."""
         return None
 
+    async def close(self) -> None:  # noqa: B027
+        """Give back the connections that calls have opened."""
+
     async def stream(self, method: str, *args: Any) -> AsyncGenerator[Any, None]:
         """Read an async generator method of a `Streaming` deployment. Closing this cancels it."""
         id = uuid.uuid4().hex
@@ -104,14 +107,20 @@ class HandleTransport:
     def __init__(self, runtime: Runtime, listed: str | None = None) -> None:
         self._runtime = runtime
         self._owner = os.getpid()
-        self._remote = functools.cache(lambda name: runtime.remote(name + suffix(listed)))
+        self._suffix = suffix(listed)
+        self._remotes: dict[str, Remote] = {}
 
     def remote(self, deployment: str) -> Remote:
         check_same_process(self._owner, "a client that was not connected by URL")
-        return self._remote(deployment)
+        name = deployment + self._suffix
+        if name not in self._remotes:
+            self._remotes[name] = self._runtime.remote(name)
+        return self._remotes[name]
 
     def to(self, listed: str) -> "HandleTransport":
-        return HandleTransport(self._runtime, listed)
+        other = HandleTransport(self._runtime, listed)
+        other._remotes = self._remotes
+        return other
 
     async def call(self, route: Route[Req, Rep], request: Req) -> Rep:
         reply: Rep = await self.remote(route.deployment).call(route.method, request)
@@ -122,4 +131,5 @@ class HandleTransport:
 
     async def close(self) -> None:
         if os.getpid() == self._owner:
-            self._remote.cache_clear()
+            while self._remotes:
+                await self._remotes.popitem()[1].close()

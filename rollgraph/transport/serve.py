@@ -1,7 +1,11 @@
-"""The runtime on Ray Serve: calls go through its handles, and objects through Ray's store."""
+"""The runtime on Ray Serve: calls go through its handles or over links, and objects through Ray."""
 
 import asyncio
+import contextlib
 import contextvars
+import logging
+import os
+import time
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
@@ -12,11 +16,13 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from rollgraph.errors import RollgraphError, Unavailable
-from rollgraph.protocol.wire import Disconnected
+from rollgraph.protocol.wire import ROUTER, WEIGHTS, Disconnected
 from rollgraph.transport import private_api
+from rollgraph.transport.links import Kept, Link, NeedsRay, Ticket
 from rollgraph.transport.runtime import Remote
 
 APP_CHECK_S = 10.0
+RETRY_LINK_S = 60.0
 
 T = TypeVar("T")
 
@@ -40,7 +46,9 @@ class ServeRuntime:
         return ray.get_runtime_context().get_node_id()
 
     def remote(self, deployment: str) -> Remote:
-        return _ServeRemote(self, deployment)
+        # A pool's calls are there for Serve's autoscaler to count, and it cannot see a link.
+        is_pool = not deployment.startswith((ROUTER, WEIGHTS))
+        return (_ServeRemote if is_pool else _LinkedRemote)(self, deployment)
 
     def put(self, value: T) -> Awaitable[T]:
         reference: Awaitable[T] = ray.put(value)
@@ -144,3 +152,79 @@ class _ServeRemote(Remote):
             return self._app in serve.status().applications
         except (RayError, RayServeException):
             return True  # the controller is restarting
+
+
+class _LinkedRemote(_ServeRemote):
+    """A deployment with one replica. The handle finds it, and carries what a link cannot."""
+
+    def __init__(self, runtime: ServeRuntime, deployment: str) -> None:
+        super().__init__(runtime, deployment)
+        self._links: dict[asyncio.AbstractEventLoop, Link] = {}
+        self._opening: dict[asyncio.AbstractEventLoop, asyncio.Task[None]] = {}
+        self._refused_at: float | None = None  # if the last link did not open
+
+    def tell(self, method: str, *args: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # the collector may close a stream on any thread
+            if link := self._open_link():
+                return link.tell(method, args)
+        super().tell(method, *args)
+
+    async def call(self, method: str, *args: Any) -> Any:
+        if link := self._open_link() or await self._new_link():
+            with contextlib.suppress(NeedsRay):
+                return await link.call(method, args, self._collect)
+        return await super().call(method, *args)
+
+    async def close(self) -> None:
+        loop = asyncio.get_running_loop()
+        if opening := self._opening.get(loop):
+            opening.cancel()
+            await asyncio.wait([opening])
+        if link := self._links.pop(loop, None):
+            await link.close()
+
+    async def _collect(self, kept: Kept) -> Any:
+        return await super().call("collect", *kept)
+
+    def _open_link(self) -> Link | None:
+        link = self._links.get(asyncio.get_running_loop())
+        return link if link and link.is_open else None
+
+    async def _new_link(self) -> Link | None:
+        """Once a link has failed to open, as behind a firewall, no call waits for another try."""
+        if self._refused_at and time.monotonic() - self._refused_at < RETRY_LINK_S:
+            return None
+        loop = asyncio.get_running_loop()
+
+        def ended(task: asyncio.Task[None]) -> None:
+            del self._opening[loop]
+            if not task.cancelled():
+                task.exception()  # Its callers may all have left.
+
+        if loop not in self._opening:
+            # Outside this request: if that is cancelled, Serve cancels the calls that it made.
+            self._opening[loop] = loop.create_task(self._open(), context=contextvars.Context())
+            self._opening[loop].add_done_callback(ended)
+        if not self._refused_at:
+            await asyncio.shield(self._opening[loop])
+        return self._open_link()
+
+    async def _open(self) -> None:
+        ticket = await super().call("open_link", [self._liveness_ref])
+        link = await try_link(ticket, self._liveness_ref, self._deployment)
+        self._refused_at = None if link else time.monotonic()
+        if link:
+            self._links = {loop: one for loop, one in self._links.items() if one.is_open}
+            self._links[asyncio.get_running_loop()] = link
+
+
+async def try_link(ticket: Ticket, liveness_ref: Awaitable[None], deployment: str) -> Link | None:
+    """A link is not encrypted, so on a cluster that has Ray's TLS it never leaves its node."""
+    has_tls = os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
+    if has_tls and ticket.host != ray.util.get_node_ip_address():
+        return None
+    try:
+        return await Link.open(ticket, liveness_ref, deployment)
+    except OSError as error:
+        logging.getLogger("rollgraph").debug("no link to the %s: %r", deployment, error)
+        return None

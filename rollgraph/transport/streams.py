@@ -8,6 +8,7 @@ stream whose reader was killed. And one poll serves many streams, so that busy o
 import asyncio
 import contextlib
 import copy
+import functools
 import logging
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -15,14 +16,16 @@ from contextvars import Context, ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+import ray
 from ray.exceptions import RayError
 
 from rollgraph.errors import RollgraphError
 from rollgraph.protocol.wire import Disconnected
+from rollgraph.transport.links import Listener, Ticket
 
 LIVENESS_CHECK_S = 1.0
 MAX_ASKS = 256  # in one poll
-GATHER_S, MAX_GATHER_S = 0.0005, 0.02  # before a poll, for each stream that is waiting
+GATHER_S, MAX_GATHER_S = 0.0001, 0.005  # before a poll, for each stream that is waiting
 
 PollRequest = dict[str, "Opening | None"]
 """Streams whose next item is wanted, by id."""
@@ -76,6 +79,24 @@ class Endpoint:
             return await getattr(self, method)(*args)
         except RollgraphError as error:
             return error  # The caller raises it. Serve would log a traceback for a raised one.
+
+    async def open_link(self, liveness_ref: list[Awaitable[None]]) -> Ticket:
+        """The reference is in a list, so that Ray passes it and not its value."""
+        return await self._listener.ticket(*liveness_ref)
+
+    async def collect(self, link: bytes, call: int) -> Any:
+        return self._listener.collect(link, call)
+
+    @functools.cached_property
+    def _listener(self) -> Listener:
+        return Listener(self._invoke_by_link, ray.util.get_node_ip_address())
+
+    async def _invoke_by_link(self, method: str, *args: Any) -> Any:
+        try:
+            return await self.invoke(method, *args)
+        except Exception as error:
+            logging.getLogger("rollgraph").exception("a call failed")
+            return RollgraphError(f"rollgraph failed: {error!r}")
 
 
 class Streaming(Endpoint):
