@@ -13,7 +13,7 @@ from deployments.config import ToolFormatName
 from deployments.ingress.common import routing
 from deployments.ingress.common.bodies import Message, gather_template_variables, split, to_options
 from deployments.ingress.common.call import SamplingCall
-from deployments.ingress.common.choices import Candidate, positions, prompt_logprobs
+from deployments.ingress.common.choices import prompt_logprobs
 from deployments.ingress.common.reply_plan import MessageParser, ToolCall, plan_reply
 from deployments.ingress.common.response_builder import ResponseBuilder
 from deployments.ingress.common.translation import Translation
@@ -96,6 +96,7 @@ class _Builder(ResponseBuilder):
         super().__init__(call, head, body.streaming)
         self._body = body
         self._parsers: defaultdict[int, MessageParser] = defaultdict(parser)  # by choice
+        self._spellings: dict[int, tuple[str, tuple[int, ...]]] = {}  # a token's name and bytes
 
     def _opening(self) -> Json:
         opening: Json = {}
@@ -111,12 +112,7 @@ class _Builder(ResponseBuilder):
         if rollout.confidence is not None:  # where optillm has it
             message["logprobs"] = {"confidence_score": rollout.confidence}
         if body.logprobs:
-            places = positions(rollout.token_ids, rollout, self._call.options.top_logprobs)
-            entries = [
-                {**self._entry(token), "top_logprobs": [self._entry(one) for one in top]}
-                for token, top in places
-            ]
-            content["logprobs"] = {"content": entries}
+            content["logprobs"] = {"content": self._entries(rollout)}
         if body.return_token_ids:
             content["token_ids"] = rollout.token_ids
         if rollout.finish_reason == "stop" and self._parsers[index].calls:
@@ -152,7 +148,18 @@ class _Builder(ResponseBuilder):
         whole = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
         return {"index": number, **whole} if self._body.stream else whole
 
-    def _entry(self, one: Candidate) -> Json:
-        name = self._body.token_name(self._call.vocabulary, one.token_id)
-        data = list(self._call.vocabulary.token_bytes(one.token_id))
-        return {"token": name, "logprob": one.logprob, "bytes": data}
+    def _entries(self, rollout: Rollout) -> list[Json]:
+        """A trainer asks for one for every token, so this is most of what its reply costs."""
+        entries = self._listed(rollout.token_ids, rollout.logprobs)
+        tops = zip(rollout.top_token_ids or (), rollout.top_logprobs or (), strict=True)
+        for entry in entries:
+            entry["top_logprobs"] = self._listed(*top) if (top := next(tops, None)) else ()
+        return entries
+
+    def _listed(self, token_ids: list[int], logprobs: list[float]) -> list[Json]:
+        vocabulary, spellings = self._call.vocabulary, self._spellings
+        for token_id in set(token_ids).difference(spellings):
+            name = self._body.token_name(vocabulary, token_id)
+            spellings[token_id] = name, tuple(vocabulary.token_bytes(token_id))
+        pairs = zip(map(spellings.__getitem__, token_ids), logprobs, strict=True)
+        return [{"token": name, "logprob": value, "bytes": data} for (name, data), value in pairs]
