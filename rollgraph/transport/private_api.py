@@ -21,12 +21,12 @@ PROXYS_PATHS = ("/-/routes", "/-/healthz")
 PROXYS_HEADERS = frozenset([b"x-request-timeout-seconds", b"x-request-disconnect-disabled"])
 
 
-def serve_details(gcs_address: str) -> dict[str, Any]:
-    """Only Serve's REST API tells its HTTP address, and only the dashboard's code finds that."""
-    from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
-    from ray.dashboard.utils import get_address_for_submission_client
+def serve_details() -> dict[str, Any]:
+    """`serve.status` leaves out the HTTP address."""
+    from ray.serve.context import _get_global_client
 
-    return ServeSubmissionClient(get_address_for_submission_client(gcs_address)).get_serve_details()
+    client: Any = _get_global_client()
+    return dict(client.get_serve_details())
 
 
 class Proxy:

@@ -64,9 +64,8 @@ class ServeRuntime:
         return list(ray.nodes())
 
     def url(self) -> str | None:
-        """Only Serve's REST API tells, so a cluster with no dashboard gives None."""
         try:
-            details = private_api.serve_details(ray.get_runtime_context().gcs_address)
+            details = private_api.serve_details()
             http = details["http_options"]
             prefix = details["applications"][self.app]["route_prefix"]
             scheme = "https" if http.get("ssl_certfile") else "http"

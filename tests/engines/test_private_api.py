@@ -34,16 +34,20 @@ def test_rays_unlisted_settings():
     assert_mentions("ray", "serve/_private/deployment_state.py", of_ray.START_FAILURE)
 
 
-def test_serves_rest_client(monkeypatch):
-    from ray.dashboard import utils
-    from ray.dashboard.modules.serve.sdk import ServeSubmissionClient
+def test_serves_details():
+    assert_mentions("ray", "serve/context.py", "def _get_global_client(")
+    assert_mentions("ray", "serve/_private/client.py", "def get_serve_details(self)")
 
-    inspect.signature(utils.get_address_for_submission_client).bind("gcs")
-    inspect.signature(ServeSubmissionClient).bind("dashboard")
-    monkeypatch.setattr(utils, "get_address_for_submission_client", lambda gcs: f"near {gcs}")
-    monkeypatch.setattr(ServeSubmissionClient, "__init__", lambda self, at: setattr(self, "at", at))
-    monkeypatch.setattr(ServeSubmissionClient, "get_serve_details", lambda self: self.at)
-    assert of_ray.serve_details("gcs") == "near gcs"
+
+def test_serves_proxy():
+    """tests/graph/test_ingress.py runs the real one."""
+    own = *of_ray.PROXY_ENV, *(header.decode() for header in of_ray.PROXYS_HEADERS)
+    assert_mentions("ray", "serve/_private/constants.py", *own)
+    assert_mentions("ray", "serve/_private/proxy_request_response.py", *of_ray.PROXYS_PATHS)
+    assert_mentions("ray", "serve/_private/http_util.py", "self._app = app")
+    used = "class HTTPProxy", "self.proxy_router", "self._ongoing_requests +="
+    assert_mentions("ray", "serve/_private/proxy.py", *used, "self.request_timeout_s")
+    assert_mentions("ray", "serve/_private/proxy_router.py", "match_route(", "self.route_patterns")
 
 
 def test_the_template_environment_knows_transformers_own_tags():
