@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 from collections.abc import AsyncGenerator
 
 from fastapi import FastAPI, Request, Response
@@ -24,6 +25,7 @@ from rollgraph.transport.streams import Streaming
 
 HEALTH_TIMEOUT_S = 5
 STATE_TIMEOUT_S = 2  # the weights actor may be restarting, and rollouts go on without it
+YOUNG_OBJECTS = 50_000  # between collections: a reply has several for each token, and no cycles
 _SAMPLING_ROUTES = ("/completions", "/v1/generate", "/v1/responses", "/v1/messages")
 
 logger = get_logger()
@@ -41,6 +43,7 @@ class Ingress(Streaming):
     ) -> None:
         """`digests` are of the keys in the builder's environment, which this process may lack."""
         super().__init__()
+        gc.set_threshold(YOUNG_OBJECTS)
         self._gateway = Gateway(runtime, models[0], models[1:])
         self._digests = digests | key_digests()
         keys = sorted(self._digests)

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+import pydantic_core
 from starlette.responses import Response
 
 from rollgraph import errors
@@ -31,10 +32,16 @@ _ANTHROPIC_TYPES = {
 }
 
 
+def to_json(content: Any) -> bytes:
+    """With no spaces, renderers finds the routed experts in a reply, and need not parse them."""
+    try:
+        return pydantic_core.to_json(content, ensure_ascii=True)  # four times as fast as `json`
+    except ValueError:  # It refuses half of a surrogate pair, which a file's name may have.
+        return json.dumps(content, separators=(",", ":")).encode()
+
+
 def json_response(content: Any, status: int = 200) -> Response:
-    # With no spaces, renderers finds the routed experts in a reply, and need not parse them.
-    text = json.dumps(content, separators=(",", ":"))
-    return Response(text, status, _HEADERS.get(status), "application/json")
+    return Response(to_json(content), status, _HEADERS.get(status), "application/json")
 
 
 def status_of(error: RollgraphError) -> int:

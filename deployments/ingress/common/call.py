@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import json
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 
 from starlette.responses import Response, StreamingResponse
 
 from deployments.ingress.common.bodies import VllmExtras
 from deployments.ingress.gateway import Gateway
-from deployments.ingress.responses import Json, error_body
+from deployments.ingress.responses import Json, error_body, to_json
 from deployments.vocabulary import Vocabulary
 from rollgraph.client.call import Call, scores
 from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable
@@ -85,11 +84,11 @@ class SamplingCall:
         """Send server-sent events, or else JSON lines. If a rollout failed, an error ends them."""
         batches = await self.messages(render, shows_aborts=shows_aborts)
 
-        def framed(messages: list[Json]) -> str:
-            frame = "data: {}\n\n" if events else "{}\n"
-            return "".join(frame.format(json.dumps(message)) for message in messages)
+        def framed(messages: list[Json]) -> bytes:
+            frame = b"data: %b\n\n" if events else b"%b\n"
+            return b"".join(frame % to_json(message) for message in messages)
 
-        async def chunks() -> AsyncIterator[str]:
+        async def chunks() -> AsyncIterator[bytes]:
             try:
                 async with contextlib.aclosing(batches):
                     async for messages in batches:
@@ -97,7 +96,7 @@ class SamplingCall:
             except RollgraphError as error:
                 yield framed([error_body(error)])
             if events:
-                yield "data: [DONE]\n\n"
+                yield b"data: [DONE]\n\n"
 
         kind = "text/event-stream" if events else "application/x-ndjson"
         return StreamingResponse(chunks(), media_type=kind)
