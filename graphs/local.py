@@ -84,6 +84,7 @@ def main() -> None:
     # Only Ray's own processes need another HOME. Engines keep their compiled kernels in this one.
     workers = {"env_vars": {"HOME": str(Path.home())}}
     os.environ.update(private_env(folder), RAY_TMPDIR=str(folder))
+    os.environ.update(private_api.PROXY_ENV)
     os.environ.pop(private_api.JOB_CONFIG_VARIABLE, None)
 
     # Only now: Ray reads the environment as it is imported.

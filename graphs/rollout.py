@@ -91,7 +91,9 @@ def _router(settings: GraphSettings, replica: type[Replica]) -> Application:
 
 
 def _ingress(models: list[GraphSettings], routers: list[Application]) -> Application:
-    ingress = serve.deployment(serve.ingress()(Ingress)).options(name="ingress", **_ON_HEAD)
+    ingress = serve.deployment(serve.ingress()(Ingress)).options(
+        name="ingress", num_replicas=models[0].ingress_replicas, **_ON_HEAD
+    )
     application: Application = ingress.bind(ServeRuntime(), models, key_digests(), *routers)
     return application
 

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import ray
@@ -23,6 +24,7 @@ from deployments.replica.deployment import Replica
 from graphs.local import free_port
 from graphs.rollout import bind
 from rollgraph import Group, Rollout, Span
+from rollgraph.transport.private_api import PROXY_ENV
 from tests.support import forks
 
 ENDLESS = {"ignore_eos": True, "max_tokens": 2000}
@@ -58,7 +60,8 @@ class Cluster:
         )
         self.address = self.ray.address
         self._stack = contextlib.ExitStack()
-        workers = {"py_executable": self._stack.enter_context(forks.server(self.home))}
+        with mock.patch.dict(os.environ, PROXY_ENV):
+            workers = {"py_executable": self._stack.enter_context(forks.server(self.home))}
         ray.init(self.address, logging_level=logging.WARNING, runtime_env=workers)
         self.port = free_port()
         serve.start(
