@@ -1,6 +1,5 @@
 """The calls that have ended."""
 
-import hashlib
 from dataclasses import dataclass, replace
 
 from pydantic import TypeAdapter
@@ -34,8 +33,7 @@ class CallLog:
     def add(self, record: CallRecord) -> None:
         rollouts = record.summary.rollouts
         shelf = next(shelf for least, shelf in self._shelves.items() if rollouts >= least)
-        id = public_id(record.id)
-        shelf.put(id, _PastCall(replace(record, id=id, spans=[]), _SPANS.dump_json(record.spans)))
+        shelf.put(record.id, _PastCall(replace(record, spans=[]), _SPANS.dump_json(record.spans)))
 
     def since(self, since: float) -> list[CallRecord]:
         """Without their spans."""
@@ -46,8 +44,3 @@ class CallLog:
     def find(self, id: str) -> list[CallRecord]:
         found = filter(None, (shelf.get(id) for shelf in self._shelves.values()))
         return [replace(call.record, spans=_SPANS.validate_json(call.spans)) for call in found]
-
-
-def public_id(call_id: str) -> str:
-    """The caller chose `call_id`, so it may be any text, and whoever has it can abort the call."""
-    return hashlib.blake2b(call_id.encode(errors="replace"), digest_size=6).hexdigest()

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from deployments.config import RecordingConfig
-from deployments.router.history.calls import public_id
 from deployments.router.history.events import Events
 from deployments.router.history.saver import Saver
 from deployments.router.request import GenerateSpec
@@ -69,7 +68,7 @@ class Recording:
         shared = {
             "time": int(time.time() * 1e6),
             "policy": group.policy,
-            "call": public_id(call_id),
+            "call": call_id,
             "index": group.index,
             "prompt_token_ids": array("i", spec.prompt),
             "logprobs_mode": group.logprobs_mode,
