@@ -29,7 +29,13 @@ from rollgraph.errors import RollgraphError, Unavailable
 from rollgraph.process import imports
 from rollgraph.process.log import get_logger
 from rollgraph.protocol import wire
-from rollgraph.protocol.history import CallRequest, History, HistoryRequest, RolloutsPage, RolloutsRequest
+from rollgraph.protocol.history import (
+    CallRequest,
+    History,
+    HistoryRequest,
+    RolloutsPage,
+    RolloutsRequest,
+)
 from rollgraph.protocol.status import Health, Status, VersionsStatus, ready_line
 from rollgraph.protocol.summary import CallRecord
 from rollgraph.transport.runtime import Runtime
@@ -273,7 +279,14 @@ class Router(Streaming):
         fleet.note_model(model)
         self._recorder.use_tokenizer(admission.prompts.vocabulary.tokenizer)
         self._service = RolloutService(
-            admission, settings, self._scheduler, fleet, self._leases, self._latest, self._turns, self._recorder
+            admission,
+            settings,
+            self._scheduler,
+            fleet,
+            self._leases,
+            self._latest,
+            self._turns,
+            self._recorder,
         )
         self._gatekeeper = Gatekeeper(self._service)
         self._shared_step = SharedStep(settings.sharing, fleet, self._gatekeeper.closed_for_update)

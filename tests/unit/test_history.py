@@ -80,7 +80,7 @@ def test_old_samples_grow_coarse_and_keep_every_token_and_every_gap(monkeypatch)
 
 def test_an_idle_time_of_any_length_is_one_sample():
     load_series = series.LoadSeries(Shelves())
-    assert not any([load_series.note(now, 0, 0, 0) for now in range(5000)])
+    assert not any(load_series.note(now, 0, 0, 0) for now in range(5000))
     assert load_series.note(5000, 3, 0, 1)
     assert [(one.seconds, one.tokens) for one in load_series.since(0)] == [(4999, 0), (1, 3)]
 
@@ -184,7 +184,8 @@ def test_the_oldest_files_go_to_keep_the_budget_across_restarts(tmp_path):
     (tmp_path / ".rollouts").mkdir()
     (notes := tmp_path / ".rollouts" / "0-notes.parquet").touch()
     for version in range(40):
-        assert (files := RolloutFiles(tmp_path)).write(batch(version), 100_000) is None
+        files = RolloutFiles(tmp_path)
+        assert files.write(batch(version), 100_000) is None
         used = sum(file.stat().st_size for file in tmp_path.glob(".rollouts/*"))
         assert used <= 100_000
     kept = recorded(files, range(40))

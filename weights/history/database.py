@@ -38,7 +38,7 @@ class _Fault(Exception):
 
 
 class HistoryDatabase:
-    """Owns the file. Its methods wait for the disk, and raise nothing: the graph runs without it."""
+    """Owns the file. Its methods wait for the disk, and return its faults as words."""
 
     def __init__(self, folder: Path) -> None:
         self._file = folder / FILE

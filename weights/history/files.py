@@ -139,7 +139,7 @@ class RolloutFiles:
             return []
 
     def _skip(self, name: str, error: Exception) -> None:
-        """Arrow's `OSError` for damage has no errno. One that has may pass, so it is tried again."""
+        """An error with an errno may pass, so that file is tried again. Damage has none."""
         if not isinstance(error, FileNotFoundError):  # The budget has just removed it.
             logger.warning("%s is left out: %s", self._folder / name, error)
         if not getattr(error, "errno", None):

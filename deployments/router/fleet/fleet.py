@@ -52,7 +52,14 @@ class _Link:
 class Fleet:
     """Owns the replicas' connections. It passes their reports on, and sends their commands."""
 
-    def __init__(self, settings: GraphSettings, scheduler: Scheduler, runtime: Runtime, meter: Meter, observer: FleetObserver) -> None:
+    def __init__(
+        self,
+        settings: GraphSettings,
+        scheduler: Scheduler,
+        runtime: Runtime,
+        meter: Meter,
+        observer: FleetObserver,
+    ) -> None:
         self.pools = {pool.name: Pool(pool, runtime, observer) for pool in settings.pools}
         self.fingerprint: str | None = None  # of the base weights, once the router knows it
         self.meter = meter

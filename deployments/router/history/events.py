@@ -116,7 +116,7 @@ class Events:
             self._repeating[message] = self._add(kind, message)
 
     def _add(self, kind: EventKind, message: str, **facts: Any) -> Event:
-        facts = {"id": uuid.uuid4().hex[:16], "at": time.time()} | facts
+        facts = {"id": uuid.uuid4().hex[:16], "at": time.time(), **facts}
         self._put(event := Event(kind=kind, message=message, **facts))
         return event
 

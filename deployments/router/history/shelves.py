@@ -14,7 +14,10 @@ from weights.history.api import Row
 
 T = TypeVar("T")
 
-_json = functools.cache(TypeAdapter)
+
+@functools.cache
+def _json(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
 
 
 class Shelf(Generic[T]):
@@ -23,7 +26,7 @@ class Shelf(Generic[T]):
     def __init__(self, name: str, kind: type[T], limit: int) -> None:
         self.name = name
         self.limit = limit
-        self._kind = kind
+        self._kind: Any = kind
         self._entries: OrderedDict[str, tuple[float, T]] = OrderedDict()  # in the order of change
         self._unsaved: dict[str, None] = {}  # keys
 
