@@ -128,6 +128,14 @@ def _small_buffer(buffer: pickle.PickleBuffer) -> bool:
     return True
 
 
+class _Anchored(asyncio.StreamReaderProtocol):
+    """Holds its reader. Else the collector takes a link that nobody closed, and asyncio logs it."""
+
+    def __init__(self) -> None:
+        self.reader = asyncio.StreamReader(READ_AHEAD)
+        super().__init__(self.reader)
+
+
 class Link:
     """The caller's end. It belongs to one event loop, and ends with it."""
 
@@ -143,10 +151,11 @@ class Link:
     @classmethod
     async def open(cls, ticket: Ticket, liveness_ref: Awaitable[None], deployment: str) -> "Link":
         """`liveness_ref` is the one that the ticket was asked for with. Raises `OSError`."""
+        loop = asyncio.get_running_loop()
         async with asyncio.timeout(CONNECT_S):
-            reader, writer = await asyncio.open_connection(
-                ticket.host, ticket.port, limit=READ_AHEAD
-            )
+            transport, protocol = await loop.create_connection(_Anchored, ticket.host, ticket.port)
+        reader = protocol.reader
+        writer = asyncio.StreamWriter(transport, protocol, reader, loop)
         try:
             writer.write(ticket.greeting)
             if not hmac.compare_digest(await _read_secret(reader), ticket.answer):

@@ -31,7 +31,7 @@ INGRESS = "ingress"
 OUR_ROUTE = "/rpc/{method}"  # with that name, it tells a graph from Serve's other applications
 MAX_BODY = 1 << 20  # a larger one goes Serve's way, where the ingress can refuse it unread
 LOOK_AGAIN_S = 10.0  # for ingress replicas, while there are requests
-LOOK_SOON_S = 0.5  # the same, when no link is open
+LOOK_SOON_S = 1.0  # the same, when no link is open
 
 
 def middlewares() -> list[Middleware]:
@@ -72,12 +72,22 @@ class _Ingress(Remote):
         self.open_requests = 0
         self.last_used = 0.0
         self._liveness_ref = liveness_ref
+        self._untold: list[tuple[str, tuple[Any, ...]]] = []
+
+    def relink(self, link: Link) -> None:
+        """The replica has outlived its link, and must learn which requests ended with that."""
+        self.link = link
+        while self._untold:
+            link.tell(*self._untold.pop())
 
     async def call(self, method: str, *args: Any) -> Any:
         return await self.link.call(method, args, _nothing_is_kept)
 
     def tell(self, method: str, *args: Any) -> None:
-        self.link.tell(method, args)
+        if self.link.is_open:
+            self.link.tell(method, args)
+        else:
+            self._untold.append((method, args))
 
     async def relay(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.open_requests += 1
@@ -92,6 +102,8 @@ class _Ingress(Remote):
                 await asyncio.wait([answering])
             finally:
                 leaving.cancel()
+            if not answering.cancelled():
+                answering.result()
         finally:
             self.open_requests -= 1
 
@@ -139,12 +151,22 @@ class _Replicas:
         return min(linked, key=lambda one: (one.open_requests, one.last_used), default=None)
 
     async def _look(self, handle: DeploymentHandle[Any]) -> None:
-        self._by_address = {at: one for at, one in self._by_address.items() if one.link.is_open}
         with contextlib.suppress(RayError, RayServeException, TimeoutError):
             asked = handle.broadcast("invoke", "open_link", [self._liveness_ref])
-            for ticket in await asked.results_async(timeout_s=GREETING_S, return_exceptions=True):
-                if not isinstance(ticket, Ticket) or (ticket.host, ticket.port) in self._by_address:
-                    continue
-                if link := await try_link(ticket, self._liveness_ref, INGRESS):
-                    self._by_address[ticket.host, ticket.port] = _Ingress(link, self._liveness_ref)
+            answers = await asked.results_async(timeout_s=GREETING_S, return_exceptions=True)
+            tickets = {(one.host, one.port): one for one in answers if isinstance(one, Ticket)}
+            for address, ticket in tickets.items():
+                await self._link_to(address, ticket)
+            for address in self._by_address.keys() - tickets:
+                del self._by_address[address]
         self._looked_at = time.monotonic()
+
+    async def _link_to(self, address: tuple[str, int], ticket: Ticket) -> None:
+        known = self._by_address.get(address)
+        if known and known.link.is_open:
+            return
+        link = await try_link(ticket, self._liveness_ref, INGRESS)
+        if link and known:
+            known.relink(link)
+        elif link:
+            self._by_address[address] = _Ingress(link, self._liveness_ref)

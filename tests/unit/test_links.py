@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import pickle
 import sys
 
@@ -119,6 +120,16 @@ def test_a_closed_link_ends_its_calls_with_the_cause(linked):
         for pending in (waiting, call("echo", 1)):
             with pytest.raises(Disconnected, match="router went away"):
                 await pending
+
+    linked(test)
+
+
+def test_a_link_that_nobody_closes_logs_nothing(linked, caplog):
+    async def test(deployment, link, call):
+        await Link.open(await deployment.open_link([LIVENESS]), LIVENESS, "router")
+        await call("echo", 1)
+        gc.collect()
+        assert not caplog.records
 
     linked(test)
 
