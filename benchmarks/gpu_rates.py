@@ -6,6 +6,7 @@ else is real: the tokenizer, the replica, the router, the ingress and the client
 
 import argparse
 import itertools
+import json
 import os
 import random
 import statistics
@@ -85,13 +86,17 @@ def through_client(client: Any, prompts: list[Chat]) -> int:
     return sum(len(rollout.token_ids) for group in groups for rollout in group.rollouts)
 
 
-def through_openai(url: str, prompts: list[Chat]) -> int:
+def through_openai(url: str, prompts: list[Chat], stream: bool = False) -> int:
     """A request for each prompt, with what a trainer needs: token ids and logprobs."""
     options = {"n": N, "max_tokens": LONGEST, "logprobs": True, "return_token_ids": True}
+    if stream:
+        options |= {"stream": True, "stream_options": {"include_usage": True}}
 
     def ask(messages: Chat) -> int:
         reply = http.post(f"{url}/v1/chat/completions", json={"messages": messages, **options})
-        return int(reply.raise_for_status().json()["usage"]["completion_tokens"])
+        text = reply.raise_for_status().text
+        last = text.rsplit("\n\n", 3)[-3].removeprefix("data: ") if stream else text  # before DONE
+        return int(json.loads(last)["usage"]["completion_tokens"])
 
     client = httpx.Client(timeout=None, limits=httpx.Limits(), trust_env=False)
     with client as http, ThreadPoolExecutor(len(prompts)) as threads:
@@ -162,6 +167,7 @@ def main(home: Path, replicas: int, paths: list[str], rounds: int) -> None:
                 "handle": partial(through_client, by_handle),
                 "http": partial(through_client, by_http),
                 "openai": partial(through_openai, url),
+                "streamed": partial(through_openai, url, stream=True),
             }
             print(f"Microseconds of CPU for each token, with {replicas} replicas:\n")
             print("|", " | ".join(HEADINGS), "|\n" + "|---" * len(HEADINGS) + "|")
@@ -176,10 +182,10 @@ def main(home: Path, replicas: int, paths: list[str], rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    every_path = ["handle", "http", "openai"]
+    usual = ["handle", "http", "openai"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--replicas", type=int, default=4)
-    parser.add_argument("--paths", nargs="+", choices=every_path, default=every_path)
+    parser.add_argument("--paths", nargs="+", choices=[*usual, "streamed"], default=usual)
     parser.add_argument("--rounds", type=int, default=1, help="each path takes 35 s a round")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="rg", dir=temp_root()) as folder:
