@@ -22,6 +22,7 @@ from typing import Any
 import httpx
 import numpy as np
 import psutil
+import yaml
 from tokenizers import Tokenizer
 
 from benchmarks.tiny import save_tiny
@@ -32,7 +33,8 @@ from rollgraph.process.children import temp_root
 TOKENS_PER_S, SEQUENCES = 20_000, 256  # of one replica
 N, SHORTEST, LONGEST = 16, 500, 1500  # A group's rollouts end at different times, as real ones do.
 PROMPTS_PER_REPLICA, PROMPT_CHARS = 28, 1200  # more than fit at once, so that there is a queue
-TEXT = (Path(__file__).parents[1] / "docs" / "contributing.md").read_text()
+ROOT = Path(__file__).parents[1]
+TEXT = (ROOT / "docs" / "contributing.md").read_text()
 PROCESSES = ("router", "replicas", "ingress", "proxy", "rest of Ray", "client")
 HEADINGS = ("Path", *PROCESSES, "Tokens a second", "Tokens a second of the router's CPU")
 
@@ -155,7 +157,10 @@ def main(home: Path, replicas: int, paths: list[str], rounds: int) -> None:
     results = defaultdict(list)
     ray.init("local", include_dashboard=False, log_to_driver=False, _temp_dir=str(home))
     try:
-        serve.start(http_options={"host": "127.0.0.1", "port": (port := free_port())})
+        shipped = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
+        del shipped["applications"]
+        shipped["http_options"]["port"] = port = free_port()
+        serve.start(**shipped)
         pool = {"backend": "torch", "replicas": replicas, "max_sequences": SEQUENCES}
         config = load({"model": "./model", "pools": [pool]})
         serve.run(bind(config, home, PacedReplica), name="rollgraph")

@@ -23,7 +23,7 @@ from deployments.replica.engine_loop import EngineLoop
 from rollgraph.errors import RollgraphError
 from weights.api import Catalog
 
-REPORT_GAP_S = 0.03  # a Serve call costs far more than a token, so reports are coalesced
+REPORT_GAP_S = 0.03  # a call costs far more than a token, so reports are coalesced
 BUSY_REPORT_S = 1.1  # with `outputs.QUIET_S`, this is the most generation that a crash loses
 IDLE_REPORT_S = 5.0
 REATTACH_S = 0.2
@@ -137,12 +137,14 @@ class RouterLink:
         await asyncio.sleep(began + REPORT_GAP_S - time.monotonic())
         while time.monotonic() - began < self._idle_s:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._report_due.wait(), min(self._idle_s, BUSY_REPORT_S))
+                # Not `wait_for`, which loses a cancellation that comes together with the event.
+                async with asyncio.timeout(min(self._idle_s, BUSY_REPORT_S)):
+                    await self._report_due.wait()
             if self._report_due.is_set() or (self._engine_loop and self._engine_loop.outputs):
                 return
 
 
 def _retrieve_error(task: asyncio.Task[None]) -> None:
-    """A router's death ends both tasks of a link, and asyncio would log the second one's error."""
+    """A call to a dead router may fail while it is being cancelled, and asyncio would log that."""
     if not task.cancelled():
         task.exception()

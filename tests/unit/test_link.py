@@ -1,6 +1,7 @@
 """A replica's link, with a router that dies."""
 
 import asyncio
+import contextlib
 import gc
 from unittest.mock import Mock
 
@@ -10,7 +11,7 @@ from rollgraph.protocol.wire import Disconnected
 
 
 class DyingRouter:
-    """Its stream and its report fail in the same moment."""
+    """Its stream ends during a report, and that call fails while it is being cancelled."""
 
     def __init__(self):
         self.dead, self.attachments = asyncio.Event(), 0
@@ -22,8 +23,9 @@ class DyingRouter:
         raise Disconnected("the router died")
 
     async def report(self, report):
-        asyncio.get_running_loop().call_soon(self.dead.set)
-        await self.dead.wait()
+        self.dead.set()
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
         raise Disconnected("the router died")
 
 
