@@ -146,7 +146,9 @@ def main(home: Path, replicas: int, paths: list[str], rounds: int) -> None:
     from deployments.config import load
     from deployments.replica.deployment import Replica
     from graphs.rollout import bind
+    from rollgraph.transport.private_api import PROXY_ENV
 
+    os.environ.update(PROXY_ENV)  # as `rollgraph serve` does
     save_tiny(home / "model")
     token_ids = Tokenizer.from_file(str(home / "model" / "tokenizer.json")).encode(TEXT).ids
 

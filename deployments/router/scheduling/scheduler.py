@@ -29,7 +29,9 @@ MAX_HOST_FILL = 1.5  # of its capacity: a replica that is fuller takes in no mov
 class Scheduler:
     """Owns where each unfinished sample is: in the queue, held at the gate, or on a replica."""
 
-    def __init__(self, names_versions: bool = True, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, names_versions: bool = True, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         """The `clock` is read for timings only. No decision depends on it."""
         self.clock = clock
         self.names_versions = names_versions
