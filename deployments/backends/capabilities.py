@@ -37,6 +37,7 @@ class Capabilities:
     adapts_routers: bool = True
     adapts_embeddings: bool = True
     adapts_head: bool = True
+    adapts_kv_b_proj: bool = True  # of latent attention, as in DeepSeek's
     adapts_towers: bool = True  # the encoder of images, in a model that takes them
     takes_saved_rows: bool = True  # `modules_to_save`, and trainable tokens
 
@@ -101,6 +102,8 @@ class Capabilities:
             return None if self.takes_saved_rows else "modules_to_save or trainable tokens"
         if isinstance(layer, ExpertsLora):
             return None if self.adapts_experts else "LoRA on routed experts"
+        if module.endswith(".kv_b_proj") and not self.adapts_kv_b_proj:
+            return "LoRA on kv_b_proj (peft's exclude_modules leaves it out)"
         served = {
             "linear": True,
             "router": self.adapts_routers,

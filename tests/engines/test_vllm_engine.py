@@ -198,6 +198,16 @@ def test_what_vllm_cannot_adapt_is_refused_by_name(family):
     assert "modules_to_save" in refusal(1, modules_to_save=["lm_head"])
 
 
+def test_lora_on_kv_b_proj_is_refused_by_name(family):
+    model, capabilities = family("deepseek_v3"), BACKENDS["vllm"]().capabilities("processed", 1)
+
+    def refusal(**config):
+        return capabilities.adapter_refusal(layers_of(model, model.new_adapter(1, **config)))
+
+    assert "LoRA on kv_b_proj" in refusal()
+    assert refusal(exclude_modules=["kv_b_proj"]) is None
+
+
 def test_experts_are_adapted_only_on_a_gpu(family):
     source = family("qwen3_moe").source
     spec = EngineSpec(describe(source, source, None, None))

@@ -30,6 +30,7 @@ class Options(Strict):
             adapts_routers=False,
             adapts_embeddings=False,
             adapts_head=False,
+            adapts_kv_b_proj=False,
             adapts_towers=False,
             takes_saved_rows=False,
         )

@@ -82,6 +82,7 @@ class Options(BaseModel):
             max_expert_rank=expert_rank or None,
             adapts_experts=bool(expert_rank),
             adapts_head=False,  # vLLM would then refuse to score
+            adapts_kv_b_proj=False,  # vLLM would skip it in a prefill
             adapts_towers=False,
             takes_saved_rows=False,
         )
