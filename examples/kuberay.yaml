@@ -25,6 +25,11 @@ spec:
     # KubeRay puts each ready worker behind the Service, so each needs a proxy.
     proxy_location: EveryNode
     http_options: {host: 0.0.0.0, port: 8000}
+    controller_options:
+      runtime_env:
+        env_vars:
+          # A shorter way from Serve's proxy to the graph, which saves most of a request's CPU.
+          RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH: rollgraph.transport.proxy.middlewares
     applications:
       - name: rollgraph
         import_path: graphs.rollout:build
