@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from ray.exceptions import ObjectLostError
@@ -35,6 +35,9 @@ class AdapterCache:
         self._weights = weights
         self._on_load = on_load
         self._loop = asyncio.get_running_loop()
+        # malloc keeps freed memory by thread. With one, each adapter gets the pages of an earlier
+        # one, and fresh pages would double the time of its load.
+        self._loader = ThreadPoolExecutor(1, "adapters")
         self._loading: set[VersionKey] = set()
         self._catalog: Catalog | None = None
 
@@ -95,7 +98,7 @@ class AdapterCache:
             await self._weights.forget_object(version)
             raise Disconnected(f"the object of {version} was lost") from error
         async with self.load_lock:
-            return await asyncio.to_thread(self._apply, version, sealed)
+            return await self._loop.run_in_executor(self._loader, self._apply, version, sealed)
 
     def _apply(self, version: VersionKey, sealed: Sealed) -> str:
         digest, adapter = sealed.digest(), from_buffer(sealed.buffer)

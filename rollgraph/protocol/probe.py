@@ -63,11 +63,6 @@ def plain_name(name: str) -> str:
 def probe_torch(model: Any, parameters: Mapping[str, Any], active: str) -> Probe:
     """`parameters` are all of the model's, by name."""
     torch = sys.modules["torch"]
-    merged = tuple(
-        f"{name}."
-        for name, layer in model.named_modules()
-        if vars(layer).get("merged_adapters") == [active]
-    )
     found, starts = {}, {}
     for name, parameter in parameters.items():
         if _is_adapters(name):
@@ -76,13 +71,27 @@ def probe_torch(model: Any, parameters: Mapping[str, Any], active: str) -> Probe
         start = parameter if type(parameter) is torch.nn.Parameter else _first_shard(parameter)
         is_plain = start is not None and not parameter.is_meta
         is_float = parameter.dtype in (torch.float32, torch.float16, torch.bfloat16)
-        if is_plain and is_float and not name.startswith(merged):
+        if is_plain and is_float:
             found[name], starts[name] = parameter, start
+    chosen = choose(found)
+    # Asking every layer would take a third of an export, and as a rule none is merged.
+    if any(_is_merged(model, name, active) for name in chosen):
+        chosen = choose({n: p for n, p in found.items() if not _is_merged(model, n, active)})
     samples = {}
-    for name in choose(found):
+    for name in chosen:
         values = start_of(starts[name].detach()).cpu().float().numpy()
         samples[plain_name(name)] = Sample.of(found[name].shape, values, ".base_layer." in name)
     return Probe(samples, direct=True)
+
+
+def _is_merged(model: Any, parameter: str, active: str) -> bool:
+    """Whether a layer that holds the parameter has the adapter in its weights at present."""
+    layer = model
+    for part in parameter.split(".")[:-1]:
+        layer = getattr(layer, part, None)
+        if layer is not None and vars(layer).get("merged_adapters") == [active]:
+            return True
+    return False
 
 
 def _first_shard(tensor: Any) -> Any:

@@ -29,4 +29,7 @@ def test_verify_finds_one_bit_that_changed_on_the_way_to_a_replica(micro, monkey
         [faulty] = client.verify(against=adapter)
         assert [version.digest for version in client.versions()] == [stored, stored]
     assert (sound.verdict, sound.digest) == ("ok", stored)
-    assert (faulty.verdict, faulty.digest) == ("wrong_weights", hashlib.sha256(*damaged).hexdigest())
+    assert (faulty.verdict, faulty.digest) == (
+        "wrong_weights",
+        hashlib.sha256(*damaged).hexdigest(),
+    )

@@ -165,7 +165,7 @@ class Plan:
 
 
 def _refuse_grouped(name: str, base: Any) -> None:
-    """Each group of such a layer's outputs reads its own input, and peft's LoRA layer cannot run."""
+    """Each group of such a layer's outputs reads its own input, so peft's LoRA cannot run."""
     if is_grouped(base):
         raise InvalidAdapter(
             f"{name} is a grouped linear layer, on which LoRA cannot be served: "
