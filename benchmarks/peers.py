@@ -154,11 +154,14 @@ def vllm_alone(source: str) -> Iterator[Complete]:
 
     spec = EngineSpec(describe(source, source, None, None), DTYPE_NAME, cpus=os.cpu_count() or 1)
     os.environ.update(cpu_environment(spec, vllm.Options()), VLLM_LOGGING_LEVEL="ERROR")
-    arguments = AsyncEngineArgs(**engine_arguments(spec, vllm.Options()))
+    # With masks on, vLLM refuses a request that has no `top_k`.
+    arguments = engine_arguments(spec, vllm.Options()) | {"return_sampling_mask": False}
     final = {"output_kind": RequestOutputKind.FINAL_ONLY, "detokenize": False, "logprobs": 0}
 
     async def start() -> Any:
-        return AsyncLLM.from_engine_args(arguments)
+        llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
+        await llm.collective_rpc("skip_compilation")  # as a pool does
+        return llm
 
     async def group(prompt: list[int], request: Request) -> Batch:
         params = VllmSamplingParams(
