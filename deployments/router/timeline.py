@@ -55,9 +55,13 @@ def _phases(stint: Stint) -> Iterator[tuple[ActivityKind, float, float]]:
     weights_s, prefill_s, _ = stint.start or (0.0, 0.0, None)
     loaded_at = min(stint.placed_at + weights_s, stint.ended_at)
     yield "weights", stint.placed_at, loaded_at
-    if (first_token_at := stint.first_token_at) is not None:
-        yield "prefill", max(loaded_at, first_token_at - prefill_s), first_token_at
-        yield "decode", first_token_at, stint.ended_at
+    if (first_token_at := stint.first_token_at) is None:
+        yield "queue", loaded_at, stint.ended_at
+        return
+    began_at = max(loaded_at, first_token_at - prefill_s)
+    yield "queue", loaded_at, began_at
+    yield "prefill", began_at, first_token_at
+    yield "decode", first_token_at, stint.ended_at
 
 
 def _merged(bars: list[_Bar], most: int) -> list[_Bar]:

@@ -64,7 +64,7 @@ class Summary:
 class Activity:
     """One bar of a call's timeline, in seconds from the call's start."""
 
-    replica: str | None  # None for the queue
+    replica: str | None  # None for the router's queue
     kind: ActivityKind
     start_s: float
     end_s: float
@@ -130,10 +130,10 @@ class Tally:
             idle_share = _share(1 - (ended.busy_s - began.busy_s) / replica_s)
             fill = _share((ended.filled_s - began.filled_s) / replica_s)
         causes = sorted(seconds, key=seconds.__getitem__, reverse=True)
-        median = statistics.median_low(self.lengths)
+        median, longest = statistics.median_low(self.lengths), max(self.lengths)
         wall_s = ended.at - began.at
         parts = [
-            f"{_duration(seconds[cause])} went to {_name(cause, last.tokens, median)}"
+            f"{_duration(seconds[cause])} went to {_name(cause, last.tokens, median, longest)}"
             for cause in causes[:2]
             if cause == causes[0] or seconds[cause] > WORTH_NAMING * wall_s
         ]
@@ -149,7 +149,7 @@ class Tally:
             groups=len(self.timings),
             rollouts=len(self.lengths),
             tokens=sum(self.lengths),
-            longest_tokens=max(self.lengths),
+            longest_tokens=longest,
             median_tokens=median,
             cached_share=self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None,
         )
@@ -171,9 +171,10 @@ def _first_and_last(timings: list[Timings]) -> tuple[Timings, Timings]:
     return max(pairs, key=lambda pair: pair[1].ended.at - pair[0].began.at)
 
 
-def _name(cause: Cause, tokens: int, median: int) -> str:
+def _name(cause: Cause, tokens: int, median: int, longest: int) -> str:
     if cause == "longest_rollout":
-        return f"{NAMES[cause]} ({tokens:,} tokens, against a median of {median:,})"
+        name = NAMES[cause] if tokens == longest else "the rollout that ended last"
+        return f"{name} ({tokens:,} tokens, against a median of {median:,})"
     return NAMES[cause]
 
 

@@ -129,7 +129,7 @@ def test_a_queue(graph):
         graph.steps_left = math.inf
         summary = explained(call.result(), "queue")
     assert (summary.idle_share, summary.fill) == pytest.approx((0, 1), abs=0.01)
-    assert [(span.replica, span.kind) for span in long_spans(graph)] == [(None, "queue")] * 4
+    assert [span.kind for span in long_spans(graph) if not span.replica] == ["queue"] * 4
     assert graph.watcher.calls[0].summary.seconds == pytest.approx(summary.seconds)
 
 
