@@ -5,7 +5,7 @@ import re
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.graphs import eventually
+from tests.support.graphs import eventually, replicas_of
 from tests.support.models import ids
 
 
@@ -31,6 +31,10 @@ def test_metrics_count_what_happened(graph, tiny, policy):
     assert gained["rollgraph_rollouts_total"] == 4
     assert gained["rollgraph_time_to_first_token_seconds_count"] == 2
     assert gained["rollgraph_time_to_first_token_seconds_sum"] > 0
+    assert gained["rollgraph_queue_seconds_count"] == gained["rollgraph_group_seconds_count"] == 2
+    assert gained["rollgraph_group_seconds_sum"] > gained["rollgraph_queue_seconds_sum"] >= 0
+    assert gained["rollgraph_rollout_length_tokens_count"] == 4
+    assert gained["rollgraph_rollout_length_tokens_sum"] == 20
     assert gained["rollgraph_publish_seconds_count"] == 1
     assert (gained["vllm:prefix_cache_hits_total"], gained["vllm:prefix_cache_queries_total"]) == (
         64,
@@ -52,3 +56,19 @@ def test_metrics_count_what_happened(graph, tiny, policy):
         "num_preemptions_total",
     ):
         assert re.findall(rf"^vllm:{name}\{{.*\}} (\S+)", text, re.M) == ["0.0"]
+
+
+def test_counters_do_not_fall_when_a_replica_leaves(graph):
+    for _ in range(2):
+        [group] = graph.client.generate([ids(40, 6)], max_tokens=2)
+    eventually(graph.is_idle)
+    before = scrape(graph)[2]
+    assert before["vllm:prefix_cache_hits_total"] > 0
+    [leaving] = [replica for replica in graph.replicas() if replica["id"] in replicas_of(group)]
+    graph.kill(leaving)
+    eventually(lambda: leaving["id"] not in [replica["id"] for replica in graph.replicas()])
+    graph.wait_for_replicas(2)
+    after = scrape(graph)[2]
+    counters = [name for name in before if name.startswith("vllm:") and name.endswith("_total")]
+    assert len(counters) == 4
+    assert [name for name in counters if after[name] < before[name]] == []

@@ -12,6 +12,17 @@ from prometheus_client.core import (
 
 from rollgraph.protocol.status import Status
 
+# By their keys in the status's totals.
+_HISTOGRAMS = {
+    "queue": ("rollgraph_queue_seconds", "The time that a group waited for a replica"),
+    "first_token": (
+        "rollgraph_time_to_first_token_seconds",
+        "From a prompt's arrival to its first token",
+    ),
+    "total": ("rollgraph_group_seconds", "From a prompt's arrival to the end of its group"),
+    "length": ("rollgraph_rollout_length_tokens", "The sampled tokens of a rollout"),
+}
+
 
 class Collector:
     def __init__(self, status: Status) -> None:
@@ -24,7 +35,7 @@ class Collector:
 
 
 def _of_the_graph(status: Status) -> Iterator[Metric]:
-    totals, first = status["totals"], status["totals"]["first_token"]
+    totals = status["totals"]
     yield CounterMetricFamily("rollgraph_tokens", "Sampled tokens", totals["tokens"])
     yield CounterMetricFamily("rollgraph_moves", "Stragglers moved", totals["moves"])
     yield CounterMetricFamily(
@@ -32,12 +43,9 @@ def _of_the_graph(status: Status) -> Iterator[Metric]:
     )
     yield GaugeMetricFamily("rollgraph_queued", "Rollouts that wait", status["queued"])
     yield GaugeMetricFamily("rollgraph_sessions", "Open sessions", status["sessions"])
-    yield HistogramMetricFamily(
-        "rollgraph_time_to_first_token_seconds",
-        "From a prompt's arrival to its first token",
-        buckets=list(first["buckets"].items()),
-        sum_value=first["seconds"],
-    )
+    for key, (name, meaning) in _HISTOGRAMS.items():
+        buckets = list(totals[key]["buckets"].items())
+        yield HistogramMetricFamily(name, meaning, buckets=buckets, sum_value=totals[key]["sum"])
     rollouts = CounterMetricFamily(
         "rollgraph_rollouts", "Rollouts that an engine ended", labels=["finish_reason"]
     )
@@ -85,7 +93,7 @@ def _of_each_replica(status: Status) -> Iterator[Metric]:
 
 
 def _as_vllm(status: Status) -> Iterator[Metric]:
-    """The graph as one engine. A series is left out unless every replica can tell."""
+    """The graph as one engine. The cache's gauges are left out unless every replica can tell."""
     replicas = [replica for replica in status["replicas"] if replica["state"] == "ready"]
     labels = {"model_name": status["model"], "engine": "0"}
 
@@ -99,11 +107,13 @@ def _as_vllm(status: Status) -> Iterator[Metric]:
         "num_requests_waiting": status["queued"],
         "kv_cache_usage_perc": used / capacity if capacity and used is not None else None,
     }
+    # These include the replicas that have left, since Prometheus takes any fall for a reset.
+    engines = status["totals"]["engines"]
     counters = {
         "generation_tokens": status["totals"]["tokens"],
-        "num_preemptions": total("preemptions"),
-        "prefix_cache_hits": total("cached_tokens"),
-        "prefix_cache_queries": total("prompt_tokens"),
+        "num_preemptions": engines.get("preemptions"),
+        "prefix_cache_hits": engines.get("cached_tokens"),
+        "prefix_cache_queries": engines.get("prompt_tokens"),
     }
     for kind, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
         for name, value in values.items():
