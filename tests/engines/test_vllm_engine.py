@@ -3,6 +3,7 @@
 import contextlib
 import os
 import statistics
+import time
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from deployments.backends import BACKENDS, proof
-from deployments.backends.base import EngineSpec
+from deployments.backends.base import EngineSpec, Generation, Sample, SamplingParams
 from deployments.backends.vllm.arguments import engine_arguments
 from deployments.backends.vllm.folders import AdapterFolders
 from rollgraph.export import adapters
@@ -93,6 +94,44 @@ def saved(model, folder, rename=lambda name: name):
     renamed = {rename(name): tensor.clone() for name, tensor in load_file(file).items()}
     save_file({name: tensor for name, tensor in renamed.items() if name}, file)
     return folder
+
+
+def test_vllm_processes_only_the_ends_of_a_request(engine, model, monkeypatch):
+    processor, seen = engine.backend._llm.output_processor, []
+    process_outputs = processor.process_outputs
+
+    def note_and_process(outputs, *args, **kwargs):
+        seen.extend(outputs)
+        return process_outputs(outputs, *args, **kwargs)
+
+    monkeypatch.setattr(processor, "process_outputs", note_and_process)
+    group = engine.add(ids(30), n=2, max_tokens=12)
+    engine.run()
+    aborted = Generation(proof.BASE, ids(30), SamplingParams(max_tokens=200), [Sample(-1, 0)])
+    engine.backend.add(aborted)
+    while not engine.backend.step():
+        pass
+    engine.backend.abort({-1})
+    engine.backend._wait(engine.backend._settled())
+    engine.backend.step()
+    assert_true_to(model.base, group)
+    assert [len(rollout.token_ids) for rollout in group.rollouts] == [12, 12]
+    assert len([output for output in seen if not output.request_id.startswith("-1")]) == 4
+    assert not processor.request_states and not engine.backend._readers
+
+
+def test_the_first_token_tells_of_the_prefill(engine, model):
+    prompt, cached = ids(70, 11), []
+    for id in (-2, -3):
+        before, tokens = time.monotonic(), []
+        sampling = SamplingParams(max_tokens=2)
+        engine.backend.add(Generation(proof.BASE, prompt, sampling, [Sample(id, 0)]))
+        while len(tokens) < 2:
+            tokens += engine.backend.step()
+        assert before < tokens[0].prefill.began_at < time.monotonic()
+        assert tokens[1].prefill is None
+        cached.append(tokens[0].prefill.cached_tokens)
+    assert cached == [0, 64]
 
 
 def test_a_module_that_does_not_reach_its_layer_is_caught(engine, model):

@@ -9,7 +9,7 @@ import os
 import queue
 import shutil
 import threading
-from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
+from collections.abc import Coroutine
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,10 +25,8 @@ from deployments.backends.base import (
     Result,
     Sample,
     SampleError,
-    SamplingParams,
     Scoring,
     Task,
-    Token,
 )
 from deployments.backends.proof import Unproven
 from deployments.backends.scratch import scratch_folder
@@ -37,9 +35,14 @@ from deployments.backends.vllm.arguments import cpu_environment, engine_argument
 from deployments.backends.vllm.checkpoint import Checkpoints
 from deployments.backends.vllm.folders import AdapterFolders, names_in_file
 from deployments.backends.vllm.images import ImagePrompts
-from deployments.backends.vllm.private_api import TEMPERED, Routes, logger_into, take_routing
 from deployments.backends.vllm.startup import ErrorLog, check_arguments, start
-from deployments.backends.vllm.tokens import masks_from, sampling_params, token_from
+from deployments.backends.vllm.tokens import (
+    Reader,
+    SampleReader,
+    ScoreReader,
+    sampling_params,
+    scoring_params,
+)
 from rollgraph.process import progress
 from weights.adapter import Adapter, ExpertsLora, SavedRows, VersionKey
 from weights.model.info import SetupError
@@ -61,6 +64,8 @@ class VllmBackend:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="vllm", daemon=True).start()
         self._stats = {"prompt_tokens": 0, "cached_tokens": 0, "computed_tokens": 0}
+        self._readers: dict[str, Reader] = {}  # the loop's own, by the name of their request
+        self._results: queue.SimpleQueue[list[Result]] = queue.SimpleQueue()
         try:
             self._llm = self._start(arguments, spec)
         except Exception:
@@ -81,7 +86,6 @@ class VllmBackend:
         self._requests: dict[int, tuple[asyncio.Task[None], VersionKey]] = {}  # the loop's own
         self._live: set[int] = set()  # the calling thread's own
         self._cleanups: set[asyncio.Task[None]] = set()
-        self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self._images = ImagePrompts(spec.model)
         self._checkpoints = Checkpoints(spec.model)
         self._asleep = False
@@ -141,23 +145,19 @@ class VllmBackend:
 
     def add(self, task: Task) -> None:
         lora = self._adapters[task.version] if task.version.number else None
-        if isinstance(task, Scoring):
-            runs = {task.id: partial(self._score, task, lora)}
-        else:  # a request each, since with `n` their seeds would overlap other groups'
-            runs = {one.id: partial(self._generate, task, one, lora) for one in task.samples}
-        self._live.update(runs)
-        self._loop.call_soon_threadsafe(self._start_requests, runs, task.version)
+        self._live.update(task.ids)
+        self._loop.call_soon_threadsafe(self._start_requests, task, lora)
 
     def abort(self, ids: set[int]) -> None:
         self._live -= ids
         self._loop.call_soon_threadsafe(self._cancel, set(ids))
 
     def step(self) -> list[Result]:
-        results = []
+        results: list[Result] = []
         with contextlib.suppress(queue.Empty):
-            results.append(self._results.get(timeout=POLL_S))
-            while True:
-                results.append(self._results.get_nowait())
+            results += self._results.get(timeout=POLL_S)
+        while not self._results.empty():
+            results += self._results.get()
         self.check()
         self._live -= {r.id for r in results if r.finish}
         return results
@@ -178,7 +178,7 @@ class VllmBackend:
         self._release()
 
     def _start(self, arguments: dict[str, Any], spec: EngineSpec) -> Any:
-        work = start(arguments, spec, self._log, logger_into(self._stats))
+        work = start(arguments, spec, self._log, self._stats, self._readers, self._results.put)
         starting = asyncio.run_coroutine_threadsafe(work, self._loop)
         while not concurrent.futures.wait([starting], timeout=0.5).done:
             if self._log.has_loaded_weights():
@@ -238,104 +238,50 @@ class VllmBackend:
         self._cleanups.add(cleanup := self._loop.create_task(unload()))
         cleanup.add_done_callback(self._cleanups.discard)
 
-    def _start_requests(
-        self, runs: Mapping[int, Callable[[], Coroutine[Any, Any, None]]], version: VersionKey
-    ) -> None:
-        for id, run in runs.items():
-            task = self._loop.create_task(run())
-            self._requests[id] = task, version
-            task.add_done_callback(partial(self._request_ended, id))
+    def _start_requests(self, task: Task, lora: LoRARequest | None) -> None:
+        """A request for each sample, since with `n` their seeds would overlap other groups'."""
+        runs = (
+            [self._score(task, lora)]
+            if isinstance(task, Scoring)
+            else [self._generate(task, sample, lora) for sample in task.samples]
+        )
+        for id, run in zip(task.ids, runs, strict=True):
+            request = self._loop.create_task(run)
+            self._requests[id] = request, task.version
+            request.add_done_callback(partial(self._request_ended, id))
 
-    def _request_ended(self, id: int, task: asyncio.Task[None]) -> None:
+    def _request_ended(self, id: int, request: asyncio.Task[None]) -> None:
         del self._requests[id]
-        if not task.cancelled() and (error := task.exception()):
-            self._results.put(SampleError(id, f"vLLM: {error.__cause__ or error}"))
+        self._readers.pop(str(id), None)
+        if not request.cancelled() and (error := request.exception()):
+            self._results.put([SampleError(id, f"vLLM: {error.__cause__ or error}")])
 
     def _cancel(self, ids: set[int]) -> None:
         for id in ids & self._requests.keys():
             self._requests[id][0].cancel()
 
     async def _generate(self, task: Generation, sample: Sample, lora: LoRARequest | None) -> None:
-        sampling = task.sampling
-        count = len(sample.token_ids)
-        params = sampling_params(task, sample)
-        routing = _Routing(len(task.prompt) + count) if sampling.routed_experts else None
-        outputs = self._outputs(sample.id, task.prompt + sample.token_ids, task, params, lora)
-        async with contextlib.aclosing(outputs):
-            async for output in outputs:
-                [part] = output.outputs
-                if routing:
-                    routing.extend(take_routing(self._llm, output))
-                draws = part.token_ids, part.logprobs or [], masks_from(sampling, part)
-                for token_id, table, mask in zip(*draws, strict=True):
-                    count += 1
-                    finish = sampling.finish(token_id, count)
-                    tempered = table.pop(TEMPERED, None)
-                    token = token_from(sample.id, token_id, table, sampling.top_logprobs, finish)
-                    if isinstance(token, Token):
-                        self._describe_draw(token, sampling, tempered)
-                        token.mask = mask
-                        token.routed_experts = routing.for_next_token() if routing else None
-                    self._results.put(token)
-                    if finish:
-                        return
-        raise RuntimeError("it ended the request early")
-
-    def _describe_draw(self, token: Token, sampling: SamplingParams, tempered: Any) -> None:
-        token.temperature = sampling.divisor
-        if not sampling.is_tempered:
-            certain = self._processed and token.logprob == 0
-            token.note_tempered(tempered and tempered.logprob, certain)
+        self._readers[str(sample.id)] = SampleReader(task, sample, self._processed, self._stats)
+        prompt = task.prompt + sample.token_ids
+        await self._run(str(sample.id), prompt, task, sampling_params(task, sample), lora)
 
     async def _score(self, task: Scoring, lora: LoRARequest | None) -> None:
-        params = VllmSamplingParams(
-            max_tokens=1, temperature=0, prompt_logprobs=task.top_logprobs, detokenize=False
-        )
-        parts = self._outputs(task.id, task.token_ids, task, params, lora)
-        outputs = [output async for output in parts]
-        tables, last = outputs[-1].prompt_logprobs, len(task.token_ids) - 1
-        for at in range(task.start, last + 1):
-            token_id, finish = task.token_ids[at], "length" if at == last else None
-            self._results.put(token_from(task.id, token_id, tables[at], task.top_logprobs, finish))
+        self._readers[str(task.id)] = ScoreReader(task, self._stats)
+        await self._run(str(task.id), task.token_ids, task, scoring_params(task), lora)
 
-    async def _outputs(
+    async def _run(
         self,
-        id: int,
+        name: str,
         prompt: list[int],
         task: Task,
         params: VllmSamplingParams,
         lora: LoRARequest | None,
-    ) -> AsyncGenerator[Any, None]:
-        """Closing this aborts the request."""
+    ) -> None:
+        """Lasts as long as the request, and aborts it if cancelled. Its reader gets the tokens."""
         plain = hashlib.sha256(ascii(task.salt).encode()).hexdigest() if task.salt else None
         given = {"prompt_token_ids": prompt, "cache_salt": plain}
         rendered = await self._images.render(self._llm.renderer, given, task.image_inputs)
-        outputs = self._llm.generate(rendered, params, str(id), lora_request=lora)
-        async with contextlib.aclosing(outputs):
-            output = await anext(outputs)
-            self._stats["prompt_tokens"] += len(prompt)
-            self._stats["cached_tokens"] += output.num_cached_tokens or 0
-            self._stats["computed_tokens"] += len(prompt) - (output.num_cached_tokens or 0)
-            yield output
-            async for output in outputs:
-                self._stats["computed_tokens"] += len(output.outputs[0].token_ids)
-                yield output
-
-
-class _Routing:
-    """Owns the rows of one sample's routing that no token has carried yet."""
-
-    def __init__(self, prompt_length: int) -> None:
-        self._rows: Routes | None = None
-        self._due = prompt_length
-
-    def extend(self, chunks: list[Routes]) -> None:
-        if chunks:
-            self._rows = np.concatenate(chunks if self._rows is None else [self._rows, *chunks])
-
-    def for_next_token(self) -> Routes:
-        if self._rows is None or len(self._rows) < self._due:
-            raise RuntimeError("it gave a token without its routed experts")
-        rows, self._rows = np.split(self._rows, [self._due])
-        self._due = 1
-        return rows
+        async for _ in self._llm.generate(rendered, params, name, lora_request=lora):
+            pass
+        if not self._readers[name].ended:
+            raise RuntimeError("it ended the request early")

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from deployments.backends import proof
-from deployments.backends.base import EngineSpec
+from deployments.backends.base import EngineSpec, Result
 from deployments.backends.vllm import private_api
 from rollgraph.protocol.options import UnknownKey
 from weights.model.info import SetupError
@@ -73,8 +74,15 @@ def check_arguments(arguments: dict[str, Any], spec: EngineSpec) -> None:
         raise SetupError(f"this vLLM is built for {built}, so the pool needs num_gpus: {needs}")
 
 
-async def start(arguments: dict[str, Any], spec: EngineSpec, log: ErrorLog, stats: Any) -> Any:
-    """vLLM's engine with our extensions. `stats` is the class of its stat logger."""
+async def start(
+    arguments: dict[str, Any],
+    spec: EngineSpec,
+    log: ErrorLog,
+    stats: dict[str, int],
+    readers: Mapping[str, private_api.Reader],
+    deliver: Callable[[list[Result]], None],
+) -> Any:
+    """vLLM's engine with our extensions. It will keep `stats` current, and feed `readers`."""
     ours: dict[str, Any] = {
         "structured_outputs_config": StructuredOutputsConfig(backend="guidance"),  # as on torch
         "logging_config": log.logging_config(),
@@ -86,7 +94,7 @@ async def start(arguments: dict[str, Any], spec: EngineSpec, log: ErrorLog, stat
         llm = AsyncLLM.from_engine_args(
             AsyncEngineArgs(**arguments | ours),
             usage_context=UsageContext.OPENAI_API_SERVER,  # for the batch sizes of `vllm serve`
-            stat_loggers=[stats],
+            stat_loggers=[private_api.logger_into(stats)],
         )
     except ValueError as error:
         raise proof.refusal("vllm", spec.model, f"vLLM refused its arguments: {error}") from error
@@ -96,6 +104,9 @@ async def start(arguments: dict[str, Any], spec: EngineSpec, log: ErrorLog, stat
             raise RuntimeError(f"vLLM did not start: {cause or error}") from error
         raise proof.refusal("vllm", spec.model, cause) from error
     try:
+        # This must come before the first `await`, at which vLLM begins to wait for a message.
+        counts = not arguments["disable_log_stats"] or bool(arguments.get("otlp_traces_endpoint"))
+        private_api.tap_outputs(llm, readers, deliver, vllm_counts_tokens=counts)
         await llm.collective_rpc("report_tempered_logprobs")
         if arguments["return_sampling_mask"]:
             await llm.collective_rpc("mask_on_request")
