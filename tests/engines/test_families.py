@@ -12,7 +12,14 @@ from deployments.backends import proof
 from tests.support import families
 from tests.support.engines import ALL, SMALL_VLLM, Engine, each
 from tests.support.families import ids
-from tests.support.models import TOLERANCE, assert_sampled_from, assert_true_to, gap, logprobs
+from tests.support.models import (
+    TOLERANCE,
+    assert_sampled_from,
+    assert_true_to,
+    gap,
+    logits,
+    logprobs,
+)
 from weights.adapter import VersionKey
 from weights.model.info import SetupError
 
@@ -54,6 +61,8 @@ def test_a_family_is_served_as_the_table_says(family, tmp_path, backend, name):
         if (backend, name) == ("vllm", "deepseek_v3"):
             with pytest.raises(proof.Unapplied, match="kv_b_proj"):
                 engine.load(model.new_adapter(2, target_modules=["kv_b_proj", "o_proj"]))
+        if name == "gemma4":
+            check_marks_of_media(engine, adapter, version)
         if name in families.MIXTURES and engine.capabilities.returns_routed_experts:
             check_routing(engine, adapter, version)
         check_full_weights(engine, model, tmp_path)
@@ -72,10 +81,10 @@ def for_vllm(name, folder):
     if name == "deepseek_v3":  # Its kernel for the CPU has only these sizes.
         return families.build(folder, name, kv_lora_rank=512, qk_rope_head_dim=64)
     model = families.build(folder, name)
-    if name == "gemma4":  # A trained model does not sample these, which transformers reads as pads.
-        config = json.loads((folder / "config.json").read_text())
-        config |= dict.fromkeys(["image_token_id", "video_token_id"], families.VOCABULARY)
-        (folder / "config.json").write_text(json.dumps(config))
+    if name == "gemma4":  # vLLM would ban these in the model itself.
+        config = json.loads((folder / "generation_config.json").read_text())
+        config["suppress_tokens"] = [families.IMAGE, families.VIDEO]
+        (folder / "generation_config.json").write_text(json.dumps(config))
     return model
 
 
@@ -88,6 +97,22 @@ def widest_adapter(engine, model):
         if (".experts." in name or ".kv_b_proj." in name) and "lora_B" in name:
             parameter.data.zero_()
     return adapter
+
+
+def check_marks_of_media(engine, adapter, version):
+    """Sampled, in a prompt or scored, they are read as transformers reads them."""
+    sequence = [*ids(9), families.IMAGE, *ids(5, 1), families.VIDEO, *ids(5, 2)]
+    bias = {families.IMAGE: 4.0, families.VIDEO: 4.0}
+    group = engine.add(sequence, n=4, version=version, logit_bias=bias, max_tokens=16)
+    scored = engine.score(sequence, version)
+    engine.run()
+    assert gap(scored.logprobs, logprobs(adapter, sequence[:1], sequence[1:])) < TOLERANCE
+    assert bias.keys() <= {token for one in group.rollouts for token in one.token_ids[:-1]}
+    for rollout in group.rollouts:
+        rows = logits(adapter, sequence, rollout.token_ids).clone()
+        rows[:, list(bias)] += 4.0
+        expected = rows.log_softmax(-1)[range(len(rows)), rollout.token_ids]
+        assert gap(rollout.logprobs, expected.tolist()) < TOLERANCE
 
 
 def check_adapter_beside_base(engine, model, adapter):

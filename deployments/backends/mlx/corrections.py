@@ -57,14 +57,6 @@ def correct(model: Any, whole: Any, dtype: mx.Dtype) -> None:
         decoder["embed_tokens"] = _Amplified(decoder.embed_tokens, scale / rounded)
 
 
-def substitutes(whole: Any) -> dict[int, int]:
-    """Tokens that the model reads as others. Gemma 4 reads the marks of media as padding."""
-    if not whole.model_type.startswith("gemma4"):
-        return {}
-    marks = (getattr(whole, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
-    return {mark: whole.get_text_config().pad_token_id for mark in marks if mark is not None}
-
-
 def _scale_ropes(model: Any, text: Any) -> None:
     config = text.to_dict()
     layer_types = config.get("layer_types")

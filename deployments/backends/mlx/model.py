@@ -16,11 +16,12 @@ from deployments.backends.mlx.adapters import Lora
 from deployments.backends.mlx.budget import CacheSize
 from deployments.backends.mlx.checkpoint import open_model
 from deployments.backends.mlx.config import window_of_all_layers
-from deployments.backends.mlx.corrections import correct, substitutes
+from deployments.backends.mlx.corrections import correct
 from deployments.backends.mlx.images import Images
 from deployments.backends.mlx.routing import Recorder
 from deployments.backends.mlx.sites import Site, Sites
 from deployments.backends.proof import refusal
+from deployments.backends.substitutes import substitutes
 from weights.adapter import Adapter
 
 

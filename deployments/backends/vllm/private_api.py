@@ -27,6 +27,7 @@ from vllm.v1.engine import EngineCoreEventType
 from vllm.v1.metrics.loggers import StatLoggerBase
 
 from deployments.backends.base import Prefill, Result
+from deployments.backends.substitutes import substitutes
 
 TEMPERED = -1
 WANTS_MASK = "rollgraph_mask"  # a key of a request's `extra_args`
@@ -189,6 +190,25 @@ class Extension:
             logger.warning("With speculative_config, vLLM cannot report what log_ratio needs.")
         else:
             _extend_runner(runner)
+
+    def follow_transformers(self) -> None:
+        """Undo the ways in which vLLM's Gemma 4 differs from a forward pass of transformers."""
+        runner = self.model_runner
+        # It would ban the checkpoint's `suppress_tokens`, even under a neutral generation config.
+        if hasattr(runner.model, "_suppress_token_ids"):
+            runner.model._suppress_token_ids = None
+        if not (read_as := substitutes(runner.model_config.hf_config)):
+            return
+        prepare_inputs = runner.prepare_inputs
+
+        def prepare_and_substitute(*args: Any, **kwargs: Any) -> Any:
+            batch = prepare_inputs(*args, **kwargs)
+            # In place, since CUDA graphs read this buffer. Penalties and scores read another copy.
+            for token_id, other in read_as.items():
+                batch.input_ids.masked_fill_(batch.input_ids == token_id, other)
+            return batch
+
+        runner.prepare_inputs = prepare_and_substitute
 
     def mask_on_request(self) -> None:
         """Make sampling masks only for requests with `WANTS_MASK`. vLLM makes them for all.

@@ -108,6 +108,7 @@ async def start(
         counts = not arguments["disable_log_stats"] or bool(arguments.get("otlp_traces_endpoint"))
         private_api.tap_outputs(llm, readers, deliver, vllm_counts_tokens=counts)
         await llm.collective_rpc("report_tempered_logprobs")
+        await llm.collective_rpc("follow_transformers")
         if arguments["return_sampling_mask"]:
             await llm.collective_rpc("mask_on_request")
             private_api.admit_requests_without_masks(llm)
