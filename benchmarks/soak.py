@@ -10,6 +10,7 @@ import signal
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from rollgraph import Group
 N, KEEP = 5, 4
 ROLLBACK_EVERY = 5
 FULL = "full"  # the policy with full weights. The default one has adapters.
+RECORDED_BYTES = 200_000  # A few steps fill it.
 VICTIMS = ("replica", "router", "replica", "weights")
 
 
@@ -60,12 +62,17 @@ def levels(server: Server, client: rollgraph.Client) -> dict[str, float]:
     while not is_whole(status := client.status()) or status["queued"]:
         time.sleep(0.5)
     time.sleep(RENEW_S + 1)  # what is let go is dropped at the router's next word
+    client.rollouts(limit=0)  # This stores those that wait, so no file comes or goes below.
     status = client.status()
     files = (path.stat() for path in (server.home / ".rollgraph").rglob("*") if path.is_file())
     sizes = {file.st_ino: file.st_size for file in files}  # Versions share files.
+    folder = Path(status["weights"]["folder"])
+    recorded = sum(path.stat().st_size for path in folder.glob(".rollouts/*.parquet"))
     return {
         "memory, GB": round(server.memory_gb(), 2),
         "disk, MB": round(sum(sizes.values()) / 1e6, 2),
+        "of that, recorded rollouts": round(recorded / 1e6, 2),
+        "of that, the history": round((folder / "history.sqlite").stat().st_size / 1e6, 2),
         "versions in the object store": len(status["weights"]["objects"]),
         "leases": status["weights"]["leases"],
     }
@@ -137,6 +144,18 @@ def check(weights: Weights, results: dict[int, list[Group]]) -> tuple[int, int, 
     return count, moved, max(gaps)
 
 
+def check_record(client: rollgraph.Client, version: int, groups: list[Group]) -> None:
+    """Nothing is killed in the last step, so the record has all of that, as far as it fits."""
+    said = {tuple(rollout.token_ids) for group in groups for rollout in group.rollouts}
+    found = client.rollouts(version) + client.rollouts(version, policy=FULL)
+    recorded = {tuple(rollout.token_ids) for rollout in found}
+    assert recorded and recorded <= said, "the last step's rollouts were not recorded"
+    history = client.history()
+    counted = sum(stats.rollouts for stats in history.versions if stats.version == version)
+    assert counted == N * len(groups), f"the history has {counted} rollouts of the last step"
+    print(f"events: {dict(Counter(event.kind for event in history.events))}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rollouts", type=int, default=10_000)
@@ -152,8 +171,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         weights = Weights(Path(folder))
         pools = [{"backend": "torch", "replicas": 2, "num_gpus": 0}]
+        config = {"keep_versions": KEEP, "record_rollouts": {"max_bytes": RECORDED_BYTES}}
         with (
-            serve_run(model=folder, dtype="float32", keep_versions=KEEP, pools=pools) as server,
+            serve_run(model=folder, dtype="float32", pools=pools, **config) as server,
             rollgraph.connect(server.url) as client,
         ):
             began, warm = time.monotonic(), max(KEEP, args.publishes // 10)
@@ -161,6 +181,7 @@ def main() -> None:
             early = levels(server, client)
             results |= run(client, weights, range(warm + 1, args.publishes + 1), args)
             minutes, late = (time.monotonic() - began) / 60, levels(server, client)
+            check_record(client, args.publishes, results[args.publishes])
     count, moved, gap = check(weights, results)
     print(f"{count} whole rollouts in {minutes:.1f} min, {moved} of them continued elsewhere")
     print(f"largest logprob gap over all {len(results)} versions: {gap:.1e}")
@@ -172,6 +193,7 @@ def main() -> None:
     level = (
         late["memory, GB"] < early["memory, GB"] * 1.15
         and late["disk, MB"] <= early["disk, MB"] * (1.05 + held / KEEP) + sawtooth_mb
+        and late["of that, recorded rollouts"] <= RECORDED_BYTES / 1e6
         and late["versions in the object store"] <= 1 + held
     )
     sys.exit(0 if count == args.rollouts and gap < 1e-3 and level else "the soak failed")
