@@ -72,3 +72,13 @@ def test_counters_do_not_fall_when_a_replica_leaves(graph):
     counters = [name for name in before if name.startswith("vllm:") and name.endswith("_total")]
     assert len(counters) == 4
     assert [name for name in counters if after[name] < before[name]] == []
+
+
+def test_a_new_router_does_not_count_the_replicas_past_again(graph):
+    graph.client.generate([ids(40, 7)], max_tokens=2)
+    eventually(graph.is_idle)
+    graph.kill("router")
+    graph.wait_for_replicas(2)
+    graph.client.generate([ids(30, 8)], max_tokens=2)
+    eventually(graph.is_idle)
+    assert scrape(graph)[2]["vllm:prefix_cache_queries_total"] == 30

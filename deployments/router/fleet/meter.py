@@ -52,7 +52,8 @@ class Meter:
                 request.accepted_at = None
 
     def note_engine(self, info: ReplicaInfo) -> None:
-        last = self._last_stats.get(info.id, {})
+        # What it counted under an earlier router would look like a sudden rise.
+        last = self._last_stats.get(info.id, info.stats)
         now = {
             name: max(info.stats[name], last.get(name, 0))
             for name in ENGINE_COUNTERS
