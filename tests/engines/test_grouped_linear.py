@@ -14,9 +14,16 @@ from weights.adapter import LoraLayer, VersionKey
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
 SIZES = {
-    "num_key_value_heads": 1, "q_lora_rank": 16, "o_groups": 2, "o_lora_rank": 8,
-    "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16,
-    "index_n_heads": 2, "index_head_dim": 16, "partial_rotary_factor": 0.5,
+    "num_key_value_heads": 1,
+    "q_lora_rank": 16,
+    "o_groups": 2,
+    "o_lora_rank": 8,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "index_n_heads": 2,
+    "index_head_dim": 16,
+    "partial_rotary_factor": 0.5,
 }
 GROUPED = "model.layers.0.self_attn.o_a_proj"
 
