@@ -32,7 +32,7 @@ from rollgraph.process.children import family
 PROMPT = list(range(1000, 1016))
 PUBLISH_EVERY_S = 2
 LENGTHS = [*range(8, 72, 8), *range(64, 0, -8)]  # uneven, so that new requests keep coming
-PARTS = ("cpu", "throughput", "latency")
+PARTS = ("cpu", "throughput", "gaps", "latency")
 WARM_UPS = 5  # of each way. After them, each publish also erases a version, as in a long run.
 BURST = 8  # publishes in one reading of the CPU time, which the system counts in steps of 10 ms
 # By a part of the title that Ray gives the process.
@@ -41,7 +41,7 @@ PROCESSES = {
     "ingress": "ingress",
     "weights actor": "weights",
     "router": "router",
-    "replica": "main",
+    "replica": "pool-",
 }
 OTHERS = "Ray's own"
 
@@ -71,7 +71,7 @@ def token_gaps(url: str, client: rollgraph.Client, model: Any, publishes: int) -
             time.sleep(0.5)
             client.publish(model)
 
-    body = {"prompt": PROMPT, "max_tokens": 150, "ignore_eos": True, "stream": True}
+    body = {"prompt": PROMPT, "max_tokens": 600, "ignore_eos": True, "stream": True}
     times, publisher = [], threading.Thread(target=publish)
     with httpx.stream("POST", f"{url}/v1/completions", json=body, timeout=60) as reply:
         publisher.start()
@@ -171,7 +171,7 @@ def cpu_seconds(server: Server) -> dict[str, float]:
     seconds = defaultdict(float, trainer=time.process_time())
     for member in family(server.process.pid):
         with contextlib.suppress(psutil.Error):
-            title = " ".join(member.cmdline()[:1]).lower()
+            title = " ".join(member.cmdline()[:1]).partition("ray::")[2].lower()
             kind = next((kind for kind, mark in PROCESSES.items() if mark in title), OTHERS)
             seconds[kind] += sum(member.cpu_times()[:2])
     return seconds
@@ -231,9 +231,14 @@ def main() -> None:
     args = parser.parse_args()
 
     model = adapted_model(snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"]))
-    with contest.private(), serve_run() as server, rollgraph.connect(server.url) as client:
+    with contest.private() as stack:
+        server = stack.enter_context(serve_run())
+        client = stack.enter_context(rollgraph.connect(server.url))
         os.environ.update(server.env)  # its Ray's folder and token
-        clients = {"through Ray": rollgraph.connect(), "over HTTP": client}
+        import ray  # Only now: it reads the environment as it is imported.
+
+        stack.callback(ray.shutdown)  # before the cluster goes
+        clients = {"through Ray": stack.enter_context(rollgraph.connect()), "over HTTP": client}
         for one in clients.values():
             publish_and_sample(one, model)
         policy = "unused" if args.unused else None
@@ -247,11 +252,12 @@ def main() -> None:
             publish_costs(server, ways, args.rounds)
         if "throughput" in args.only:
             throughput(client, ways, args.rounds)
+        if "gaps" in args.only:
+            running_rollout(server, client, model)
         if "latency" in args.only:
             first_tokens(server, clients, model, args.rounds)
-            running_rollout(server, client, model)
-            [report] = client.verify()
-            print(f"verify: {report.verdict}, mean gap {report.mean_gap:.2g} in {report.dtype}")
+        [report] = client.verify(against=model, policy=policy)
+        print(f"verify: {report.verdict}, mean gap {report.mean_gap:.2g} in {report.dtype}")
 
 
 if __name__ == "__main__":
