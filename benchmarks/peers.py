@@ -29,10 +29,10 @@ from deployments.backends import pytorch, vllm
 from deployments.backends.base import EngineSpec, Generation, Sample, SamplingParams, Token
 from deployments.backends.pytorch.cpu import library
 from deployments.backends.pytorch.cpu.linear import KernelProjection
-from deployments.backends.pytorch.device import keep_freed_memory
 from deployments.backends.pytorch.linear import AdapterRuns, Projection, replace_linears
 from deployments.backends.vllm.arguments import cpu_environment, engine_arguments
 from rollgraph.export import adapters
+from rollgraph.process.memory import keep_freed_memory
 from rollgraph.protocol import tensors
 from weights.adapter import VersionKey
 from weights.model.describe import describe

@@ -131,16 +131,6 @@ def reserve(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
     return torch.frombuffer(memory, dtype=dtype).view(shape)
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from handing each step's scratch tensors back: fresh pages are slow."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 256 << 20)
-        mallopt(top_pad, 64 << 20)
-
-
 def return_freed_memory() -> None:
     gc.collect()
     if torch.cuda.is_initialized():

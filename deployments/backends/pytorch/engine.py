@@ -32,6 +32,7 @@ from deployments.backends.pytorch.sampler import Draw
 from deployments.backends.pytorch.scheduler import Chunk, Scheduler, Sequence
 from deployments.backends.pytorch.states import StateCache
 from deployments.backends.pytorch.step import Queries, Step
+from rollgraph.process.memory import keep_freed_memory
 from weights.adapter import Adapter, VersionKey
 
 PROBE_BATCH_TOKENS = 24  # fewer than the probe's prompt, so that it is prefilled in parts
@@ -73,7 +74,7 @@ class TorchBackend:
         exact = model.dtype == torch.float32 and options.quantization != "8bit"
         proof.probe(self, spec.model, exact, model.plain_logprobs)
         self._scheduler = self._new_scheduler(spec.max_sequences, options.max_batch_tokens)
-        device.keep_freed_memory()
+        keep_freed_memory()
 
     def load_adapter(self, version: VersionKey, adapter: Adapter) -> set[str]:
         return self._model.adapters.load(version, adapter)

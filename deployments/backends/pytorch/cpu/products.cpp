@@ -14,6 +14,32 @@ void multiply(const Matrix& m, Rows x, long rows, Rows y, bool adds, long thread
   });
 }
 
+// Each round weaves the first half of the rows into the second, as a perfect shuffle of cards does.
+inline void transpose(Ints (&rows)[LANES]) {
+  const Ints weave = (lane_numbers() >> 1) + (lane_numbers() & 1) * int(LANES);
+#pragma GCC unroll 4
+  for (long round = 1; round < LANES; round *= 2) {
+    Ints woven[LANES];
+#pragma GCC unroll 8
+    for (long i = 0; i < LANES / 2; i++) {
+      woven[2 * i] = __builtin_shuffle(rows[i], rows[i + LANES / 2], weave);
+      woven[2 * i + 1] = __builtin_shuffle(rows[i], rows[i + LANES / 2], weave + int(LANES / 2));
+    }
+    std::copy(woven, woven + LANES, rows);
+  }
+}
+
+// Makes LANES rows of a narrow panel, from as many values of each of PANEL rows of a weight.
+void refill_block(const BFloat16* from, long stride, BFloat16* to) {
+  Ints pairs[LANES];
+  for (long i = 0; i < LANES; i++) {
+    Ints low = Ints(load(from + i * stride)), high = Ints(load(from + (LANES + i) * stride));
+    pairs[i] = (low >> 16 & 0xFFFF) | high;
+  }
+  transpose(pairs);
+  std::memcpy((void*)to, pairs, sizeof pairs);
+}
+
 }  // namespace
 
 extern "C" {
@@ -56,17 +82,20 @@ void pack(const Matrix* m, const float* from, long width, long stride, long step
 
 // Overwrites the columns of a narrow `m` from `first` to `end`, with the rows of a layer's weight.
 void refill(const Matrix* m, const BFloat16* weight, long first, long end, long threads) {
-  constexpr long RUN = CACHE_LINE / sizeof(BFloat16);
   const long depth = m->depth;
 #pragma omp parallel for num_threads(threads)
   for (long column = first / PANEL * PANEL; column < end; column += PANEL) {
     BFloat16* panel = (BFloat16*)m->data + column * depth;
-    for (long start = 0; start < depth; start += RUN) {
-      for (long i = std::max(first, column); i < std::min(end, column + PANEL); i++) {
-        const BFloat16* from = weight + (i - first) * depth;
-        BFloat16* to = panel + place<BFloat16>(i - column);
-        for (long k = start; k < std::min(depth, start + RUN); k++) to[k * PANEL] = from[k];
+    long start = 0;
+    if (first <= column && column + PANEL <= end) {
+      for (; start + LANES <= depth; start += LANES) {
+        refill_block(weight + (column - first) * depth + start, depth, panel + start * PANEL);
       }
+    }
+    for (long i = std::max(first, column); i < std::min(end, column + PANEL); i++) {
+      const BFloat16* from = weight + (i - first) * depth;
+      BFloat16* to = panel + place<BFloat16>(i - column);
+      for (long k = start; k < depth; k++) to[k * PANEL] = from[k];
     }
     m->spans[2 * column / PANEL] = 0, m->spans[2 * column / PANEL + 1] = depth;
   }
