@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import httpx
 import psutil
 import yaml
 
@@ -19,6 +20,7 @@ from graphs.local import free_port, private_env
 from rollgraph.process.children import family, stop_family, temp_root
 
 ROOT = Path(__file__).parent.parent.resolve()
+LORA_TARGETS = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
 
 
 @dataclass(frozen=True)
@@ -91,12 +93,11 @@ def vllm_serve(model: str, *flags: str, env: dict[str, str] | None = None) -> It
     """`vllm serve` with LoRA, set up for the CPU and for RL, once it is ready."""
     port = free_port()
     command = [str(Path(sys.executable).with_name("vllm")), "serve", model, *flags]
-    command += ["--host=127.0.0.1", f"--port={port}", "--enable-lora", "--enforce-eager"]
-    command += [
-        "--block-size=32",
-        "--no-enable-chunked-prefill",
-        "--distributed-executor-backend=uni",
-    ]
+    command += ["--host=127.0.0.1", f"--port={port}", "--distributed-executor-backend=uni"]
+    # A group shares only whole blocks of its prompt, and the default block has 128 tokens.
+    command += ["--block-size=32"]
+    # By default the embedding and the head have a LoRA too, which costs time even when it is zero.
+    command += ["--enable-lora", "--lora-target-modules", *LORA_TARGETS]
     with tempfile.TemporaryDirectory(prefix="rg", dir=temp_root()) as folder:
         home = Path(folder)
         env = {**os.environ, **private_env(home), "PYTHONPATH": str(ROOT), **(env or {})}
@@ -112,6 +113,15 @@ def vllm_serve(model: str, *flags: str, env: dict[str, str] | None = None) -> It
                 if process.poll() is not None:
                     raise RuntimeError(f"vllm serve ended:\n{server.log()}")
                 time.sleep(0.5)
+            _compile_sampler(server, model)
             yield server
         finally:
             stop_family(process, process.terminate)
+
+
+def _compile_sampler(server: Server, model: str) -> None:
+    """vLLM compiles it at its first use: once for a batch of one, and once for larger ones."""
+    for n in (1, 8):
+        body = {"model": model, "prompt": [100], "n": n, "max_tokens": 4, "logprobs": 0}
+        url = f"{server.url}/v1/completions"
+        httpx.post(url, json=body | {"ignore_eos": True}, timeout=600).raise_for_status()
