@@ -136,6 +136,8 @@ def test_bitsandbytes():
 def test_vllms_model_runners():
     need("vllm")
     assert_mentions("vllm", "v1/worker/gpu/model_runner.py", "self.sample(", "self.sampler")
+    substituted = "= self.prepare_inputs(", "input_ids = input_batch.input_ids"
+    assert_mentions("vllm", "v1/worker/gpu/model_runner.py", *substituted)
     assert_mentions(
         "vllm", "v1/worker/gpu/input_batch.py", "logits_indices", "expanded_idx_mapping"
     )
