@@ -24,7 +24,8 @@ from rollgraph.errors import RollgraphError
 from weights.api import Catalog
 
 REPORT_GAP_S = 0.03  # a call costs far more than a token, so reports are coalesced
-BUSY_REPORT_S = 1.1  # with `outputs.QUIET_S`, this is the most generation that a crash loses
+BUSY_REPORT_S = 1.5
+MAX_UNSENT_S = 2.0  # the most generation that a crash loses; it must exceed `outputs.QUIET_S`
 IDLE_REPORT_S = 5.0
 REATTACH_S = 0.2
 
@@ -136,9 +137,12 @@ class RouterLink:
         """The next one goes when it is asked for, or else on a beat that is faster under load."""
         await asyncio.sleep(began + REPORT_GAP_S - time.monotonic())
         while time.monotonic() - began < self._idle_s:
+            unsent_s = self._engine_loop.outputs.unsent_s() if self._engine_loop else 0.0
             with contextlib.suppress(TimeoutError):
                 # Not `wait_for`, which loses a cancellation that comes together with the event.
-                async with asyncio.timeout(min(self._idle_s, BUSY_REPORT_S)):
+                async with asyncio.timeout(
+                    min(self._idle_s, BUSY_REPORT_S, MAX_UNSENT_S - unsent_s)
+                ):
                     await self._report_due.wait()
             if self._report_due.is_set() or (self._engine_loop and self._engine_loop.outputs):
                 return

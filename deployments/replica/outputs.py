@@ -13,13 +13,13 @@ from deployments.protocol import Assignment, Progress
 from deployments.replica.sample_output import Job, SampleOutput
 from weights.adapter import VersionKey
 
-QUIET_S = 0.9  # how long tokens that nobody waits for are kept out of reports
+QUIET_S = 1.4  # how long tokens that nobody waits for are kept out of reports
 
 
 class OutputProcessor:
     """Owns the unfinished samples, and their progress since the last report.
 
-    Another thread may call `take` and `loading_share`.
+    Another thread may call `take`, `unsent_s` and `loading_share`.
     """
 
     def __init__(self, tokenizer: Tokenizer, max_sequences: float = math.inf) -> None:
@@ -115,6 +115,12 @@ class OutputProcessor:
             self._unsent_ends = 0
             due = [id for id, output in self._unsent.items() if self._is_due(id, output, now)]
             return [self._unsent.pop(id).take(now) for id in due]
+
+    def unsent_s(self) -> float:
+        """The age of the oldest progress that has not been taken."""
+        with self._lock:
+            oldest = next(iter(self._unsent.values()), None)
+            return time.monotonic() - oldest.unsent_since if oldest and oldest.unsent_since else 0.0
 
     def _is_due(self, id: int, output: SampleOutput, now: float) -> bool:
         can_wait = id in self._live and output.reported and not output.job.assignment.stream

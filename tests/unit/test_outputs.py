@@ -1,5 +1,7 @@
 """When a replica's progress is worth a report."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from deployments.backends.base import Generation, Sample, SamplingParams, Token
@@ -42,3 +44,15 @@ def test_the_router_hears_at_once_when_a_full_replica_has_room():
     assert not end(outputs, 3)
     outputs.open(assignment(6))  # The router counts 3, 4, 5 and 6.
     assert outputs.urgent
+
+
+def test_tokens_that_nobody_waits_for_are_kept_back_for_a_while(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr("deployments.replica.outputs.time", clock)
+    monkeypatch.setattr("deployments.replica.outputs.QUIET_S", 4)
+    now, outputs, seen = 0, OutputProcessor(smol()), []
+    outputs.open(assignment(1))
+    for now in (10, 11, 14, 15):  # noqa: B007
+        outputs.record([Token(1, 5, 0.0)])
+        seen.append(([len(one.delta.token_ids) for one in outputs.take()], outputs.unsent_s()))
+    assert seen == [([1], 0), ([], 0), ([], 3), ([3], 0)]

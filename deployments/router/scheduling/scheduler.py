@@ -105,12 +105,14 @@ class Scheduler:
                 end = start + len(delta.token_ids)
                 delta.weight_versions = [Span(sample.version, start, end, replica.id)]
             sample.held_text = progress.held_text
+            if not (delta.finish_reason or progress.returned):
+                self._results.add(sample, delta)
+                continue
             if delta.finish_reason in ("stop", "length"):
                 self.placement.note_completed(sample, delta.token_ids)
             host = self.replicas.get(sample.bound_for or "")
-            if delta.finish_reason or progress.returned:
-                self._unplace(sample)
-                touched[sample.request] = None
+            self._unplace(sample)
+            touched[sample.request] = None
             self._results.add(sample, delta)
             if progress.returned:
                 self._take_back(sample)
