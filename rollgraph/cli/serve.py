@@ -108,12 +108,13 @@ def _with_flags(pool: Any, backend: str | None, replicas: int | None) -> Any:
 def _run(graph: LocalGraph) -> None:
     try:
         url, line = _wait(graph)
+        graph.note_ready()
         _print_news(graph)
         print(f"{plain(line)}\nThe live view is at {url}/dashboard", flush=True)
         while True:
             _print_news(graph)
             graph.check("ready", "")
-            time.sleep(0.5)
+            time.sleep(1)
     except KeyboardInterrupt:
         err.print("Stopping")
         raise

@@ -25,6 +25,7 @@ from rollgraph.process.log import LOG_FILE
 from rollgraph.protocol.options import DEFAULT_POLICY
 from rollgraph.transport.http import ADMIN_KEY, API_KEY, HttpTransport
 
+READY = "ready"  # tells the child that it need not watch the start any longer
 VITAL = ("gcs_server", "raylet")  # Ray's processes that nothing restarts
 # The lines of the log that a caller also learns from the graph's health.
 IN_HEALTH = re.compile(r"^INFO .* is (ready|starting)\b")
@@ -46,6 +47,7 @@ def start(model: str | os.PathLike[str], *, backend: str = "auto", **config: Any
         key = os.environ.get(ADMIN_KEY) or os.environ.get(API_KEY)  # the child has them too
         transport = HttpTransport(graph.wait_for_url(), key)
         client = Client(ready_client(transport, None, DEFAULT_POLICY, None, graph.check))
+        graph.note_ready()
     except BaseException:
         graph.stop()
         raise
@@ -92,19 +94,20 @@ class LocalGraph:
         print(order, file=self._process.stdin, flush=True)
 
     def wait_for_url(self) -> str:
-        assert self._process.stdout is not None
-        while not multiprocessing.connection.wait([self._process.stdout.fileno()], 0.2):
+        while not (reply := self._reply(timeout_s=0.2)):
             self._check_alive()
-        line = self._process.stdout.readline()
-        if not line:
-            raise self._died("the graph's process ended")
-        reply = json.loads(line)
         if "error" in reply:
             raise Unavailable(reply["error"])
-        return str(reply["url"])
+        return reply["url"]
+
+    def note_ready(self) -> None:
+        with contextlib.suppress(BrokenPipeError):  # The next check finds that it has ended.
+            print(READY, file=self._process.stdin, flush=True)
 
     def check(self, state: str, message: str) -> None:
         self._check_alive()
+        if state != "ready" and (reply := self._reply(timeout_s=0)):
+            state, message = "failed", reply["error"]
         if state == "waiting":  # no other node will ever join this cluster
             raise Unavailable(message)
         if state == "failed":
@@ -115,6 +118,15 @@ class LocalGraph:
         """The graph's own log lines since the last call, without Ray's."""
         lines = self._own_log.read().decode(errors="replace").splitlines()
         return [line for line in lines if not IN_HEALTH.search(line)]
+
+    def _reply(self, timeout_s: float) -> dict[str, str] | None:
+        """The child's next line, if one comes."""
+        assert self._process.stdout is not None
+        if not multiprocessing.connection.wait([self._process.stdout.fileno()], timeout_s):
+            return None
+        if not (line := self._process.stdout.readline()):
+            raise self._died("the graph's process ended")
+        return dict(json.loads(line))
 
     def _check_alive(self) -> None:
         if self._process.poll() is not None:
