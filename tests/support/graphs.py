@@ -21,11 +21,14 @@ from ray.cluster_utils import Cluster as RayCluster
 import rollgraph
 from deployments.config import load
 from deployments.replica.deployment import Replica
+from graphs.cluster import stand_in
+from graphs.cluster.forks import ForkServer
+from graphs.cluster.local import use_stand_ins
+from graphs.cluster.private_api import QUIET_ENV
 from graphs.local import free_port
 from graphs.rollout import bind
 from rollgraph import Group, Rollout, Span
 from rollgraph.transport.private_api import PROXY_ENV
-from tests.support import forks
 
 ENDLESS = {"ignore_eos": True, "max_tokens": 2000}
 
@@ -49,32 +52,39 @@ def eventually(probe, timeout_s=90):
     return value
 
 
+class _Nodes(RayCluster):
+    """Their workers are forks, as `rollgraph serve`'s are. The tests of `serve run` start cold."""
+
+    def add_node(self, **options):
+        with mock.patch.dict(os.environ, QUIET_ENV | PROXY_ENV):
+            return super().add_node(worker_path=stand_in.__file__, no_monitor=True, **options)
+
+
 class Cluster:
     def __init__(self, home):
         self.home, self._names = home, itertools.count()
 
     def __enter__(self):
         head = {"num_cpus": 16, "temp_dir": str(self.home), "object_store_memory": 1 << 30}
-        self.ray = RayCluster(
-            initialize_head=True, head_node_args={**head, "include_dashboard": False}
-        )
+        path = use_stand_ins(self.home)
+        with mock.patch.dict(os.environ, QUIET_ENV | PROXY_ENV):
+            self._forks = ForkServer(path)
+        self.ray = _Nodes(initialize_head=True, head_node_args={**head, "include_dashboard": False})
         self.address = self.ray.address
-        self._stack = contextlib.ExitStack()
-        with mock.patch.dict(os.environ, PROXY_ENV):
-            workers = {"py_executable": self._stack.enter_context(forks.server(self.home))}
-        ray.init(self.address, logging_level=logging.WARNING, runtime_env=workers)
+        ray.init(self.address, logging_level=logging.WARNING)
         self.port = free_port()
         serve.start(
             proxy_location="HeadOnly",
             http_options={"host": "127.0.0.1", "port": self.port},
             logging_config={"log_level": "WARNING", "enable_access_log": False},
         )
+        self._forks.wait()
         return self
 
     def __exit__(self, *_):
         ray.shutdown()
         self.ray.shutdown()
-        self._stack.close()
+        self._forks.close()
 
     @contextlib.contextmanager
     def deploy(self, replica=Replica, **config):
