@@ -162,5 +162,7 @@ def _is_plain(assignment: Assignment) -> bool:
     task = assignment.task
     if not isinstance(task, Generation):
         return not task.top_logprobs
-    wants_more = task.sampling.top_logprobs or task.sampling.mask or task.sampling.routed_experts
-    return not (wants_more or assignment.decoder or (assignment.rules and assignment.rules.stop))
+    sampling = task.sampling
+    wants_more = sampling.top_logprobs or sampling.mask or sampling.routed_experts
+    is_decoded = assignment.decoder or sampling.clarifier is not None
+    return not (wants_more or is_decoded or (assignment.rules and assignment.rules.stop))
