@@ -15,7 +15,6 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.server import Server
 from benchmarks.workload import Batch, Complete, Request, adapted_model
-from deployments.backends.pytorch.cpu.library import has_bfloat16
 from graphs.local import free_port
 from rollgraph.process.children import stop_family
 
@@ -23,15 +22,15 @@ SLOTS, CACHE_TOKENS = 64, 32_768
 
 
 @contextlib.contextmanager
-def serve(tree: Path, source: str, *flags: str) -> Iterator[Server]:
-    """With the adapter, in the 16-bit type that this CPU runs faster."""
+def serve(tree: Path, source: str) -> Iterator[Server]:
+    """With the adapter, in bfloat16: float16 is slower, even on a CPU with no bfloat16."""
     with tempfile.TemporaryDirectory() as folder:
         home, port = Path(folder), free_port()
-        model, adapter = _convert(tree, source, home, "bf16" if has_bfloat16() else "f16")
+        model, adapter = _convert(tree, source, home)
         command = [tree / "build/bin/llama-server", "--model", model, "--lora", adapter]
         command += ["--host", "127.0.0.1", "--port", port, "--threads", os.cpu_count()]
         command += ["--parallel", SLOTS, "--ctx-size", CACHE_TOKENS, "--kv-unified"]
-        command += ["--cache-ram", 0, "--flash-attn", "on", *flags]
+        command += ["--cache-ram", 0, "--flash-attn", "on"]
         with (home / "log").open("wb") as log:
             process = subprocess.Popen(
                 list(map(str, command)), stdout=log, stderr=log, start_new_session=True
@@ -47,7 +46,7 @@ def serve(tree: Path, source: str, *flags: str) -> Iterator[Server]:
             stop_family(process, process.terminate)
 
 
-def _convert(tree: Path, source: str, home: Path, kind: str) -> tuple[Path, Path]:
+def _convert(tree: Path, source: str, home: Path) -> tuple[Path, Path]:
     base = snapshot_download(source, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
     adapted_model(source).save_pretrained(home / "adapter")
     model, adapter = home / "model.gguf", home / "adapter.gguf"
@@ -55,7 +54,7 @@ def _convert(tree: Path, source: str, home: Path, kind: str) -> tuple[Path, Path
         ("convert_hf_to_gguf.py", base, "--outfile", model),
         ("convert_lora_to_gguf.py", home / "adapter", "--outfile", adapter, "--base", base),
     ):
-        command = [sys.executable, tree / script, *arguments, "--outtype", kind]
+        command = [sys.executable, tree / script, *arguments, "--outtype", "bf16"]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(f"{script} failed:\n{done.stderr}")
