@@ -19,6 +19,7 @@ from deployments.ingress.responses import Json, error_body, error_response, json
 from deployments.settings import GraphSettings
 from rollgraph.errors import InvalidRequest, RollgraphError, Unavailable, UnknownVersion
 from rollgraph.process.log import get_logger
+from rollgraph.process.memory import keep_freed_memory
 from rollgraph.protocol import wire
 from rollgraph.transport.runtime import Runtime
 from rollgraph.transport.streams import Streaming
@@ -44,6 +45,7 @@ class Ingress(Streaming):
         """`digests` are of the keys in the builder's environment, which this process may lack."""
         super().__init__()
         gc.set_threshold(YOUNG_OBJECTS)
+        keep_freed_memory()  # Serve copies an upload several times on its way here.
         self._gateway = Gateway(runtime, models[0], models[1:])
         self._digests = digests | key_digests()
         keys = sorted(self._digests)

@@ -22,6 +22,7 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rollgraph.errors import RollgraphError
+from rollgraph.process.memory import keep_freed_memory
 from rollgraph.transport import private_api
 from rollgraph.transport.links import GREETING_S, Kept, Link, Ticket
 from rollgraph.transport.runtime import Remote
@@ -35,6 +36,7 @@ LOOK_SOON_S = 1.0  # the same, when no link is open
 
 
 def middlewares() -> list[Middleware]:
+    keep_freed_memory()  # Serve copies an upload several times on its way through the proxy.
     return [Middleware(private_api.around_proxy, Relay)]
 
 
