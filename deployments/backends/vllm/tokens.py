@@ -163,10 +163,11 @@ class SampleReader(Reader):
             token.note_tempered(tempered, certain=self._processed and token.logprob == 0)
 
     def _take_routes(self) -> Routes:
-        rows, rest = np.split(np.concatenate(self.routes), [self._routes_due])
-        self.routes = [rest]
+        rows: Routes = np.concatenate(self.routes)
+        taken = rows[: self._routes_due]
+        self.routes = [rows[self._routes_due :]]
         self._routes_due = 1
-        return rows
+        return taken
 
 
 def _entries_asked(sampling: SamplingParams) -> int:
