@@ -19,7 +19,7 @@ _RESERVED = frozenset(
     | {"load_format", "trust_remote_code", "hf_overrides", "return_sampling_mask"}
     | {"structured_outputs_config", "reasoning_parser", "skip_tokenizer_init"}
     | {"worker_extension_cls", "mm_processor_kwargs", "logging_config", "aux_output_config"}
-    | {"enable_mixed_moe_lora_format", "enable_moe_shared_loras", "stream_interval"}
+    | {"enable_mixed_moe_lora_format", "enable_moe_shared_loras"}
 )
 MAX_MASK_TOP_K = 2048  # vLLM keeps a larger mask only as a bitmap of the whole vocabulary.
 # With these, vLLM refuses to make sampling masks, or our extension cannot choose their rows.
