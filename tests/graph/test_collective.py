@@ -1,5 +1,6 @@
 """Atropos's /nccl routes, with a trainer in a second process that broadcasts on Gloo."""
 
+import contextlib
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import httpx
@@ -33,10 +34,12 @@ def status(graph):
 
 
 def members():
-    children = psutil.Process().children(recursive=True)
-    return [
-        p for p in children if "ray::Member" in "".join(p.as_dict(["cmdline"])["cmdline"] or [])
-    ]
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):  # It may have ended meanwhile.
+            if "ray::Member" in "".join(child.cmdline()):
+                found.append(child)
+    return found
 
 
 def assert_fails(graph, cause):

@@ -30,6 +30,7 @@ OWN_TESTS = (
     "vision_model",
     "full_model",
     "replay_routing",
+    "read_parquet(",
 )
 CLIENTS = {
     "APIServerConfig": "atroposlib.envs.server_handling.server_baseline",

@@ -9,11 +9,12 @@ from contextlib import closing
 
 import httpx
 import pytest
+from rich.console import Console
 from typer.testing import CliRunner
 
 from deployments.replica.deployment import Replica
 from rollgraph import InvalidRequest, Prompt, Span, UnknownVersion, summarize
-from rollgraph.cli import app
+from rollgraph.cli import app, common
 from rollgraph.protocol import wire
 from rollgraph.protocol.history import CallRequest, HistoryRequest
 from tests.support import memory
@@ -247,9 +248,10 @@ def test_a_file_that_is_damaged_under_the_graph_is_written_anew(own, policy):
         assert opened.execute("PRAGMA user_version").fetchone() == (1,)
 
 
-def test_the_command_prints_it(own, policy):
+def test_the_command_prints_it(own, policy, monkeypatch):
+    monkeypatch.setattr(common, "out", Console(width=200, markup=False))
     own.client.generate(["a"], n=7, policy=policy, version=0, **FIXED)
-    done = CliRunner().invoke(app, ["history", "--url", own.url], env={"COLUMNS": "200"})
+    done = CliRunner().invoke(app, ["history", "--url", own.url])
     assert done.exit_code == 0, done.output
     [row] = [line.split() for line in done.output.splitlines() if f"{policy}@0" in line]
     assert (row[4:7], row[-2:]) == (["base", "7", "6"], ["100%", "0%"])

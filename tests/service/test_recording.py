@@ -20,6 +20,7 @@ from rollgraph import InvalidRequest, Rollout, Unauthorized
 from rollgraph.cli import app
 from rollgraph.protocol import wire
 from tests.support import memory
+from tests.support.docs import BLOCKS
 from tests.support.graphs import eventually, pool
 from tests.support.history import ask, events
 from tests.support.keys import KEYS
@@ -115,6 +116,14 @@ def test_pandas_and_duckdb_open_the_folder_while_it_is_written(own, policy):
     assert read_with_both() == (22, 22)
     query = f"SELECT DISTINCT value FROM parquet_kv_metadata('{path}/*.parquet') WHERE key = ?"
     assert duckdb.execute(query, [b"rollgraph.format"]).fetchall() == [(b"1",)]
+
+
+def test_the_guides_code_reads_the_files(own, policy):
+    generate(own, policy)
+    assert own.client.rollouts(0, policy=policy)
+    [code] = [code for _, code in BLOCKS if "read_parquet(" in code]
+    exec(code, given := {"client": own.client})
+    assert policy in set(pandas.read_parquet(given["folder"])["policy"])
 
 
 def test_recorded_text_needs_the_admin_key_and_the_history_does_not(own):
