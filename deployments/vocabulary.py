@@ -46,10 +46,14 @@ class Vocabulary:
         token_id: int | None = self.tokenizer.token_to_id(text)
         return token_id if token_id in self._added else None
 
+    def markers_in(self, text: str) -> list[str]:
+        """Those that are one token each."""
+        contents = (token.content for token in self._added.values())
+        return [one for one in contents if len(one.strip()) > 2 and one in text]
+
     def _split_at_markers(self, text: str) -> tuple[str | int, ...]:
         """The text in pieces, with an id for each marker that is one token."""
-        contents = (token.content for token in self._added.values())
-        if not (markers := [one for one in contents if len(one.strip()) > 2 and one in text]):
+        if not (markers := self.markers_in(text)):
             return (text,) if text else ()
         before, marker, after = text.partition(max(markers, key=len))
         token_id = self.added_id(marker)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -39,6 +40,16 @@ def rule(options: Options) -> str | None:
     return None
 
 
+def directive(options: Options, markers_in: Callable[[str], list[str]]) -> str:
+    """The last line that a grammar with the options' `rule` needs, if it needs one.
+
+    llguidance allows only the tokenizer's own spelling of text that has no alternative. For a
+    marker that is an added token, which it then rejects. So the model must be free to spell it out.
+    """
+    text = options.regex or "\n".join(options.choice or ())
+    return '\n%llguidance {"no_forcing": true}' if text and markers_in(text) else ""
+
+
 class Cursor:
     """One sample's place in its grammar."""
 
@@ -69,7 +80,7 @@ class Grammars:
         self._tried = lru_cache(maxsize=256)(Trials(*self._tokenizer_args).run)
         self._compiled = lru_cache(maxsize=64)(self._compile)
 
-    def of(self, options: Options) -> str | None:
+    def of(self, options: Options, markers_in: Callable[[str], list[str]]) -> str | None:
         """The grammar for `options`, or `InvalidRequest` if it does not compile."""
         if (name := options.constraint) is None:
             return None
@@ -78,7 +89,7 @@ class Grammars:
         except (TypeError, ValueError) as cause:  # it holds something that is not JSON or text
             raise InvalidRequest(f"{name}: {cause!s:.500}", name) from None
         try:
-            grammar, error = self._tried(given)
+            grammar, error = self._tried(given + directive(options, markers_in))
         except OSError as cause:
             raise Unavailable(f"{name} could not be checked: {cause}") from None
         if keyword := re.search(r'Unimplemented keys: \["([^"]+)"', error):

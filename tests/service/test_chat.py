@@ -116,6 +116,14 @@ def test_a_constraint_leaves_the_thought_free(ask, qwenish):
     assert any(getattr(choice.message, "reasoning_content", None) for choice in choices)
 
 
+@pytest.mark.parametrize("thinks", [False, True])
+@pytest.mark.parametrize("constraint", [{"choice": ["a<tool_call>"]}, {"regex": "a<tool_call>"}])
+def test_a_constraint_may_hold_an_added_token(ask, qwenish, constraint, thinks):
+    close = str(qwenish.tokenizer.convert_tokens_to_ids("</think>"))
+    [choice] = ask({**constraint, "reasoning_content": thinks}, logit_bias={close: 10}).choices
+    assert (choice.message.content, choice.finish_reason) == ("a<tool_call>", "stop")
+
+
 @pytest.mark.parametrize("format", ["qwen", "llama", "deepseek_v3", "deepseek_v31"])
 def test_a_required_call_is_made_in_the_format_that_is_named(ask, qwenish, format):
     last = qwenish.tokenizer.convert_tokens_to_ids(FORMATS["deepseek_v3"].around[1])

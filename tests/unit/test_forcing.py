@@ -100,8 +100,9 @@ def test_a_thought_comes_before_a_constrained_answer(follower):
 
 def test_a_set_is_refused_by_its_keyword(tiny, follower):
     schema = pydantic.create_model("Tagged", tags=set[str]).model_json_schema()
+    grammars = Grammars(describe("tiny", tiny.source, None, None))
     with pytest.raises(InvalidRequest, match=r"^json_schema: .* keyword uniqueItems .* use a list"):
-        Grammars(describe("tiny", tiny.source, None, None)).of(Options(json_schema=schema))
+        grammars.of(Options(json_schema=schema), follower.vocabulary.markers_in)
     with pytest.raises(InvalidRequest, match=r"^tools: .* keyword uniqueItems"):
         follower.calls("gemma4", {"run": schema})
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from deployments.backends.grammar import rule
+from deployments.backends.grammar import directive, rule
 from deployments.ingress.common.reasoning import plan_reasoning
 from deployments.ingress.gateway import Gateway
 from deployments.ingress.responses import Json
@@ -79,7 +79,8 @@ async def plan_reply(
     thought_to: ThoughtTo = "reasoning" if reasoning.apart else "content"
     if answer:
         before = grammar.thought(thought, freedom, bool(forced)) if freedom else ""
-        changes = dict.fromkeys(CONSTRAINTS) | {"grammar": grammar.text(f"{before} {answer}")}
+        text = grammar.text(f"{before} {answer}") + directive(options, served.vocabulary.markers_in)
+        changes = dict.fromkeys(CONSTRAINTS) | {"grammar": text}
         thought_to = "nowhere" if freedom == "ended" else thought_to
     if _has_special_markers(served.vocabulary, format, thought):
         changes["skip_special_tokens"] = False

@@ -222,7 +222,7 @@ class Admission:
         return SamplingParams(
             max_tokens=max_tokens,
             end_token_ids=stops if options.ignore_eos else ends,
-            grammar=self._grammars.of(options),
+            grammar=self._grammars.of(options, self.prompts.vocabulary.markers_in),
             min_tokens=min(options.min_tokens, max_tokens),
             early_token_ids=ends if options.min_tokens else frozenset(),
             logit_bias=options.logit_bias,
