@@ -44,7 +44,9 @@ class Lane(ctypes.Structure):
 def split(step: Step, queries: Array, kv_heads: int, threads: int) -> list[Lane]:
     """Two lanes if each of many chunks has one token, and else one.
 
-    Only a longer chunk writes keys that another reads in the same step.
+    A lane must not read keys that the other writes in this step. Sequences share such keys only
+    through the prefix cache, which takes them from prefills, in whole blocks. So the chunk that
+    writes them is longer than one token, or it has used up the step's budget and is the last.
     """
     count = len(step.chunks)
     decodes_many = threads > 1 and len(queries) == count >= ROWS_FOR_A_THREAD * threads
