@@ -27,6 +27,7 @@ TITLES = {
     "c": "agents",
     "d": "separate requests",
     "e": "long rollouts",
+    "f": "reasoning",
 }
 
 Rates = dict[str, dict[str, list[float]]]  # by workload, then by peer
@@ -133,12 +134,13 @@ def main() -> None:
         "a": workload.equal_lengths,
         "c": workload.agents,
         "d": workload.separate_requests,
-        "e": workload.reasoning,
+        "e": partial(workload.few_long, 512),
+        "f": partial(workload.few_long, 1024),
     }
     if args.prompts:
         known["b"] = workload.grpo_step(args.prompts)
     if not args.workloads or set(args.workloads) - known.keys():
-        parser.error("--workloads takes letters from a to e, and b needs --prompts")
+        parser.error("--workloads takes letters from a to f, and b needs --prompts")
     rates = measure({name: known[name] for name in args.workloads}, args)
     print_table(rates)
     plot(rates, args.plot)

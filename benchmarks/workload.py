@@ -68,9 +68,9 @@ async def equal_lengths(complete: Complete, rng: random.Random) -> int:
     return sum(map(len, await complete(Request(prompts, 8, 64))))
 
 
-async def reasoning(complete: Complete, rng: random.Random) -> int:
+async def few_long(max_tokens: int, complete: Complete, rng: random.Random) -> int:
     prompts = [random_ids(rng, 150) for _ in range(2)]
-    return sum(map(len, await complete(Request(prompts, 8, 1024))))
+    return sum(map(len, await complete(Request(prompts, 8, max_tokens))))
 
 
 def grpo_step(file: Path, groups: int = 32, n: int = 8) -> Workload:
