@@ -28,8 +28,12 @@ pytest.register_assert_rewrite("tests.support")
 os.environ["PYTHONPATH"] = str(Path(__file__).parent.parent)  # workers import tests.support
 
 with imports.for_good():
+    from deployments.backends.pytorch.device import return_freed_memory
     from rollgraph.client.call import Call
     from tests.support import engines, families, graphs, memory, models, trainers
+
+# Their graphs have three engines or a real model. Two at once would fill a machine's 24 GB.
+LARGE_GRAPHS = ("test_mixed_graph", "test_real_images", "test_real_model")
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups, and before `-m` reads the marks
@@ -44,7 +48,8 @@ def pytest_collection_modifyitems(items):
     items.sort(key=stage)
     for item in items:
         mixed, graph, _ = stage(item)
-        group = "mixed" if mixed else "graph" if graph else item.path.stem
+        is_large = mixed or item.path.stem in LARGE_GRAPHS
+        group = "large" if is_large else "graph" if graph else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
         if mixed or item.path.parent.name == "protocols":
             item.add_marker(pytest.mark.extended)
@@ -91,6 +96,7 @@ def smol():
 
 @pytest.fixture(scope="session")
 def cluster():
+    return_freed_memory()  # The engines' tests have left gigabytes of it.
     with graphs.Cluster(HOME) as cluster:
         yield cluster
 
