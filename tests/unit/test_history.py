@@ -11,6 +11,7 @@ from unittest import mock
 
 import pyarrow.parquet as pq
 import pytest
+import uvloop
 
 from deployments.config import load
 from deployments.router.fleet.pools import Pool
@@ -99,7 +100,8 @@ def test_aborted_and_failed_rollouts_do_not_shorten_the_mean():
     assert (stats.rollouts, stats.cut_off, stats.aborted, stats.failed) == (5, 1, 2, 1)
 
 
-def test_saves_come_at_once_and_then_at_a_pace_and_never_unasked():
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "Serve's loop"])
+def test_saves_come_at_once_and_then_at_a_pace_and_never_unasked(run):
     async def saves_after(asks):
         async def save():
             saves.append(None)
@@ -109,12 +111,13 @@ def test_saves_come_at_once_and_then_at_a_pace_and_never_unasked():
         task = asyncio.create_task(paced.run())
         for _ in range(asks):
             paced.soon()
+            paced.within(60)
             for _ in range(20):
                 await asyncio.sleep(0)
         task.cancel()
         return len(saves)
 
-    assert [asyncio.run(saves_after(asks)) for asks in (0, 2, 50)] == [0, 2, saver.BURST]
+    assert [run(saves_after(asks)) for asks in (0, 2, 50)] == [0, 2, saver.BURST]
 
 
 def test_a_pool_tells_when_it_asks_for_more_replicas(tmp_path):

@@ -21,7 +21,8 @@ class Saver:
         self._save = save
         self._every_s = every_s
         self._allowed_at = -math.inf
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.Handle | None = None
+        self._timer_at = math.inf  # uvloop's handles do not all know their time.
         self._due = asyncio.Event()
         self._saving = asyncio.Lock()
 
@@ -32,11 +33,12 @@ class Saver:
     def within(self, seconds: float) -> None:
         loop = asyncio.get_running_loop()
         at = loop.time() + seconds
-        if self._due.is_set() or (self._timer and self._timer.when() <= at):
+        if self._due.is_set() or (self._timer and self._timer_at <= at):
             return
         if self._timer:
             self._timer.cancel()
         self._timer = loop.call_at(at, self._due.set)
+        self._timer_at = at
 
     async def run(self) -> None:
         while True:
