@@ -103,10 +103,7 @@ class WeightSync:
         """Whether every replica has obeyed the last `sleep` or `wake`, or has failed to wake."""
         if self._scheduler.gate.asleep:
             return all(isinstance(replica.weights, Asleep) for replica in self._ready())
-        return not any(
-            isinstance(replica.weights, Asleep) and replica.failed_base is None
-            for replica in self._ready()
-        )
+        return not any(map(_is_waking, self._ready()))
 
     def _can_load(self, replica: ReplicaState, base: Base) -> bool:
         """Weights that are a trainer's too are always the default policy's latest."""
@@ -183,6 +180,13 @@ def _has_obeyed(replica: ReplicaState, command: Load | Sleep) -> bool:
     if isinstance(command, Sleep):
         return isinstance(replica.weights, Asleep)
     return replica.base == command.base
+
+
+def _is_waking(replica: ReplicaState) -> bool:
+    """A report can show the loaded weights before it acknowledges them. Work waits for both."""
+    if isinstance(replica.weights, Asleep):
+        return replica.failed_base is None
+    return isinstance(replica.changing, Load) and replica.base == replica.changing.base
 
 
 def _serves(replica: ReplicaState, need: Need) -> bool:
