@@ -191,7 +191,7 @@ def main(home: Path, replicas: int, paths: list[str], rounds: int) -> None:
 if __name__ == "__main__":
     usual = ["handle", "http", "openai"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replicas", type=int, default=4)
+    parser.add_argument("--replicas", type=int, default=2)
     parser.add_argument("--paths", nargs="+", choices=[*usual, "streamed"], default=usual)
     parser.add_argument("--rounds", type=int, default=1, help="each path takes 35 s a round")
     args = parser.parse_args()
