@@ -47,6 +47,8 @@ def directive(options: Options, markers_in: Callable[[str], list[str]]) -> str:
     marker that is an added token, which it then rejects. So the model must be free to spell it out.
     """
     text = options.regex or "\n".join(options.choice or ())
+    if options.json_schema:
+        text = json.dumps(options.json_schema, ensure_ascii=False)
     return '\n%llguidance {"no_forcing": true}' if text and markers_in(text) else ""
 
 

@@ -117,11 +117,18 @@ def test_a_constraint_leaves_the_thought_free(ask, qwenish):
 
 
 @pytest.mark.parametrize("thinks", [False, True])
-@pytest.mark.parametrize("constraint", [{"choice": ["a<tool_call>"]}, {"regex": "a<tool_call>"}])
-def test_a_constraint_may_hold_an_added_token(ask, qwenish, constraint, thinks):
+@pytest.mark.parametrize(
+    ("constraint", "text"),
+    [
+        ({"choice": ["a<tool_call>"]}, "a<tool_call>"),
+        ({"regex": "a<tool_call>"}, "a<tool_call>"),
+        ({"json_schema": {"const": "a<tool_call>"}}, '"a<tool_call>"'),
+    ],
+)
+def test_a_constraint_may_hold_an_added_token(ask, qwenish, constraint, text, thinks):
     close = str(qwenish.tokenizer.convert_tokens_to_ids("</think>"))
     [choice] = ask({**constraint, "reasoning_content": thinks}, logit_bias={close: 10}).choices
-    assert (choice.message.content, choice.finish_reason) == ("a<tool_call>", "stop")
+    assert (choice.message.content, choice.finish_reason) == (text, "stop")
 
 
 @pytest.mark.parametrize("format", ["qwen", "llama", "deepseek_v3", "deepseek_v31"])
