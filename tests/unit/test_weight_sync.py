@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from deployments.protocol import Ack, Serving
+from deployments.protocol import Ack, Asleep, Serving
 from deployments.router.fleet import weight_sync
 from deployments.router.fleet.weight_sync import WeightSync
 from deployments.router.scheduling.scheduler import Scheduler
@@ -110,3 +110,20 @@ async def test_idle_replicas_join_a_backlog_and_go_back_later():
     for _ in range(60):
         world.tick()
     assert [one.replica.base for one in world.replicas] == [CONFIGURED] * 3
+
+
+async def test_a_replica_is_awake_only_once_it_has_acknowledged_its_load():
+    run = Simulation(1)
+    state = run.replicas[0].replica
+
+    def report(weights, acks):
+        info = SimpleNamespace(weights=weights, bridge_file=None)
+        run.sync.note(state, SimpleNamespace(info=info, progress=[], acks=acks), run.now)
+
+    report(Asleep(CONFIGURED), {})
+    run.sync.plan(run.now)
+    [load_id] = state.commands.acknowledged
+    report(Serving(CONFIGURED), {})
+    assert not run.sync.settled()
+    report(Serving(CONFIGURED), {load_id: Ack()})
+    assert run.sync.settled()
