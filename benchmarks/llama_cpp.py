@@ -6,17 +6,15 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import httpx
 from huggingface_hub import snapshot_download
 
-from benchmarks.server import Server
+from benchmarks.server import Server, launched
 from benchmarks.workload import Batch, Complete, Request, adapted_model
 from graphs.local import free_port
-from rollgraph.process.children import stop_family
 
 SLOTS, CACHE_TOKENS = 64, 32_768
 
@@ -27,23 +25,13 @@ def serve(tree: Path, source: str) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as folder:
         home, port = Path(folder), free_port()
         model, adapter = _convert(tree, source, home)
-        command = [tree / "build/bin/llama-server", "--model", model, "--lora", adapter]
+        command = [tree.resolve() / "build/bin/llama-server", "--model", model, "--lora", adapter]
         command += ["--host", "127.0.0.1", "--port", port, "--threads", os.cpu_count()]
         command += ["--parallel", SLOTS, "--ctx-size", CACHE_TOKENS, "--kv-unified"]
         command += ["--cache-ram", 0, "--flash-attn", "on"]
-        with (home / "log").open("wb") as log:
-            process = subprocess.Popen(
-                list(map(str, command)), stdout=log, stderr=log, start_new_session=True
-            )
-        try:
-            server = Server(f"http://127.0.0.1:{port}", home, dict(os.environ), process)
-            while "listening on" not in server.log():
-                if process.poll() is not None:
-                    raise RuntimeError(f"llama-server ended:\n{server.log()}")
-                time.sleep(0.5)
+        with launched(command, home, dict(os.environ), port) as server:
+            server.wait_for("listening on")
             yield server
-        finally:
-            stop_family(process, process.terminate)
 
 
 def _convert(tree: Path, source: str, home: Path) -> tuple[Path, Path]:

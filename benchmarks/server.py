@@ -33,6 +33,13 @@ class Server:
     def log(self) -> str:
         return (self.home / "log").read_text(errors="replace")
 
+    def wait_for(self, words: str) -> None:
+        """Until the log has them."""
+        while words not in self.log():
+            if self.process.poll() is not None:
+                raise RuntimeError(f"the server ended:\n{self.log()}")
+            time.sleep(0.05)
+
     def memory_gb(self) -> float:
         """Summed PSS of every process, which counts shared pages such as the object store once."""
         total = 0
@@ -59,6 +66,26 @@ class Server:
 
 
 @contextlib.contextmanager
+def launched(command: list[Any], home: Path, env: dict[str, str], port: int) -> Iterator[Server]:
+    """Runs a server in `home`, and stops it with Ctrl-C."""
+    with (home / "log").open("wb") as log:
+        process = subprocess.Popen(
+            list(map(str, command)),
+            cwd=home,
+            env=env,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,  # A frozen process is hung up on when its group's shell exits.
+            # A shell that runs us in the background makes its children ignore Ctrl-C.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+    try:
+        yield Server(f"http://127.0.0.1:{port}", home, env, process)
+    finally:
+        stop_family(process, lambda: process.send_signal(signal.SIGINT))
+
+
+@contextlib.contextmanager
 def serve_run(
     http_options: dict[str, Any] | None = None, checkout: Path = ROOT, **args: Any
 ) -> Iterator[Server]:
@@ -71,21 +98,8 @@ def serve_run(
         env = {**os.environ, **private_env(home), "RAY_TMPDIR": folder, "PYTHONPATH": str(checkout)}
         env.pop("RAY_ADDRESS", None)
         command = [str(Path(sys.executable).with_name("serve")), "run", "serve_config.yaml"]
-        with (home / "log").open("wb") as log:
-            process = subprocess.Popen(
-                command,
-                cwd=home,
-                env=env,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                # A shell that runs us in the background makes its children ignore Ctrl-C.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-            )
-        try:
-            yield Server(f"http://127.0.0.1:{port}", home, env, process)
-        finally:
-            stop_family(process, lambda: process.send_signal(signal.SIGINT))
+        with launched(command, home, env, port) as server:
+            yield server
 
 
 @contextlib.contextmanager
@@ -102,21 +116,10 @@ def vllm_serve(model: str, *flags: str, env: dict[str, str] | None = None) -> It
         home = Path(folder)
         env = {**os.environ, **private_env(home), "PYTHONPATH": str(ROOT), **(env or {})}
         env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
-        with (home / "log").open("wb") as log:
-            # A session of its own: a frozen process is hung up on when its group's shell exits.
-            process = subprocess.Popen(
-                command, env=env, stdout=log, stderr=log, start_new_session=True
-            )
-        try:
-            server = Server(f"http://127.0.0.1:{port}", home, env, process)
-            while "Application startup complete" not in server.log():
-                if process.poll() is not None:
-                    raise RuntimeError(f"vllm serve ended:\n{server.log()}")
-                time.sleep(0.5)
+        with launched(command, home, env, port) as server:
+            server.wait_for("Application startup complete")
             _compile_sampler(server, model)
             yield server
-        finally:
-            stop_family(process, process.terminate)
 
 
 def _compile_sampler(server: Server, model: str) -> None:

@@ -9,9 +9,7 @@ warm, so start each checkout once beforehand, or pass --warm-up.
 import argparse
 import contextlib
 import os
-import signal
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -23,9 +21,9 @@ from pathlib import Path
 import psutil
 import yaml
 
-from benchmarks.server import ROOT
+from benchmarks.server import ROOT, launched
 from graphs.local import free_port, private_env
-from rollgraph.process.children import family, stop_family, temp_root
+from rollgraph.process.children import family, temp_root
 
 SETTLE_S = 3.0  # between ready and the start of the idle time
 
@@ -68,25 +66,10 @@ def _started(checkout: Path, command: str) -> Iterator[int]:
             (home / "serve_config.yaml").write_text(yaml.safe_dump(config))
             arguments.append("serve_config.yaml")
             env |= private_env(home) | {"RAY_TMPDIR": folder}
-        with (home / "log").open("wb") as log:
-            process = subprocess.Popen(
-                [Path(sys.executable).with_name(program), *arguments],
-                cwd=home,
-                env=env,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                # A shell that runs us in the background makes its children ignore Ctrl-C.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-            )
-        try:
-            while " is ready at " not in (said := (home / "log").read_text(errors="replace")):
-                if process.poll() is not None:
-                    raise RuntimeError(f"`{command}` ended:\n{said}")
-                time.sleep(0.05)
-            yield process.pid
-        finally:
-            stop_family(process, lambda: process.send_signal(signal.SIGINT))
+        words = [Path(sys.executable).with_name(program), *arguments]
+        with launched(words, home, env, port) as server:
+            server.wait_for(" is ready at ")
+            yield server.process.pid
 
 
 def _cpu_s(pid: int) -> Counter[str]:
