@@ -45,7 +45,7 @@ def engine_arguments(spec: EngineSpec, options: Options) -> dict[str, Any]:
         **options.model_dump(),
         **_for_experts(spec.model, capabilities),
         "max_lora_rank": capabilities.max_rank,
-        "worker_extension_cls": "deployments.backends.vllm.private_api.Extension",
+        "worker_extension_cls": "deployments.backends.vllm.private_api.worker.Extension",
         "max_logprobs": options.max_logprobs + 1,  # The extension takes one entry.
     }
     return arguments

@@ -16,7 +16,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from deployments.backends import proof
 from deployments.backends.base import EngineSpec, Result
-from deployments.backends.vllm import private_api
+from deployments.backends.vllm.private_api import outputs, worker
 from rollgraph.protocol.options import UnknownKey
 from weights.model.info import SetupError
 
@@ -38,7 +38,7 @@ class ErrorLog:
         usual = LoggingConfig()
         if usual.pylogging_config_file or not usual.configure_logging:
             return usual  # The environment has asked for other logging.
-        settings = copy.deepcopy(private_api.DEFAULT_LOGGING_CONFIG)
+        settings = copy.deepcopy(outputs.DEFAULT_LOGGING_CONFIG)
         settings["handlers"]["errors"] = {
             "class": "logging.FileHandler",
             "filename": str(self._file),
@@ -79,7 +79,7 @@ async def start(
     spec: EngineSpec,
     log: ErrorLog,
     stats: dict[str, int],
-    readers: Mapping[str, private_api.Reader],
+    readers: Mapping[str, outputs.Reader],
     deliver: Callable[[list[Result]], None],
 ) -> Any:
     """vLLM's engine with our extensions. It will keep `stats` current, and feed `readers`."""
@@ -87,14 +87,14 @@ async def start(
         "structured_outputs_config": StructuredOutputsConfig(backend="guidance"),  # as on torch
         "logging_config": log.logging_config(),
     }
-    lent_routing = arguments["enable_return_routed_experts"] and private_api.lacks_routing()
+    lent_routing = arguments["enable_return_routed_experts"] and worker.lacks_routing()
     if lent_routing:
-        ours |= private_api.LENT_ROUTING
+        ours |= worker.LENT_ROUTING
     try:
         llm = AsyncLLM.from_engine_args(
             AsyncEngineArgs(**arguments | ours),
             usage_context=UsageContext.OPENAI_API_SERVER,  # for the batch sizes of `vllm serve`
-            stat_loggers=[private_api.logger_into(stats)],
+            stat_loggers=[outputs.logger_into(stats)],
         )
     except ValueError as error:
         raise proof.refusal("vllm", spec.model, f"vLLM refused its arguments: {error}") from error
@@ -106,12 +106,12 @@ async def start(
     try:
         # This must come before the first `await`, at which vLLM begins to wait for a message.
         counts = not arguments["disable_log_stats"] or bool(arguments.get("otlp_traces_endpoint"))
-        private_api.tap_outputs(llm, readers, deliver, vllm_counts_tokens=counts)
+        outputs.tap_outputs(llm, readers, deliver, vllm_counts_tokens=counts)
         await llm.collective_rpc("report_tempered_logprobs")
         await llm.collective_rpc("follow_transformers")
         if arguments["return_sampling_mask"]:
             await llm.collective_rpc("mask_on_request")
-            private_api.admit_requests_without_masks(llm)
+            outputs.admit_requests_without_masks(llm)
         if lent_routing:
             await llm.collective_rpc("record_routing")
         if not spec.gpus:

@@ -18,7 +18,8 @@ from deployments.backends.base import (
     Scoring,
     Token,
 )
-from deployments.backends.vllm.private_api import TEMPERED, WANTS_MASK, Routes, Table
+from deployments.backends.vllm.private_api.outputs import Routes, Table
+from deployments.backends.vllm.private_api.worker import TEMPERED, WANTS_MASK
 
 
 def sampling_params(task: Generation, sample: Sample) -> VllmSamplingParams:
@@ -60,7 +61,7 @@ def _seed(seed: int, offset: int) -> int:
 
 
 class Reader:
-    """Owns how far one request has come. See `private_api.Reader`."""
+    """Owns how far one request has come. See `outputs.Reader`."""
 
     def __init__(self, id: int, prompt_length: int, stats: dict[str, int]) -> None:
         self.routes: list[Routes] = []

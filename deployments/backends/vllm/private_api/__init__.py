@@ -1,0 +1,1 @@
+"""What we use of vLLM beyond its public API."""
