@@ -43,6 +43,13 @@ struct Parts {
   long rows(long part) const { return size + (part < larger); }
 };
 
+// A step's results outgrow the cache, and an adapter's product reads them back at once.
+inline void prefetch_for_writing(Rows y, long rows) {
+  for (long row = 0; row < rows; row++) {
+    for (long i = 0; i < PANEL; i += CACHE_LINE / 4) __builtin_prefetch(y.from(row).data + i, 1);
+  }
+}
+
 // One panel of y = x m + bias, or of y += x m.
 inline void multiply(const Matrix& m, long panel, Rows x, long rows, Rows y, bool adds) {
   long skipped = m.spans[2 * panel], depth = m.spans[2 * panel + 1] - skipped;
@@ -54,6 +61,7 @@ inline void multiply(const Matrix& m, long panel, Rows x, long rows, Rows y, boo
   const char *w = m.start(panel), *next = m.start(std::min(panel + 1, m.panels() - 1));
   for (long i = 0; i < tiles.count; i++, next += depth * pace) {
     long row = tiles.first(i);
+    if (!adds) prefetch_for_writing(y.from(row), tiles.rows(i));
     as_type(m.narrow, [&](auto type) {
       as_constant<ROWS>(tiles.rows(i), [&](auto R) {
         tile<R, 2>({x.from(row).data, x.stride}, (const decltype(type)*)w, depth, start.from(row),

@@ -138,6 +138,7 @@ inline void tile(Rows x, const W* w, long depth, Rows start, Rows y, Between bet
   for (long i = 0; i < R * V; i++) {
     sums[i / V][i % V] = start.data ? load(start.from(i / V).data + i % V * LANES) : Vec{};
   }
+#pragma GCC unroll 4
   for (long k = 0; k < depth; k++, w += V * LANES) {
     between(k);
     Vec weights[V];
