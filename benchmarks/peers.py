@@ -160,7 +160,7 @@ def vllm_alone(source: str) -> Iterator[Complete]:
 
     async def start() -> Any:
         llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments))
-        await llm.collective_rpc("skip_compilation")  # as a pool does
+        await llm.collective_rpc("tune_for_cpu")  # as a pool does
         return llm
 
     async def group(prompt: list[int], request: Request) -> Batch:

@@ -115,7 +115,7 @@ async def start(
         if lent_routing:
             await llm.collective_rpc("record_routing")
         if not spec.gpus:
-            await llm.collective_rpc("skip_compilation")
+            await llm.collective_rpc("tune_for_cpu")
     except Exception:
         llm.shutdown()
         raise

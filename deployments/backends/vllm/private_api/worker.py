@@ -17,7 +17,9 @@ from torch import Tensor
 from vllm.platforms import current_platform
 
 from deployments.backends.substitutes import substitutes
+from deployments.backends.vllm.private_api import cpu_lora
 from deployments.backends.vllm.private_api.loading import Loading
+from rollgraph.process.memory import keep_freed_memory
 
 TEMPERED = -1
 WANTS_MASK = "rollgraph_mask"  # a key of a request's `extra_args`
@@ -104,9 +106,11 @@ class Extension(Loading):
 
         sampler.add_request, runner.sample = note_and_add, sample_with_masks
 
-    def skip_compilation(self) -> None:
-        """On the CPU, the sampler's few small functions would take a minute or two to compile."""
+    def tune_for_cpu(self) -> None:
+        # The sampler's few small functions would take a minute or two to compile.
         torch.compiler.set_stance("force_eager")
+        cpu_lora.install()
+        keep_freed_memory()
 
     def record_routing(self) -> None:
         """Make the calls to vLLM's recorder of routed experts that its GPU runner makes."""
