@@ -1,5 +1,8 @@
 """How long a prompt's rollouts are likely to be, from those of it that have ended."""
 
+import itertools
+from collections.abc import Iterable
+from operator import attrgetter
 from typing import NamedTuple
 
 from cachetools import FIFOCache
@@ -48,13 +51,18 @@ class LengthPredictor:
         probed = len(request.samples[0].rollout.token_ids)  # and the probe is still going
         return min(worst, (self._overall.length or worst / 4) + probed * OUTLIVING)
 
-    def left(self, sample: SampleState, caution: float = 0) -> float:
-        """The tokens that a sample may yet sample. `caution` widens the forecast."""
-        request, done = sample.request, len(sample.rollout.token_ids)
-        # The fewer of its siblings have ended, the further off the group's typical length is.
-        going = request.unfinished / len(request.samples) if len(request.samples) > 1 else 0
-        forecast = max(self.expected(request), done * (OUTLIVING + (2 - OUTLIVING) * going))
-        return max(0, min(forecast * (1 + caution), _budget(request)) - done)
+    def left(self, samples: Iterable[SampleState], caution: float = 0) -> dict[SampleState, float]:
+        """The tokens that each sample may yet sample. `caution` widens the forecast."""
+        left = {}
+        for request, siblings in itertools.groupby(samples, attrgetter("request")):
+            # The fewer of its samples have ended, the further off the group's typical length is.
+            going = request.unfinished / len(request.samples) if len(request.samples) > 1 else 0
+            growth = (OUTLIVING + (2 - OUTLIVING) * going) * (1 + caution)
+            expected, budget = self.expected(request) * (1 + caution), _budget(request)
+            for sample in siblings:
+                done = len(sample.rollout.token_ids)
+                left[sample] = max(0, min(max(expected, done * growth), budget) - done)
+        return left
 
     def _known(self, request: Request) -> float | None:
         if not _can_end_early(request):

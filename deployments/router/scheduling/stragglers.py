@@ -105,17 +105,18 @@ class Stragglers:
         left: dict[SampleState, float] = {}
         outlooks: dict[str, _Outlook] = {}
         for replica, pace in paces.items():
-            own = {sample: lengths.left(sample, CAUTION) for sample in replica.samples.values()}
+            own = lengths.left(replica.samples.values(), CAUTION)
             longest = max(own.values(), default=0)
             outlooks[replica.connection_id] = _Outlook(replica, pace, len(own), longest)
             left |= own
         # No move can end the step before all the work is done, or before the longest rollout is.
-        tokens = sum(map(lengths.left, left))
+        tokens = sum(lengths.left(left).values())
         tokens += sum(lengths.expected(request) * len(request.waiting) for request in queue)
         tokens_per_s = sum(one.capacity / pace.at(one.capacity) for one, pace in paces.items())
-        quickest_step_s = min(outlook.step_s() for outlook in outlooks.values())
-        soonest_s = max(tokens / tokens_per_s, max(left.values(), default=0) * quickest_step_s)
-        ends = {sample: left[sample] * outlooks[sample.connection_id].step_s() for sample in left}
+        step_s = {id: outlook.step_s() for id, outlook in outlooks.items()}
+        longest_s = max(left.values(), default=0) * min(step_s.values())
+        soonest_s = max(tokens / tokens_per_s, longest_s)
+        ends = {sample: left[sample] * step_s[sample.connection_id] for sample in left}
         late = [sample for sample, end_s in ends.items() if end_s > soonest_s and _may_move(sample)]
         late.sort(key=ends.__getitem__, reverse=True)
         self._move({sample: left[sample] for sample in late}, outlooks)
