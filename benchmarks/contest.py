@@ -17,7 +17,7 @@ from typing import Any
 import httpx
 
 from benchmarks.peers import CACHE_GB, MAX_SEQUENCES
-from benchmarks.server import ROOT, Server, serve_run, vllm_serve
+from benchmarks.server import ROOT, Server, rollgraph_serve, serve_run, vllm_serve
 from benchmarks.workload import (
     DTYPE_NAME,
     MODEL,
@@ -26,6 +26,7 @@ from benchmarks.workload import (
     adapted_model,
     warm_up,
 )
+from deployments.backends.pytorch.cpu import library
 from graphs.local import private_env
 
 Measure = Callable[[Workload, int], tuple[int, float]]
@@ -34,13 +35,18 @@ Measure = Callable[[Workload, int], tuple[int, float]]
 CORES = os.cpu_count() or 1
 ADAPTER = "adapter"  # its name on vLLM
 # It runs in the graph's own checkout, since the client's messages change between commits.
-_PUBLISH = """
-import sys, time, rollgraph
-from benchmarks.workload import adapted_model
+# The peers take their caches' pages at their start, and the torch engine at their first use. So its
+# cache is filled once, as the first step of a training run fills it.
+_PREPARE = """
+import random, sys, time, rollgraph
+from benchmarks.workload import adapted_model, random_ids
 with rollgraph.connect(sys.argv[1]) as client:
     client.publish(adapted_model(sys.argv[3]))
     while sum(r["state"] == "ready" for r in client.status()["replicas"]) < int(sys.argv[2]):
         time.sleep(0.5)
+    replicas = [r for r in client.status()["replicas"] if r["backend"] == "torch"]
+    if count := sum(r["stats"]["cache_tokens"] for r in replicas) // 128:
+        client.generate([random_ids(random.Random(), 128) for _ in range(count)], max_tokens=1)
 """
 
 
@@ -57,21 +63,30 @@ def graph(
 ) -> Iterator[Server]:
     """With the adapter published. By default its pool is that of the config that ships."""
     pool: dict[str, Any] = {"backend": backend, "num_gpus": 0, "replicas": replicas}
-    if backend == "torch" and replicas > 1:
-        pool |= {
-            "max_sequences": MAX_SEQUENCES // replicas,
-            "engine": {"cache_gb": CACHE_GB / replicas},
-        }
     with serve_run(checkout=checkout, model=source, dtype=DTYPE_NAME, pools=[pool]) as server:
-        command = [sys.executable, "-c", _PUBLISH, server.url, str(replicas), source]
-        subprocess.run(command, cwd=checkout, env=server.env, check=True)
+        _prepare(server, replicas, source, checkout)
         yield server
 
 
 @contextlib.contextmanager
+def private_graph(backend: str, source: str) -> Iterator[Server]:
+    """The same under `rollgraph serve`, whose Ray takes less CPU."""
+    with rollgraph_serve(source, f"--backend={backend}", f"--dtype={DTYPE_NAME}") as server:
+        server.wait_for(" is ready at ")
+        _prepare(server, 1, source, ROOT)
+        yield server
+
+
+def _prepare(server: Server, replicas: int, source: str, checkout: Path) -> None:
+    command = [sys.executable, "-c", _PREPARE, server.url, str(replicas), source]
+    subprocess.run(command, cwd=checkout, env=server.env, check=True)
+
+
+@contextlib.contextmanager
 def tuned_vllm(source: str = MODEL) -> Iterator[Server]:
-    """With the adapter loaded, our allocator settings, and a faster LoRA than its own."""
-    flags = [f"--dtype={DTYPE_NAME}", f"--max-num-seqs={MAX_SEQUENCES}", "--max-lora-rank=16"]
+    """With the adapter loaded, the CPU's faster type, and a pool's allocator settings and LoRA."""
+    dtype = "bfloat16" if library.has_bfloat16() else "float32"
+    flags = [f"--dtype={dtype}", f"--max-num-seqs={MAX_SEQUENCES}", "--max-lora-rank=16"]
     flags += [f"--kv-cache-memory-bytes={CACHE_GB << 30}", "--max-num-batched-tokens=8192"]
     flags += ["--worker-extension-cls=benchmarks.fast_cpu_lora.Extension"]
     flags += ["--generation-config=vllm", "--disable-log-stats", "--disable-uvicorn-access-log"]

@@ -1,4 +1,4 @@
-"""`serve run serve_config.yaml` and `vllm serve` as a user runs them, but private."""
+"""`serve run`, `rollgraph serve` and `vllm serve` as a user runs them, but private."""
 
 import contextlib
 import os
@@ -99,6 +99,18 @@ def serve_run(
         env.pop("RAY_ADDRESS", None)
         command = [str(Path(sys.executable).with_name("serve")), "run", "serve_config.yaml"]
         with launched(command, home, env, port) as server:
+            yield server
+
+
+@contextlib.contextmanager
+def rollgraph_serve(*arguments: str, checkout: Path = ROOT) -> Iterator[Server]:
+    """`rollgraph serve`, which makes a private cluster by itself."""
+    with tempfile.TemporaryDirectory(prefix="rg", dir=temp_root()) as folder:
+        env, port = {**os.environ, "PYTHONPATH": str(checkout)}, free_port()
+        env.pop("RAY_ADDRESS", None)
+        program = Path(sys.executable).with_name("rollgraph")
+        command = [program, "serve", *arguments, f"--port={port}"]
+        with launched(command, Path(folder), env, port) as server:
             yield server
 
 

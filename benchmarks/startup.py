@@ -10,20 +10,18 @@ import argparse
 import contextlib
 import os
 import statistics
-import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import psutil
-import yaml
 
-from benchmarks.server import ROOT, launched
-from graphs.local import free_port, private_env
-from rollgraph.process.children import family, temp_root
+from benchmarks.server import ROOT, rollgraph_serve, serve_run
+from benchmarks.workload import MODEL
+from rollgraph.process.children import family
 
 SETTLE_S = 3.0  # between ready and the start of the idle time
 
@@ -52,24 +50,10 @@ def measure(checkout: Path, command: str, idle_s: float) -> Run:
 @contextlib.contextmanager
 def _started(checkout: Path, command: str) -> Iterator[int]:
     """Gives the command's pid, once it has said that the graph is ready."""
-    with tempfile.TemporaryDirectory(prefix="rg", dir=temp_root()) as folder:
-        home = Path(folder)
-        config = yaml.safe_load((checkout / "serve_config.yaml").read_text())
-        config["http_options"]["port"] = port = free_port()
-        env = {**os.environ, "PYTHONPATH": str(checkout)}
-        for name in ("RAY_ADDRESS", "PYTHONDONTWRITEBYTECODE"):
-            env.pop(name, None)
-        program, *arguments = command.split()
-        if program == "rollgraph":
-            arguments += [config["applications"][0]["args"]["model"], f"--port={port}"]
-        else:
-            (home / "serve_config.yaml").write_text(yaml.safe_dump(config))
-            arguments.append("serve_config.yaml")
-            env |= private_env(home) | {"RAY_TMPDIR": folder}
-        words = [Path(sys.executable).with_name(program), *arguments]
-        with launched(words, home, env, port) as server:
-            server.wait_for(" is ready at ")
-            yield server.process.pid
+    start = serve_run if command == "serve run" else partial(rollgraph_serve, MODEL)
+    with start(checkout=checkout) as server:
+        server.wait_for(" is ready at ")
+        yield server.process.pid
 
 
 def _cpu_s(pid: int) -> Counter[str]:
@@ -121,6 +105,7 @@ def main() -> None:
     parser.add_argument("--warm-up", action="store_true", help="start each once, unmeasured")
     parser.add_argument("--processes", action="store_true", help="print the CPU of each process")
     args = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     checkouts = {"this checkout": ROOT}
     if args.baseline:
         checkouts["baseline"] = args.baseline.resolve()

@@ -18,9 +18,10 @@ from benchmarks.workload import MODEL, Workload
 
 SETTLE_S = 3  # for a thawed server to catch up with its timers
 GRAPH, BASELINE = "the graph", "the baseline"
+PRIVATE, PER_CORE = "rollgraph serve", "a replica for each core"
 LLAMA_CPP, VLLM, TRANSFORMERS = "llama.cpp", "vllm serve", "transformers + peft"
 ENGINE, PRODUCTS = "the engine alone", "matrix products alone"
-PEERS = ("vllm", "engine", "products", "transformers")
+PEERS = ("vllm", "private", "per-core", "engine", "products", "transformers")
 TITLES = {
     "a": "short rollouts",
     "b": "a GRPO step",
@@ -53,10 +54,14 @@ def _start(
         servers[name] = stack.enter_context(server)
         runs[name] = contest.launch(stack, client, servers[name].url, *more)
 
-    graph = partial(contest.graph, args.backend, args.replicas, source=source)
+    graph = partial(contest.graph, args.backend, source=source)
     serve(GRAPH, graph(), peers.over_http, source)
     if args.baseline:
-        serve(BASELINE, graph(args.baseline.resolve()), peers.over_http, source)
+        serve(BASELINE, graph(checkout=args.baseline.resolve()), peers.over_http, source)
+    if "private" in args.peers:
+        serve(PRIVATE, contest.private_graph(args.backend, source), peers.over_http, source)
+    if "per-core" in args.peers:
+        serve(PER_CORE, graph(contest.CORES), peers.over_http, source)
     if args.llama_cpp:
         serve(LLAMA_CPP, llama_cpp.serve(args.llama_cpp, source), llama_cpp.over_http)
     if "vllm" in args.peers:
@@ -124,7 +129,6 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=["vllm"])
     parser.add_argument("--llama-cpp", type=Path, help="a built source tree, as another peer")
     parser.add_argument("--backend", choices=["torch", "vllm"], default="torch")
-    parser.add_argument("--replicas", type=int, default=1)
     parser.add_argument("--baseline", type=Path, help="another checkout, as another peer")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path, default=Path("throughput.png"))
