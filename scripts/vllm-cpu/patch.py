@@ -38,3 +38,12 @@ replace(
     '        "csrc/cpu/topk_topp_exact.cpp" "csrc/cpu/block_table.cpp"'
     ' "csrc/cpu/input_batch.cpp"\n',
 )
+
+# The kernels that use bfloat16 instructions are not built, so vLLM must not count on them.
+for path in (
+    platform,
+    "vllm/model_executor/layers/utils.py",
+    "vllm/model_executor/layers/mamba/ops/cpu/causal_conv1d.py",
+    "vllm/model_executor/layers/mamba/ops/cpu/gdn_attention.py",
+):
+    replace(path, "torch.cpu._is_avx512_bf16_supported()", "False")
