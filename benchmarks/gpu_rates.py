@@ -157,7 +157,8 @@ def main(home: Path, replicas: int, paths: list[str], rounds: int) -> None:
             return Paced(backend, token_ids)
 
     results = defaultdict(list)
-    ray.init("local", include_dashboard=False, log_to_driver=False, _temp_dir=str(home))
+    quiet: dict[str, Any] = {"include_dashboard": False, "log_to_driver": False}
+    ray.init("local", num_cpus=replicas, _temp_dir=str(home), **quiet)  # Each reserves a CPU.
     try:
         shipped = yaml.safe_load((ROOT / "serve_config.yaml").read_text())
         del shipped["applications"]
@@ -191,7 +192,7 @@ def main(home: Path, replicas: int, paths: list[str], rounds: int) -> None:
 if __name__ == "__main__":
     usual = ["handle", "http", "openai"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--replicas", type=int, default=2)
+    parser.add_argument("--replicas", type=int, default=8)
     parser.add_argument("--paths", nargs="+", choices=[*usual, "streamed"], default=usual)
     parser.add_argument("--rounds", type=int, default=1, help="each path takes 35 s a round")
     args = parser.parse_args()
