@@ -136,6 +136,18 @@ def test_drafts_change_no_token_and_no_logprob(tiny, options):
         assert gap(one.logprobs, other.logprobs) < TOLERANCE
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_repeated_request_is_drafted_only_in_float32(tiny, dtype):
+    engine, rollouts = Engine(tiny.source, dtype=dtype), []
+    for _ in range(2):
+        engine.backend.reset_prefix_cache()
+        rollouts += engine.add(ids(20), max_tokens=30).rollouts
+        stats = engine.run()
+    assert rollouts[0].token_ids == rollouts[1].token_ids
+    assert bool(stats["drafted_tokens"]) == (dtype == "float32")
+    assert dtype == "float32" or rollouts[0].logprobs == rollouts[1].logprobs
+
+
 def test_wrong_guesses_never_reach_the_prefix_cache(tiny):
     engine = Engine(tiny.source, context=128, cache_gb=150 * SLOT_GB, max_draft_sequences=8)
     bias = dict.fromkeys([5, 6, 7], 30)

@@ -26,7 +26,7 @@ class Options(Strict):
     quantization: Literal["4bit", "8bit"] | None = None
     kernels: bool = True
     max_batch_tokens: int = Field(1024, ge=1)
-    max_draft_sequences: int = Field(2, ge=0)
+    max_draft_sequences: int | None = Field(None, ge=0)
     threads: int | None = Field(None, ge=1)
 
     @model_validator(mode="after")

@@ -36,6 +36,7 @@ from rollgraph.process.memory import keep_freed_memory
 from weights.adapter import Adapter, VersionKey
 
 PROBE_BATCH_TOKENS = 24  # fewer than the probe's prompt, so that it is prefilled in parts
+DRAFT_SEQUENCES = 2  # With more, the extra rows cost more than they save.
 
 
 @dataclass
@@ -67,11 +68,10 @@ class TorchBackend:
         self._attention: WeakKeyDictionary[Sequence, Attention] = WeakKeyDictionary()
         self._refused: list[Result] = []
         self._proposer = NgramProposer()
-        steps_back = model.shares_prefixes and not model.state_bytes  # over a wrong guess
-        self._max_draft_sequences = options.max_draft_sequences if steps_back else 0
+        exact = model.dtype == torch.float32 and options.quantization != "8bit"
+        self._max_draft_sequences = _max_draft_sequences(model, options, exact)
         self.wake()
         self._scheduler = self._new_scheduler(spec.max_sequences, PROBE_BATCH_TOKENS)
-        exact = model.dtype == torch.float32 and options.quantization != "8bit"
         proof.probe(self, spec.model, exact, model.plain_logprobs)
         self._scheduler = self._new_scheduler(spec.max_sequences, options.max_batch_tokens)
         keep_freed_memory()
@@ -263,6 +263,16 @@ class TorchBackend:
             token_ids = [result.token_id if isinstance(result, Token) else 0 for result in own]
             self._scheduler.advance(sequence, token_ids)
         return results
+
+
+def _max_draft_sequences(model: Model, options: Options, exact: bool) -> int:
+    if not model.shares_prefixes or model.state_bytes:
+        return 0  # It cannot step back over a wrong guess.
+    if options.max_draft_sequences is not None:
+        return options.max_draft_sequences
+    # Guessed rows change the rounding. In fewer bits that changes draws, so a seeded rollout would
+    # depend on which earlier rollouts the engine remembers.
+    return DRAFT_SEQUENCES if exact else 0
 
 
 def _right_guesses(guesses: list[int], drawn: list[Result]) -> int:

@@ -2,7 +2,7 @@
 
 A step of few sequences waits for memory, so a few more rows cost little. Every token is still
 drawn from its true logits with its own noise, and a guess only says which logits to compute ahead.
-So drafts change neither the distribution, nor a seeded rollout, nor a logprob.
+So drafts change a rollout and its logprobs only by rounding.
 """
 
 from collections import OrderedDict
