@@ -18,6 +18,22 @@ def as_saved(model: Any, state: dict[str, Any]) -> dict[str, Any]:
     return saved
 
 
+def stop_repacking(model: Any) -> Callable[[], None]:
+    """Make 4-bit layers compute in `eval()` as they do in training. Returns what undoes that.
+
+    On a CPU with bfloat16, bitsandbytes repacks a layer's weights for good at its first product in
+    `eval()`. It then rounds the scales and the inputs to bfloat16. No setting turns this off.
+    """
+    layers = [m for m in model.modules() if getattr(m, "support_avx512bf16_for_cpu", False)]
+
+    def allow(allowed: bool = True) -> None:
+        for layer in layers:
+            layer.support_avx512bf16_for_cpu = allowed
+
+    allow(False)
+    return allow
+
+
 def write_count(tensor: Any) -> int:
     """How often a tensor was changed in place. Only autograd's own counter knows."""
     return int(tensor._version)

@@ -14,6 +14,7 @@ import numpy as np
 from rollgraph.errors import InvalidAdapter, InvalidRequest
 from rollgraph.export import adapters
 from rollgraph.export.values import check_whole, is_mlx_module
+from rollgraph.private_api import stop_repacking
 from rollgraph.protocol.tensors import Array, unpack
 from rollgraph.protocol.wire import Evidence, ReplicaEvidence, Sampled
 from rollgraph.types import Verdict, Verification
@@ -138,6 +139,7 @@ class _TorchReference:
                 stack.callback(setattr, module, "training", training)
                 if next(module.parameters(recurse=False), None) is not None:
                     stack.enter_context(module.register_forward_hook(self._after_layer))
+            stack.callback(stop_repacking(self._model))
             self._model.eval()
             yield
 

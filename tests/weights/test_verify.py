@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from rollgraph import InvalidRequest
-from tests.support import memory
+from tests.support import memory, models
 from tests.support.engines import need
 from tests.support.faults import FaultyReplica
 from tests.support.graphs import pool
@@ -134,3 +134,19 @@ def test_a_quantized_checkpoint(micro, tmp_path):
         graph.wait_for_replicas(2)
         graph.client.publish(micro.adapter(1))
         assert verdicts(graph.client) == {"sound": "ok", "deaf": "adapter_missing"}
+
+
+@pytest.mark.extended
+def test_a_quantized_trainer_is_left_as_it_was(tmp_path, monkeypatch):
+    """On a CPU with bfloat16, bitsandbytes repacks a layer that runs in `eval()`."""
+    need("bitsandbytes")
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    source = models.build(tmp_path, "llama", hidden_size=64, intermediate_size=128)
+    packing = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = AutoModelForCausalLM.from_pretrained(source, quantization_config=packing).train()
+    before = {name: weight.data.clone() for name, weight in model.named_parameters()}
+    pools = [pool("cpu", engine={"quantization": "4bit"})]
+    with memory.deploy(model=str(source), pools=pools) as graph:
+        assert verdicts(graph.client, against=model) == {"cpu": "ok"}
+    assert all(torch.equal(weight.data, before[name]) for name, weight in model.named_parameters())
+    assert model.model.layers[0].mlp.up_proj.support_avx512bf16_for_cpu

@@ -10,8 +10,9 @@ from torch import Tensor
 from transformers.utils import logging as transformers_logging
 
 from deployments.backends import proof
-from deployments.backends.pytorch import quantized
+from deployments.backends.pytorch import private_api, quantized
 from deployments.backends.pytorch.unconverted import Unconverted
+from rollgraph.private_api import stop_repacking
 from rollgraph.protocol.folders import in_folder
 from weights.model.info import ModelInfo, SetupError
 from weights.names import is_in_tower
@@ -45,6 +46,9 @@ class Loader:
     def read(self, folder: Path | None) -> Any:
         """`folder` is None for the configured checkpoint."""
         model = self._open(folder, self._dtype)
+        if self._packing:
+            stop_repacking(model)
+            private_api.quiet_quantized_products()
         return (model if self._packing else model.to(self._device)).eval().requires_grad_(False)
 
     def mapped(self, folder: Path | None, has_experts: bool) -> dict[str, Tensor] | None:

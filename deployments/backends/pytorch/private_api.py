@@ -73,9 +73,6 @@ def delta_rule(
     return output[0], state[0]
 
 
-def adjust_quantized(layer: Any) -> None:
-    """bitsandbytes has a setting for neither of these."""
-    # This shortcut rounds the scales and inputs to bfloat16, which a trainer's layer does not do.
-    layer.support_avx512bf16_for_cpu = False
-    # It would log a warning for every product.
+def quiet_quantized_products() -> None:
+    """bitsandbytes would log a warning for every product, and has no setting for that."""
     logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)

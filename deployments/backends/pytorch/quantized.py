@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from transformers import BitsAndBytesConfig
 
-from deployments.backends.pytorch import private_api
 from deployments.backends.pytorch.linear import AdapterRuns, Projection
 
 
@@ -39,8 +38,6 @@ class Quantized(Projection):
 
     def _take(self, layers: dict[str, Any], pack: bool) -> None:
         self._layers = list(layers.values())
-        for layer in self._layers:
-            private_api.adjust_quantized(layer)
 
     def _base_product(self, rows: Tensor) -> Tensor:
         return torch.cat([layer(rows) for layer in self._layers], -1)
