@@ -10,7 +10,7 @@ from deployments.backends.base import Sample, SampleError, SamplingParams
 from deployments.backends.pytorch import sampler
 from deployments.backends.pytorch.cpu import lanes, library
 from deployments.backends.pytorch.cpu import sampler as cpu_sampler
-from deployments.backends.pytorch.cpu.linear import KernelProjection
+from deployments.backends.pytorch.cpu.linear import Form, KernelProjection
 from deployments.backends.pytorch.linear import AdapterRuns
 from deployments.backends.pytorch.transfers import upload
 from tests.support import models
@@ -44,23 +44,51 @@ def lane_counts(monkeypatch):
     torch.set_num_threads(1)
 
 
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize(("depth", "widths"), [(1, [1]), (64, [48, 16, 7]), (1601, [50, 131])])
-def test_products_are_exact(kernels, depth, widths, stored):
+@pytest.fixture(params=Form, ids=lambda form: form.name)
+def form(request, kernels):
+    if request.param == Form.PAIRS and not library.multiplies_pairs(kernels):
+        pytest.skip("these kernels have no bfloat16 instructions on this CPU")
+    return request.param
+
+
+SHAPES = [(1, [1]), (2, [1]), (64, [48, 16, 7]), (1601, [50, 131]), (1602, [50, 131])]
+
+
+@pytest.mark.parametrize(("depth", "widths"), SHAPES)
+def test_products_are_exact(kernels, depth, widths, form):
     torch.manual_seed(0)
+    stored = torch.float32 if form == Form.FLOATS else torch.bfloat16
     layers = {str(i): torch.nn.Linear(depth, width) for i, width in enumerate(widths)}
     for layer in layers.values():
         layer.requires_grad_(False).to(stored).float()
-    projection = KernelProjection(kernels, layers, runs := AdapterRuns(), False)
+        layer.weight[:, : depth // 3] = 0  # The kernels skip such rows.
+    projection = KernelProjection(kernels, layers, runs := AdapterRuns(), False, form == Form.PAIRS)
+    assert projection.matrix.form == (min(form, Form.NARROW) if depth % 2 else form)
     name, last = list(layers.items())[-1]  # the others' columns of B are all zero
     a, b = torch.randn(5, depth) / depth, torch.randn(last.out_features, 5)
     lora = {"0": projection.fuse({name: LoraLayer(a.numpy(), b.numpy(), 0.5)})[0]}
     for rows in (1, 3, 8, 9, 17, 129, 300):
         x, run = torch.randn(rows, depth), slice(rows // 3, rows)
         runs.body = [(run, lora)]
-        expected = torch.cat([layer(x) for layer in layers.values()], 1)
+        inputs = x.bfloat16().float() if projection.matrix.form == Form.PAIRS else x
+        expected = torch.cat([layer(inputs) for layer in layers.values()], 1)
         expected[run, -len(b) :] += 0.5 * x[run] @ a.T @ b.T
         torch.testing.assert_close(projection(x), expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(("depth", "widths"), SHAPES)
+def test_new_weights_multiply_as_if_they_were_the_first(kernels, depth, widths, form):
+    def projection(weights):
+        layers = {str(i): torch.nn.Linear(depth, len(w), bias=False) for i, w in enumerate(weights)}
+        for layer, weight in zip(layers.values(), weights, strict=True):
+            layer.requires_grad_(False).weight.copy_(weight)
+        return KernelProjection(kernels, layers, AdapterRuns(), False, form == Form.PAIRS)
+
+    stored = torch.float32 if form == Form.FLOATS else torch.bfloat16
+    weights, x = [torch.randn(width, depth).to(stored) for width in widths], torch.randn(3, depth)
+    refilled = projection([weight * 0 for weight in weights])
+    refilled.overwrite({f"{i}.weight": weight for i, weight in enumerate(weights)}, torch.float32)
+    assert torch.equal(refilled(x), projection(weights)(x))
 
 
 @pytest.mark.parametrize(
@@ -97,11 +125,16 @@ def test_threads_share_long_steps_with_several_adapters(kernels, tiny, lane_coun
         assert_true_to(model, group)
 
 
-@pytest.mark.parametrize("has_bfloat16", [False, True])
-def test_bfloat16_runs_on_our_products_or_on_torchs(kernels, tiny, monkeypatch, has_bfloat16):
-    monkeypatch.setattr(library, "has_bfloat16", lambda: has_bfloat16)
+@pytest.mark.parametrize("cpu_has", ["nothing", "bfloat16", "amx"])
+def test_bfloat16_runs_on_our_products_or_on_torchs(kernels, tiny, monkeypatch, cpu_has):
+    if cpu_has != "bfloat16":
+        monkeypatch.setattr(library, "has_bfloat16", lambda: False)
+    elif not library.multiplies_pairs(kernels):
+        pytest.skip("these kernels have no bfloat16 instructions on this CPU")
+    monkeypatch.setattr(library, "has_amx", lambda: cpu_has == "amx")
     engine, adapter = Engine(tiny.source, dtype="bfloat16"), tiny.adapter(1)
-    assert bool(engine.backend._model._fused._own) != has_bfloat16
+    forms = {product.matrix.form for product in engine.backend._model._fused._own.values()}
+    assert forms == {"nothing": {Form.NARROW}, "bfloat16": {Form.PAIRS}, "amx": set()}[cpu_has]
     group = engine.add(ids(40), n=3, version=engine.load(adapter))
     engine.run()
     for rollout in group.rollouts:

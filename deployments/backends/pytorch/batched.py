@@ -113,9 +113,11 @@ class BatchedModel(Model):
             return quantized.Quantized(self.dtype, layers, runs, is_head)
         pack = not self._shares  # A trainer must find the weights as transformers lays them out.
         kernels = self.kernels if pack else None
-        # Only instructions for bfloat16 make torch's products faster than ours in float32.
-        if kernels and (is_head or self.dtype == torch.float32 or not library.has_bfloat16()):
-            return KernelProjection(kernels, layers, runs, is_head)
+        is_narrow = self.dtype == torch.bfloat16
+        # Our kernels have no AMX, with which torch multiplies bfloat16 several times as fast.
+        if kernels and (is_head or not (is_narrow and library.has_amx())):
+            rounds_inputs = is_narrow and library.multiplies_pairs(kernels)
+            return KernelProjection(kernels, layers, runs, is_head, rounds_inputs)
         if is_head and self.dtype != torch.float32:
             return Float32Head(layers, runs, is_head, pack and self.device.type != "cuda")
         return Projection(layers, runs, is_head, pack)

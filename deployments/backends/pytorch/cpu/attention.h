@@ -1,7 +1,7 @@
 // Attention over the slot cache, a bundle at a time (see bundles.py), in float32 whatever the
 // cache's type. Each query of a bundle leaves a *part*, and a query's parts are merged at the end.
 #pragma once
-#include "vectors.h"
+#include "tile.h"
 
 struct Bundle {
   int64_t part, queries;  // its run of `rows`

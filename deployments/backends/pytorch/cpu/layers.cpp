@@ -77,6 +77,9 @@ class Work {
     each_lora(first, end, [&](Lora lora, long row, long rows) {
       multiply(*lora.a, x.from(row), rows, low.from(row));
     });
+    const Matrix* next = layer().products[PRODUCT_OF[stage]];
+    if (!next || next->form != PAIRS) return;
+    for (long row = first; row < end; row++) pair_up(x.from(row).data, next->depth);
   }
 
  private:

@@ -70,7 +70,7 @@ class Layers:
             norms = [layer.input_layernorm, layer.post_attention_layernorm]
             norms += [getattr(layer.self_attn, name, None) for name in ("q_norm", "k_norm")]
             self._norms.append([norm and norm.weight for norm in norms])
-        # torch runs the others: quantized, shared with a trainer, or on bfloat16 instructions.
+        # torch runs the others: quantized, shared with a trainer, or on AMX.
         self._own = {s: p for s, p in self._products.items() if isinstance(p, KernelProjection)}
         self._x_width = max(p.depth for p in self._products.values())
         self._y_width = max(p.width for p in self._products.values())

@@ -18,7 +18,8 @@ from rollgraph.process.log import get_logger
 SOURCES = Path(__file__).parent
 FLAGS = ("-std=c++17", "-O3", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
 TARGETS = {
-    "AVX512": ("-march=skylake-avx512", "-mprefer-vector-width=512"),
+    # The bfloat16 instructions run only where `multiplies_pairs` allows them.
+    "AVX512": ("-march=skylake-avx512", "-mprefer-vector-width=512", "-mavx512bf16"),
     "AVX2": ("-march=haswell",),
 }
 COMPILE_TIMEOUT_S = 300
@@ -27,6 +28,7 @@ _TYPES = {"p": c_void_p, "i": c_long, "f": c_double}
 _ARGUMENTS = {
     "lanes": "",
     "panel_width": "",
+    "has_pairs": "",
     "fits_bfloat16": "pi",
     "pack": "ppiii",
     "refill": "ppiii",
@@ -48,6 +50,15 @@ def for_this_cpu() -> ctypes.CDLL | None:
 def has_bfloat16() -> bool:
     """Whether this CPU multiplies in bfloat16. Those with AMX do."""
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def has_amx() -> bool:
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
+def multiplies_pairs(kernels: ctypes.CDLL) -> bool:
+    """Whether these kernels can use this CPU's bfloat16 instructions."""
+    return has_bfloat16() and bool(kernels.has_pairs())
 
 
 @functools.cache

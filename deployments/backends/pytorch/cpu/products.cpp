@@ -40,12 +40,45 @@ void refill_block(const BFloat16* from, long stride, BFloat16* to) {
   std::memcpy((void*)to, pairs, sizeof pairs);
 }
 
+// The same, for a panel of pairs.
+void refill_block(const Pair* from, long stride, Pair* to) {
+  for (long column = 0; column < PANEL; column += LANES) {
+    Ints pairs[LANES];
+    const Pair* rows = from + column * stride;
+    for (long i = 0; i < LANES; i++) std::memcpy(pairs + i, rows + i * stride, 4 * LANES);
+    transpose(pairs);
+    for (long i = 0; i < LANES; i++) std::memcpy(to + i * PANEL + column, pairs + i, 4 * LANES);
+  }
+}
+
+template <class W>
+void refill_as(const Matrix* m, const W* weight, long first, long end, long threads) {
+  const long rows = m->rows();
+#pragma omp parallel for num_threads(threads)
+  for (long column = first / PANEL * PANEL; column < end; column += PANEL) {
+    W* panel = (W*)m->row(column / PANEL, 0);
+    long start = 0;
+    if (first <= column && column + PANEL <= end) {
+      for (; start + LANES <= rows; start += LANES) {
+        refill_block(weight + (column - first) * rows + start, rows, panel + start * PANEL);
+      }
+    }
+    for (long i = std::max(first, column); i < std::min(end, column + PANEL); i++) {
+      const W* from = weight + (i - first) * rows;
+      W* to = panel + place<W>(i - column);
+      for (long k = start; k < rows; k++) to[k * PANEL] = from[k];
+    }
+    m->spans[2 * column / PANEL] = 0, m->spans[2 * column / PANEL + 1] = rows;
+  }
+}
+
 }  // namespace
 
 extern "C" {
 
 long lanes() { return LANES; }
 long panel_width() { return PANEL; }
+long has_pairs() { return HAS_PAIRS; }
 
 long fits_bfloat16(const uint32_t* values, long count) {
   constexpr long RUN = 4096;  // An adapter shows that it does not within its first values.
@@ -58,52 +91,42 @@ long fits_bfloat16(const uint32_t* values, long count) {
 }
 
 // Fills `m` from a [depth, width] matrix with these strides. Whatever else `m` has becomes zero.
-void pack(const Matrix* m, const float* from, long width, long stride, long step) {
-  as_type(m->narrow, [&](auto type) {
+void pack(const Matrix* m, const uint32_t* from, long width, long stride, long step) {
+  as_form(m->form, [&](auto type) {
     using W = decltype(type);
-    W* to = (W*)m->data;
     for (long panel = 0; panel < m->panels(); panel++, from += PANEL * step) {
       long given = std::min(PANEL, width - panel * PANEL);
-      int32_t first = m->depth, end = 0;
-      for (int32_t k = 0; k < m->depth; k++, to += PANEL) {
+      int32_t first = m->rows(), end = 0;
+      for (int32_t k = 0; k < m->rows(); k++) {
         uint32_t bits[PANEL] = {}, used = 0;
-        for (long i = 0; i < given; i++) std::memcpy(bits + i, from + k * stride + i * step, 4);
+        if constexpr (std::is_same_v<W, Pair>) {
+          const uint32_t *low = from + 2 * k * stride, *high = low + stride;
+          for (long i = 0; i < given; i++) bits[i] = low[i * step] >> 16 | high[i * step];
+        } else {
+          for (long i = 0; i < given; i++) bits[i] = from[k * stride + i * step];
+        }
         for (long i = 0; i < PANEL; i++) used |= bits[i] << 1;  // without the sign
         if (used) first = std::min(first, k), end = k + 1;
         if constexpr (std::is_same_v<W, BFloat16>) {
           for (long i = 0; i < LANES; i++) bits[i] = bits[i] >> 16 | bits[LANES + i];
         }
-        std::memcpy((void*)to, bits, PANEL * sizeof(W));
+        std::memcpy(m->row(panel, k), bits, PANEL * sizeof(W));
       }
       m->spans[2 * panel] = std::min(first, end), m->spans[2 * panel + 1] = end;
     }
   });
 }
 
-// Overwrites the columns of a narrow `m` from `first` to `end`, with the rows of a layer's weight.
-void refill(const Matrix* m, const BFloat16* weight, long first, long end, long threads) {
-  const long depth = m->depth;
-#pragma omp parallel for num_threads(threads)
-  for (long column = first / PANEL * PANEL; column < end; column += PANEL) {
-    BFloat16* panel = (BFloat16*)m->data + column * depth;
-    long start = 0;
-    if (first <= column && column + PANEL <= end) {
-      for (; start + LANES <= depth; start += LANES) {
-        refill_block(weight + (column - first) * depth + start, depth, panel + start * PANEL);
-      }
-    }
-    for (long i = std::max(first, column); i < std::min(end, column + PANEL); i++) {
-      const BFloat16* from = weight + (i - first) * depth;
-      BFloat16* to = panel + place<BFloat16>(i - column);
-      for (long k = start; k < depth; k++) to[k * PANEL] = from[k];
-    }
-    m->spans[2 * column / PANEL] = 0, m->spans[2 * column / PANEL + 1] = depth;
-  }
+// Overwrites the columns of `m` from `first` to `end`, with the rows of a layer's weight. Both are
+// in bfloat16.
+void refill(const Matrix* m, const void* weight, long first, long end, long threads) {
+  if (m->form == PAIRS) return refill_as(m, (const Pair*)weight, first, end, threads);
+  refill_as(m, (const BFloat16*)weight, first, end, threads);
 }
 
-// y = x m + bias
+// y = x m + bias. For PAIRS, `x` is in bfloat16.
 void project(const Matrix* m, float* x, long rows, float* y, long threads) {
-  multiply(*m, {x, m->depth}, rows, {y, m->width}, false, threads);
+  multiply(*m, {x, m->rows()}, rows, {y, m->width}, false, threads);
 }
 
 // y += x a b, for the rows from `first` to `end`

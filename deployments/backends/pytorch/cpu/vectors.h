@@ -1,4 +1,4 @@
-// Vectors of floats, and the tile of a matrix product that every kernel is built on.
+// Vectors of floats, and what else every kernel uses.
 #pragma once
 #include <immintrin.h>
 
@@ -116,38 +116,3 @@ struct Rows {
   long stride, step = 1;  // to the next row, and to the next column
   Rows from(long row) const { return {data ? data + row * stride : data, stride, step}; }
 };
-
-template <long V>
-inline void load_row(const float* from, Vec (&to)[V]) {
-#pragma GCC unroll 3
-  for (long v = 0; v < V; v++) to[v] = load(from + v * LANES);
-}
-
-// Each word has a value of the first vector in its low half, and one of the second above it.
-inline void load_row(const BFloat16* from, Vec (&to)[2]) {
-  Ints pairs;
-  std::memcpy(&pairs, from, sizeof pairs);
-  to[0] = Vec(pairs << 16), to[1] = Vec(pairs & ~0xFFFF);
-}
-
-// y = start + x w, for R rows and V vectors. No `start` means 0. `between` runs at each row of w.
-template <long R, long V, class W, class Between>
-inline void tile(Rows x, const W* w, long depth, Rows start, Rows y, Between between) {
-  Vec sums[R][V];
-#pragma GCC unroll 24
-  for (long i = 0; i < R * V; i++) {
-    sums[i / V][i % V] = start.data ? load(start.from(i / V).data + i % V * LANES) : Vec{};
-  }
-#pragma GCC unroll 4
-  for (long k = 0; k < depth; k++, w += V * LANES) {
-    between(k);
-    Vec weights[V];
-    load_row(w, weights);
-#pragma GCC unroll 24
-    for (long i = 0; i < R * V; i++) {
-      sums[i / V][i % V] += x.data[i / V * x.stride + k * x.step] * weights[i % V];
-    }
-  }
-#pragma GCC unroll 24
-  for (long i = 0; i < R * V; i++) store(y.from(i / V).data + i % V * LANES, sums[i / V][i % V]);
-}
