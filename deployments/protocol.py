@@ -1,5 +1,6 @@
 """What the router and a replica say to each other."""
 
+from array import array
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
@@ -9,6 +10,7 @@ from tokenizers import Tokenizer
 from deployments.backends.base import SamplingParams, Stepper, Task
 from deployments.backends.capabilities import Capabilities
 from rollgraph.arrays import Array
+from rollgraph.protocol.packed import IDS, LOGPROBS, Packed
 from rollgraph.types import Rollout
 from weights.adapter import CONFIGURED, Base, VersionKey
 from weights.api import Catalog
@@ -178,10 +180,14 @@ class Progress:
         """The router reads thousands in a second, and most fields of a delta are None."""
         id, delta, *rest = vars(self).values()
         given = {name: value for name, value in vars(delta).items() if value is not None}
+        given["token_ids"] = array(IDS, delta.token_ids).tobytes()
+        given["logprobs"] = array(LOGPROBS, delta.logprobs).tobytes()
         return _progress, (id, given, *rest)
 
 
 def _progress(id: int, delta: dict[str, Any], *rest: Any) -> Progress:
+    delta["token_ids"] = Packed(IDS, delta["token_ids"])
+    delta["logprobs"] = Packed(LOGPROBS, delta["logprobs"])
     return Progress(id, Rollout(**delta), *rest)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from rollgraph.arrays import appended
+from rollgraph.protocol.packed import Packed
 from rollgraph.types import Rollout, Span
 
 T = TypeVar("T")
@@ -37,8 +38,11 @@ def extend(rollout: Rollout, delta: Rollout) -> None:
     rollout.logprob_offsets = joined(
         rollout.logprob_offsets, length, delta.logprob_offsets, count, 0.0
     )
-    rollout.token_ids += delta.token_ids
-    rollout.logprobs += delta.logprobs
+    if not length:
+        rollout.token_ids = _empty_like(delta.token_ids)
+        rollout.logprobs = _empty_like(delta.logprobs)
+    rollout.token_ids.extend(delta.token_ids)
+    rollout.logprobs.extend(delta.logprobs)
     rollout.text += delta.text
     for name in ("top_token_ids", "top_logprobs", "ranks", "sampling_mask", "forced"):
         if (items := getattr(delta, name)) is not None:
@@ -57,3 +61,7 @@ def extend(rollout: Rollout, delta: Rollout) -> None:
     rollout.stop_reason = delta.stop_reason
     rollout.error = delta.error
     rollout.turn = delta.turn
+
+
+def _empty_like(numbers: Any) -> Any:
+    return Packed(numbers.typecode) if isinstance(numbers, Packed) else []

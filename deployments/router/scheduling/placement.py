@@ -91,7 +91,7 @@ class Placement:
         self.lengths.note(request, len(earlier) + len(last_tokens))
         may_be_a_turn = isinstance(request.spec, GenerateSpec) and len(request.samples) == 1
         if may_be_a_turn and len(self._replicas) > 1:  # the next prompt would begin with all of it
-            tokens = request.spec.prompt + earlier + last_tokens
+            tokens = [*request.spec.prompt, *earlier, *last_tokens]
             self._prefixes.note(request, tokens, sample.connection_id)
 
     def _count_ready(self) -> list[ReplicaState]:
