@@ -75,6 +75,13 @@ class _Ingress(Remote):
         self.last_used = 0.0
         self._liveness_ref = liveness_ref
         self._untold: list[tuple[str, tuple[Any, ...]]] = []
+        self._is_retired = False
+
+    async def retire(self) -> None:
+        """It gets no more requests. Its link closes when those that it has are answered."""
+        self._is_retired = True
+        if not self.open_requests:
+            await self.link.close()
 
     def relink(self, link: Link) -> None:
         """The replica has outlived its link, and must learn which requests ended with that."""
@@ -108,6 +115,8 @@ class _Ingress(Remote):
                 answering.result()
         finally:
             self.open_requests -= 1
+            if self._is_retired:
+                await self.retire()
 
     async def _answer(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         has_begun = False
@@ -160,7 +169,7 @@ class _Replicas:
             for address, ticket in tickets.items():
                 await self._link_to(address, ticket)
             for address in self._by_address.keys() - tickets:
-                del self._by_address[address]
+                await self._by_address.pop(address).retire()
         self._looked_at = time.monotonic()
 
     async def _link_to(self, address: tuple[str, int], ticket: Ticket) -> None:

@@ -90,6 +90,22 @@ def test_a_reply_that_fails_halfway_is_not_made_to_look_whole(relay):
     relay(test)
 
 
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_a_retired_link_closes_after_its_last_request(relay, is_busy):
+    async def test(ingress, remote):
+        if is_busy:
+            caller = Caller(remote, [START])
+            await ingress.begun.wait()
+        await remote.retire()
+        assert remote.link.is_open == is_busy
+        if is_busy:
+            caller.says.put_nowait({"type": "http.disconnect"})
+            await asyncio.gather(caller.relaying, ingress.ended.wait())
+        assert not remote.link.is_open
+
+    relay(test)
+
+
 def test_a_broken_link_gives_an_error_and_the_next_link_ends_the_work(relay):
     async def test(ingress, remote):
         caller = Caller(remote, [])
