@@ -71,7 +71,8 @@ def respond(api):
     def summary(response):
         hidden = {"id": True, "call_id": True, "content": {"__all__": {"logprobs"}}}
         items = [item.model_dump(exclude=hidden) for item in response.output]
-        return items, response.status, response.usage, response.token_ids
+        usage = response.usage.model_dump(exclude={"input_tokens_details"})
+        return items, response.status, usage, response.token_ids
 
     def respond(extra=None, **fields):
         fields = {"model": "default", "input": ASK, "max_output_tokens": 200, **fields}
@@ -117,6 +118,15 @@ def test_a_response_with_reasoning_text_and_calls(respond, qwenish):
     assert [(c.name, json.loads(c.arguments)) for c in calls] == [("weather", {"city": "東京"})] * 2
     assert (reply.status, len({call.call_id for call in calls})) == ("completed", 2)
     assert 0 < reply.usage.output_tokens_details.reasoning_tokens < reply.usage.output_tokens
+
+
+def test_a_response_counts_the_tokens_from_the_cache(api):
+    fields = {"model": "default", "input": "Say it again. " * 20, "max_output_tokens": 1}
+    first, second = (api.responses.create(**fields).usage for _ in range(2))
+    streamed = list(api.responses.create(**fields, stream=True))[-1].response.usage
+    assert first.input_tokens_details.cached_tokens < first.input_tokens / 2
+    assert first.input_tokens / 2 < second.input_tokens_details.cached_tokens < first.input_tokens
+    assert streamed.input_tokens_details == second.input_tokens_details
 
 
 def test_a_message_with_thinking_text_and_calls(message, qwenish):

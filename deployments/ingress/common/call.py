@@ -44,6 +44,7 @@ class SamplingCall:
         self.options = options
         self.extras = extras
         self.prompts: dict[int, list[int]] = {}  # known with the first update
+        self.cached_tokens = 0  # of the prompts whose groups have ended
         self.scores: list[Score] = []  # of the prompts, under `prompt_logprobs`
         self._gateway = gateway
         self._score_only = score_only
@@ -119,6 +120,8 @@ class SamplingCall:
         call = Call(self._gateway.transport, prompts, stream=stream, names=self._names)
         async with contextlib.aclosing(call.updates()) as updates:
             async for update in updates:
+                for timings in filter(None, (group.timings for group in update.groups)):
+                    self.cached_tokens += timings.cached_tokens or 0
                 if self.extras.include_stop_str_in_output:
                     whole = (rollout for group in update.groups for rollout in group.rollouts)
                     for rollout in (delta.rollout for delta in update.deltas) if stream else whole:

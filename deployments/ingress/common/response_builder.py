@@ -31,9 +31,11 @@ class ResponseBuilder(ABC):
         self._routing: dict[int, Array] = {}  # by choice, until it ends
         self._sampled = 0
         self._began = False
+        self._is_translated = False
 
     async def response(self, translation: Translation | None = None) -> Response:
         """A `translation` puts the reply in another API's form, which cannot show an abort."""
+        self._is_translated = translation is not None
         if self._stream and translation:
             return translation.stream(await self._call.messages(self._chunks))
         if self._stream:
@@ -127,4 +129,6 @@ class ResponseBuilder(ABC):
     def _usage(self) -> Json:
         prompt = sum(map(len, self._call.prompts.values()))
         total = prompt + self._sampled
-        return {"prompt_tokens": prompt, "completion_tokens": self._sampled, "total_tokens": total}
+        usage = {"prompt_tokens": prompt, "completion_tokens": self._sampled, "total_tokens": total}
+        # As in vLLM, chat and completions leave this out. A response must have it.
+        return usage | {"cached_tokens": self._call.cached_tokens} if self._is_translated else usage

@@ -91,10 +91,10 @@ class Reply(Translation):
 
     def _usage(self) -> Json:
         usage = self._head["usage"]
-        sampled = usage["completion_tokens"]
+        sampled, cached = usage["completion_tokens"], usage["cached_tokens"]
         return {
             "input_tokens": usage["prompt_tokens"],
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
             "output_tokens": sampled,
             "output_tokens_details": {"reasoning_tokens": min(self._reasoning_tokens, sampled)},
             "total_tokens": usage["total_tokens"],
