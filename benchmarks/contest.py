@@ -59,11 +59,15 @@ def private() -> Iterator[contextlib.ExitStack]:
 
 @contextlib.contextmanager
 def graph(
-    backend: str = "torch", replicas: int = 1, checkout: Path = ROOT, source: str = MODEL
+    backend: str = "torch",
+    replicas: int = 1,
+    checkout: Path = ROOT,
+    source: str = MODEL,
+    dtype: str = DTYPE_NAME,
 ) -> Iterator[Server]:
     """With the adapter published. By default its pool is that of the config that ships."""
     pool: dict[str, Any] = {"backend": backend, "num_gpus": 0, "replicas": replicas}
-    with serve_run(checkout=checkout, model=source, dtype=DTYPE_NAME, pools=[pool]) as server:
+    with serve_run(checkout=checkout, model=source, dtype=dtype, pools=[pool]) as server:
         _prepare(server, replicas, source, checkout)
         yield server
 

@@ -18,10 +18,10 @@ from benchmarks.workload import MODEL, Workload
 
 SETTLE_S = 3  # for a thawed server to catch up with its timers
 GRAPH, BASELINE = "the graph", "the baseline"
-PRIVATE, PER_CORE = "rollgraph serve", "a replica for each core"
+PRIVATE, PER_CORE, BFLOAT16 = "rollgraph serve", "a replica for each core", "the graph in bfloat16"
 LLAMA_CPP, VLLM, TRANSFORMERS = "llama.cpp", "vllm serve", "transformers + peft"
 ENGINE, PRODUCTS = "the engine alone", "matrix products alone"
-PEERS = ("vllm", "private", "per-core", "engine", "products", "transformers")
+PEERS = ("vllm", "private", "per-core", "bfloat16", "engine", "products", "transformers")
 TITLES = {
     "a": "short rollouts",
     "b": "a GRPO step",
@@ -62,6 +62,8 @@ def _start(
         serve(PRIVATE, contest.private_graph(args.backend, source), peers.over_http, source)
     if "per-core" in args.peers:
         serve(PER_CORE, graph(contest.CORES), peers.over_http, source)
+    if "bfloat16" in args.peers:
+        serve(BFLOAT16, graph(dtype="bfloat16"), peers.over_http, source)
     if args.llama_cpp:
         serve(LLAMA_CPP, llama_cpp.serve(args.llama_cpp, source), llama_cpp.over_http)
     if "vllm" in args.peers:
@@ -110,7 +112,9 @@ def plot(rates: Rates, file: Path) -> None:
     panels = figure.subplots(len(rates), sharex=True, squeeze=False, height_ratios=heights)[:, 0]
     for panel, (name, by_peer) in zip(panels, rates.items(), strict=True):
         medians = [statistics.median(own) for own in by_peer.values()]
-        colours = ["#2563eb" if peer == GRAPH else "#a8b0bd" for peer in by_peer]
+        colours = [
+            "#2563eb" if peer in (GRAPH, PRIVATE, BFLOAT16) else "#a8b0bd" for peer in by_peer
+        ]
         panel.bar_label(panel.barh(list(by_peer), medians, color=colours), fmt="%.0f", padding=3)
         panel.set_title(f"({name}) {TITLES[name]}", loc="left", fontsize=10)
         panel.invert_yaxis()
