@@ -113,10 +113,10 @@ class BatchedModel(Model):
             return quantized.Quantized(self.dtype, layers, runs, is_head)
         pack = not self._shares  # A trainer must find the weights as transformers lays them out.
         kernels = self.kernels if pack else None
-        is_narrow = self.dtype == torch.bfloat16
-        # Our kernels have no AMX, with which torch multiplies bfloat16 several times as fast.
-        if kernels and (is_head or not (is_narrow and library.has_amx())):
-            rounds_inputs = is_narrow and library.multiplies_pairs(kernels)
+        is_bfloat16 = self.dtype == torch.bfloat16
+        # Our kernels do not use AMX, and torch's bfloat16 products do.
+        if kernels and (is_head or not (is_bfloat16 and library.has_amx())):
+            rounds_inputs = is_bfloat16 and library.multiplies_pairs(kernels)
             return KernelProjection(kernels, layers, runs, is_head, rounds_inputs)
         if is_head and self.dtype != torch.float32:
             return Float32Head(layers, runs, is_head, pack and self.device.type != "cuda")

@@ -130,5 +130,5 @@ class ResponseBuilder(ABC):
         prompt = sum(map(len, self._call.prompts.values()))
         total = prompt + self._sampled
         usage = {"prompt_tokens": prompt, "completion_tokens": self._sampled, "total_tokens": total}
-        # As in vLLM, chat and completions leave this out. A response must have it.
+        # As in vLLM, chat and completions leave this out. The Responses API requires it.
         return usage | {"cached_tokens": self._call.cached_tokens} if self._is_translated else usage
